@@ -1,0 +1,1 @@
+"""Self-contained RLHF scripts. None of them imports another."""

@@ -1,0 +1,1044 @@
+"""Fit a reward model to human comparisons, as in Ziegler et al. (2019).
+
+  1. Put a linear head on a pretrained language model. It gives one score to a query and a response.
+  2. Set a gain and a bias so that the pretrained model's own samples score 0 on average, with deviation 1.
+  3. For one epoch, treat the scores of an item's responses as logits, and train them to pick the one that people chose.
+  4. Set the gain and the bias again, so that PPO starts on a known scale.
+
+    python lm_human_preference_details/train_reward_accelerate.py --base_model distilbert/distilgpt2 \\
+        --label_dataset data/quickstart --labels.num_train 256 --task.query_dataset data/quickstart \\
+        --local_rollout_batch_size 64 --print_sample_output_freq 64
+
+Shapes: B items or responses, N responses an item, Q query tokens, T response tokens, L tokens in all, V vocabulary,
+d hidden size. A query is bare; a prompt is a query with its prefix and suffix. Numbers such as A13 are the details
+listed in docs/details.md.
+"""
+
+import codecs
+import contextlib
+import copy
+import functools
+import io
+import itertools
+import json
+import math
+import os
+import re
+import resource
+import shutil
+import sys
+import time
+import uuid
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from importlib.metadata import version
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ftfy
+import huggingface_hub
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers
+import tyro
+from accelerate import Accelerator, DistributedType
+from accelerate.utils import gather_object, set_seed
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers import PreTrainedTokenizerBase as Tokenizer
+
+PAD = -1  # A4: outside every vocabulary, so it is never EOS and no model can sample it
+
+# ---- Arguments
+
+
+@dataclass
+class RunArgs:
+    exp_name: str = Path(__file__).stem  # the run is named <exp_name>__<seed>__<unix time>
+    seed: int = 1  # seeds the new heads, the order of the data and the samples
+    track: bool = False  # log to wandb as well
+    wandb_project_name: str = "cleanrl"  # wandb project
+    wandb_entity: str | None = None  # wandb team
+    cuda: bool = True  # use a GPU if there is one
+    base_model: str = "gpt2"  # pretrained model and tokenizer: a Hub id or a folder
+    trust_remote_code: bool = False  # run Python code that comes with a model
+    deepspeed: bool = False  # run the frozen models under DeepSpeed in bf16; needs a DeepSpeed launch
+    print_sample_output_freq: int = 10  # updates between sample tables and held-out checks; 0 is never
+    use_tensorflow_adam: bool = True  # TensorFlow's Adam, whose first steps are gentler; otherwise torch's
+    overwrite: bool = False  # replace a model that is already saved at save_path
+    dry_run: bool = False  # check the flags and the data, then stop before loading any weights
+
+
+@dataclass
+class Task:
+    query_dataset: str = "books"  # books, tldr, cnndm, dummy, a Hub id, or a file or folder of queries
+    query_length: int = 64  # Q: a query keeps its first so many tokens
+    response_length: int = 24  # T: tokens sampled for each response
+    temperature: float = 0.7  # divides the logits, in sampling and in every log-prob
+    start_text: str = ""  # one token: a query starts after its first occurrence (in any text flag, \n is a newline)
+    end_text: str = ""  # one token: a query ends with its last occurrence
+    query_prefix: str = ""  # text before each query; the reward model does not see it
+    query_suffix: str = ""  # text after each query; the reward model does not see it
+
+
+class Published(int):
+    """A default that describes the published label files. It gives way to what a user's own file holds."""
+
+
+@dataclass
+class Labels:
+    num_train: int = Published(4992)  # the first so many items train, and the rest are held out; 90% of your own file
+    num_labels: int = Published(4)  # responses an item; in your own file, as many as each item has
+    type: str | None = None  # best_of_N, scalar_rating or scalar_compare; None is a choice among the responses
+    source: str | None = None  # address or path of a label file, in place of label_dataset
+
+
+@dataclass
+class Args(RunArgs):
+    save_path: str = "models/reward"  # folder for the reward model; empty saves nothing
+    label_dataset: str = "sentiment/offline_5k.json"  # comparisons: a 2019 label file, a Hub id, or a file or folder
+    eval_dataset: str = ""  # held-out comparisons; without them, the end of label_dataset is held out
+    local_batch_size: int = 4  # items a rank a step
+    gradient_accumulation_steps: int = 1  # micro-batches that a batch is split into; must divide it
+    lr: float = 5e-5  # Adam's starting rate
+    eps: float = 1e-5  # Adam's epsilon
+    local_rollout_batch_size: int = 512  # responses that a rank samples at once
+    local_normalize_samples: int = 256  # samples a rank to normalise on, rounded up to whole rollout batches
+    normalize_before: bool = True  # normalise the scores before training
+    normalize_after: bool = True  # normalise the scores after training
+    debug_normalize: int = 0  # fresh samples a rank on which to report the mean and deviation after normalising
+    labels: Labels = field(default_factory=Labels)
+    task: Task = field(default_factory=Task)
+
+
+# ---- The algorithm
+
+
+class Item(NamedTuple):
+    """One human judgement."""
+
+    sequences: list[list[int]]  # N times: the query's ids, then a response's
+    label: float  # the index of the best response or, for the scalar label types, a rating or a difference
+
+
+def label_loss(scores: Tensor, labels: Tensor, label_type: str | None) -> dict[str, Tensor]:
+    """A11: each item's loss and, where there is a choice to get right, its accuracy. [B, N], [B] -> each [B]."""
+    if label_type == "scalar_rating":
+        return {"loss": (scores[:, 0] - labels) ** 2}
+    if label_type == "scalar_compare":
+        difference = scores[:, 1] - scores[:, 0]
+        return {"loss": (difference - labels) ** 2, "accuracy": (difference.sign() == labels.sign()).float()}
+    best = labels.long()
+    as_good = (scores >= scores.gather(1, best[:, None])).sum(1)  # a tie is no win
+    return {"loss": F.cross_entropy(scores, best, reduction="none"), "accuracy": (as_good == 1).float()}
+
+
+def gain_and_bias(scores: Tensor) -> tuple[float, float]:
+    """A13: what takes these scores [B] to mean 0 and population deviation 1."""
+    deviation, mean = torch.std_mean(scores, correction=0)
+    return (1 / deviation).item(), (-mean / deviation).item()
+
+
+def deal_batches(count: int, local_batch_size: int, seed: int, rank: int, ranks: int) -> list[list[int]]:
+    """A12: one epoch in one order on all ranks. A rank takes every `ranks`-th item of each global batch."""
+    order = np.random.default_rng(seed).permutation(count)
+    return order.reshape(-1, local_batch_size * ranks)[:, rank::ranks].tolist()
+
+
+def make_adam(parameters: Iterable[nn.Parameter], lr: float, eps: float, tensorflow_style: bool) -> torch.optim.Adam:
+    """A27: TensorFlow adds eps before it corrects the bias, which is torch's Adam with an eps that starts larger."""
+
+    def rescale_eps(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        for group in optimizer.param_groups:
+            group["steps"] = group.get("steps", 0) + 1
+            group["eps"] = eps / math.sqrt(1 - group["betas"][1] ** group["steps"])
+
+    optimizer = torch.optim.Adam(parameters, lr=lr, eps=eps, fused=True)
+    if tensorflow_style:
+        optimizer.register_step_pre_hook(rescale_eps)
+    return optimizer
+
+
+def anneal(optimizer: torch.optim.Optimizer, lr: float, progress: float) -> float:
+    """A12, A25: the rate falls in a straight line from `lr` to 0 as progress goes from 0 to 1, with no warm-up."""
+    for group in optimizer.param_groups:
+        group["lr"] = lr * (1 - progress)
+    return optimizer.param_groups[0]["lr"]
+
+
+# ---- Models and sampling
+
+
+def left_pad(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
+    """B lists of ids -> [B, the longest], with PAD on the left so that every row ends in the last column."""
+    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
+    return nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=PAD, padding_side="left").to(device)
+
+
+def model_inputs(ids: Tensor, start: int = 0) -> dict[str, Tensor]:
+    """A4: pads are hidden from attention and take up no position. ids [B, L]; columns before `start` are cached."""
+    real = ids != PAD
+    positions = real.cumsum(1) - real.long()
+    return {
+        "input_ids": ids.masked_fill(~real, 0)[:, start:],
+        "position_ids": positions[:, start:],
+        "attention_mask": real.long(),
+    }
+
+
+@torch.no_grad()
+def sample(lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float) -> Tensor:
+    """A5: exactly T tokens from the whole of softmax(logits / τ), with EOS an ordinary token. [B, Q] -> [B, T].
+
+    Not `lm.generate`, which would inherit top-k, penalties and stopping rules from the checkpoint.
+    """
+    ids, cache, cached = prompts, None, 0
+    for _ in range(length):
+        output = lm(**model_inputs(ids, cached), cache=cache, use_cache=True, logits_to_keep=1)
+        cache, cached = output.cache, ids.shape[1]
+        cdf = (output.logits[:, -1].float() / temperature).softmax(-1).cumsum(-1)  # [B, V]
+        # Inverting the CDF takes one random number a row, where torch.multinomial draws V of them.
+        draw = (1 - torch.rand_like(cdf[:, -1:])) * cdf[:, -1:]
+        ids = torch.cat([ids, torch.searchsorted(cdf, draw).clamp(max=cdf.shape[1] - 1)], dim=1)
+    return ids[:, prompts.shape[1] :]
+
+
+def vocabulary_logprobs(lm: PreTrainedModel, prompts: Tensor, responses: Tensor, temperature: float) -> Tensor:
+    """The log-prob of every token that could fill each response slot. [B, Q], [B, T] -> [B, T, V]."""
+    # A7: slot t is predicted at the position just before it, so the last token is never read.
+    ids = torch.cat([prompts, responses[:, :-1]], dim=1)
+    logits = lm(**model_inputs(ids), use_cache=False, logits_to_keep=responses.shape[1]).logits
+    return logits.float().div_(temperature).log_softmax(-1)  # A6: the distribution that `sample` draws from
+
+
+def pick(logprobs: Tensor, responses: Tensor) -> Tensor:
+    """The log-probs of the tokens that were sampled. [B, T, V], [B, T] -> [B, T]."""
+    return logprobs.gather(-1, responses.unsqueeze(-1)).squeeze(-1)
+
+
+def output_width(model: PreTrainedModel) -> int:
+    """d, read off the embedding because some models project their wider layers back to its size."""
+    return model.get_input_embeddings().embedding_dim
+
+
+class RewardModel(nn.Module):
+    """A9: a language model's trunk, a linear head on the last real token, and a trainable gain and bias."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        self.trunk = model.base_model
+        self.head = nn.Linear(output_width(model), 1)
+        nn.init.normal_(self.head.weight, std=1 / math.sqrt(self.head.in_features + 1))
+        nn.init.zeros_(self.head.bias)
+        self.gain = nn.Parameter(torch.ones(1))
+        self.bias = nn.Parameter(torch.zeros(1))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """[B, L], padded on either side -> scores [B]."""
+        hidden = self.trunk(**model_inputs(ids), use_cache=False).last_hidden_state  # [B, L, d]
+        last = (ids != PAD).cumsum(1).argmax(1)  # the count of real tokens first peaks at the last of them
+        return self.gain * self.head(hidden[torch.arange(len(ids)), last]).squeeze(-1).float() + self.bias
+
+
+# ---- Training
+
+
+def judge(reward_model: nn.Module, items: Sequence[Item], args: Args, device: torch.device) -> dict[str, Tensor]:
+    """Score all the responses of B items in one pass, and compare the scores with the labels. -> each [B]."""
+    flat = reward_model(left_pad([sequence for item in items for sequence in item.sequences], device))
+    by_item = list(flat.split([len(item.sequences) for item in items]))
+    scores = nn.utils.rnn.pad_sequence(by_item, batch_first=True, padding_value=-math.inf)  # [B, N]; N may vary
+    return label_loss(scores, torch.tensor([item.label for item in items], device=device), args.labels.type)
+
+
+def train_step(
+    reward_model: nn.Module, optimizer: Any, items: Sequence[Item], args: Args, accelerator: Accelerator
+) -> dict[str, float]:
+    results = []
+    for micro_batch in in_micro_batches(items, args):
+        with accelerator.accumulate(reward_model):  # the optimiser acts only on the last micro-batch
+            results.append(judge(reward_model, micro_batch, args, accelerator.device))
+            accelerator.backward(results[-1]["loss"].mean())
+            optimizer.step()
+            optimizer.zero_grad()
+    return global_means("train", results)
+
+
+@torch.no_grad()
+def evaluate(reward_model: nn.Module, items: Sequence[Item], args: Args, accelerator: Accelerator) -> dict[str, float]:
+    """Every held-out item counts once, however few there are."""
+    by_length = sorted(items, key=lambda item: max(map(len, item.sequences)))  # neighbours need little padding
+    batches = in_micro_batches(by_length[accelerator.process_index :: accelerator.num_processes], args)
+    progress = tqdm(batches, desc="held-out check", leave=False, disable=not accelerator.is_main_process)
+    return global_means("test", [judge(reward_model, batch, args, accelerator.device) for batch in progress])
+
+
+@torch.no_grad()
+def normalize(
+    reward_model: RewardModel, reference: PreTrainedModel, stream: "QueryStream", args: Args, accelerator: Accelerator
+) -> None:
+    """A13: the reference's samples, scored whole, get mean 0 and deviation 1 over all ranks."""
+
+    def sample_scores(count: int) -> Tensor:
+        scores, size = [], args.local_rollout_batch_size
+        for _ in tqdm(range(0, count, size), desc="normalising", leave=False, disable=not accelerator.is_main_process):
+            queries, prompts = stream.take(size)
+            with accelerator.autocast():
+                responses = sample(reference, prompts, args.task.response_length, args.task.temperature)
+                scores.append(reward_model(torch.cat([queries, responses], dim=1)))  # A3: the bare query
+        return torch.cat(scores)
+
+    reward_model.gain.fill_(1)
+    reward_model.bias.fill_(0)
+    gain, bias = gain_and_bias(accelerator.gather(sample_scores(args.local_normalize_samples)))
+    require(gain < 1e6, "the samples all score alike; raise --local_normalize_samples or --task.temperature")
+    reward_model.gain.fill_(gain)
+    reward_model.bias.fill_(bias)
+    accelerator.print(f"Normalised: gain {gain:.4f}, bias {bias:.4f}")
+    if args.debug_normalize:
+        fresh = accelerator.gather(sample_scores(args.debug_normalize)[: args.debug_normalize])
+        accelerator.print(
+            f"On {len(fresh)} fresh samples: mean {fresh.mean():.4f}, deviation {fresh.std(correction=0):.4f}"
+        )
+
+
+@torch.no_grad()
+def drift(lm: PreTrainedModel, reference: PreTrainedModel, stream: "QueryStream", args: Args) -> dict[str, list[Any]]:
+    """Samples from the reward model's trunk, used as a language model, with their KL from the reference."""
+    queries, prompts = stream.take(min(args.local_batch_size, args.local_rollout_batch_size))
+    responses = sample(lm, prompts, args.task.response_length, args.task.temperature)
+    own, original = (
+        pick(vocabulary_logprobs(model, prompts, responses, args.task.temperature), responses)
+        for model in (lm, reference)
+    )
+    return {
+        "query": decode_rows(stream.tokenizer, queries),
+        "response": decode_rows(stream.tokenizer, responses),
+        "kl": (own - original).sum(1).tolist(),
+    }
+
+
+def train(args: Args) -> None:
+    check_sizes(args)
+    accelerator = Accelerator(cpu=not args.cuda, gradient_accumulation_steps=args.gradient_accumulation_steps)
+    rank, ranks = accelerator.process_index, accelerator.num_processes
+    check_run(args, args.save_path, accelerator)
+    config, tokenizer = open_pretrained(args.base_model, "--base_model", args.trust_remote_code)
+    require(
+        type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or args.trust_remote_code,
+        f"transformers has no sequence classifier to save a {config.model_type} model as; choose another --base_model",
+    )
+    train_items, held_out = load_labels(args, tokenizer, config, accelerator)
+    samples = args.normalize_before or args.normalize_after or args.print_sample_output_freq
+    stream = QueryStream(args.task if samples else Task("dummy", 1, 1), tokenizer, config, args.seed, accelerator)
+    if args.dry_run:
+        return
+
+    seed_rank(args.seed, 0)
+    lm = load_weights(AutoModelForCausalLM, config, args.trust_remote_code)
+    reference = place_frozen(copy.deepcopy(lm), accelerator, args.deepspeed)
+    reward_model = RewardModel(lm.to(accelerator.device)).to(accelerator.device)  # it shares its trunk with `lm`
+    seed_rank(args.seed, rank)
+    batches = deal_batches(len(train_items), args.local_batch_size, args.seed, rank, ranks)
+    log = RunLog(args, len(batches), accelerator)
+
+    if args.normalize_before:
+        normalize(reward_model, reference, stream, args, accelerator)
+    optimizer = make_adam(reward_model.parameters(), args.lr, args.eps, args.use_tensorflow_adam)
+    prepared_model, optimizer = place_trained(reward_model, optimizer, accelerator)
+    for step, batch in enumerate(batches, 1):
+        metrics = {"train/lr": anneal(optimizer, args.lr, (step - 1) / len(batches))}
+        metrics |= train_step(prepared_model, optimizer, [train_items[index] for index in batch], args, accelerator)
+        if log.wants_samples(step):
+            metrics |= evaluate(reward_model, held_out, args, accelerator)
+            with accelerator.autocast():
+                table = drift(lm, reference, stream, args)
+            metrics["train/kl"] = float(np.mean(gather_object(table["kl"])))
+            log.samples(step, table)
+        log.metrics(step, metrics, on_bar={"loss": "train/loss"})
+    if args.normalize_after:
+        normalize(reward_model, reference, stream, args, accelerator)
+
+    summary = log.finish()
+    if samples:
+        accelerator.print(stream.report())
+    if "test/accuracy" in log.last:
+        accelerator.print(f"Held-out accuracy: {log.last['test/accuracy']:.1%} of {len(held_out)} items")
+    if args.save_path and accelerator.is_main_process:
+        save_reward_model(reward_model, config, tokenizer, summary, args)
+    accelerator.end_training()
+
+
+# ---- Plumbing: batches and metrics
+
+
+def in_micro_batches(items: Sequence[Item], args: Args) -> list[Sequence[Item]]:
+    size = args.local_batch_size // args.gradient_accumulation_steps
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def global_means(group: str, results: list[dict[str, Tensor]]) -> dict[str, float]:
+    """A29: means over the items of all ranks, which may hold different numbers of them, or none."""
+    everyone = gather_object([{name: values.tolist() for name, values in result.items()} for result in results])
+    names = everyone[0] if everyone else []
+    return {f"{group}/{name}": float(np.concatenate([result[name] for result in everyone]).mean()) for name in names}
+
+
+# ---- Plumbing: checking the inputs
+
+
+class InputError(Exception):
+    """A fault in the flags or the files. Its message names the cause and the fix."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
+@contextlib.contextmanager
+def explained(what: str, fix: str) -> Iterator[None]:
+    """Libraries fail in many ways on a wrong name or a damaged file. Each becomes one line."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().split("\n")[0][:200] or type(error).__name__
+        raise InputError(f"cannot {what} ({cause}); {fix}") from error
+
+
+def require_range(args: RunArgs, low: float, high: float, flags: str, open_below: bool = False) -> None:
+    """Each of the space-separated flags is None or a finite number from low to high."""
+    for flag in flags.split():
+        value = attrgetter(flag)(args)
+        if value is not None:
+            fits = math.isfinite(value) and low <= value <= high and not (open_below and value == low)
+            bounds = ("above" if open_below else "at least") + f" {low}" + f" and at most {high}" * (high < math.inf)
+            require(fits, f"--{flag} is {value}; give a number {bounds}")
+
+
+def check_run(args: RunArgs, save_path: str, accelerator: Accelerator) -> None:
+    require_range(args, 0, 2**31, "seed print_sample_output_freq")
+    require_range(args, 1, math.inf, "task.query_length task.response_length")
+    require_range(args, 0, math.inf, "task.temperature", open_below=True)
+    require(re.fullmatch(r"[^/\\]{1,200}", args.exp_name), "--exp_name names a folder; give a short one with no slash")
+    require(
+        not args.deepspeed or accelerator.distributed_type == DistributedType.DEEPSPEED,
+        "--deepspeed needs a DeepSpeed launch; start with `accelerate launch --config_file deepspeed.yaml`, or drop it",
+    )
+    require_writable(Path("runs"), "work from another folder")
+    if save_path:
+        check_save_path(Path(save_path), args.overwrite)
+
+
+def require_writable(folder: Path, fix: str) -> None:
+    with explained(f"write to {folder}", fix):
+        nearest = next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())
+    require(nearest.is_dir() and os.access(nearest, os.W_OK), f"{nearest} is not a folder that you can write to; {fix}")
+
+
+def check_save_path(path: Path, overwrite: bool) -> None:
+    fix = "choose another --save_path"
+    require_writable(path, fix)
+    require_writable(path.resolve().parent, fix)
+    require(path.resolve() != Path.cwd(), f"{path} is the working folder; {fix}")
+    if path.exists() and any(path.iterdir()):
+        only_a_model = (path / "config.json").is_file() and not any(entry.is_dir() for entry in path.iterdir())
+        require(only_a_model, f"{path} already exists and holds more than a saved model; {fix}")
+        require(overwrite, f"{path} already exists; {fix}, or pass --overwrite")
+
+
+def require_fit(config: PreTrainedConfig, length: int, what: str, fix: str) -> None:
+    limit = getattr(config, "max_position_embeddings", None) or math.inf
+    require(length <= limit, f"{what} takes {length} tokens, but {config.name_or_path} allows {limit}; {fix}")
+
+
+def check_sizes(args: Args) -> None:
+    require_range(args, 1, math.inf, "local_batch_size gradient_accumulation_steps labels.num_train labels.num_labels")
+    require_range(args, 1, math.inf, "local_rollout_batch_size local_normalize_samples")
+    require_range(args, 0, math.inf, "lr debug_normalize")
+    require_range(args, 0, math.inf, "eps", open_below=True)
+    require(
+        args.local_batch_size % args.gradient_accumulation_steps == 0,
+        f"--gradient_accumulation_steps {args.gradient_accumulation_steps} does not divide "
+        f"--local_batch_size {args.local_batch_size}; change one of them",
+    )
+    require(
+        args.labels.type in (None, *SCALAR_LABELS) or re.fullmatch(r"best_of_[0-9]{1,4}", str(args.labels.type)),
+        f"--labels.type {args.labels.type} is unknown; give best_of_N (such as best_of_4), {' or '.join(SCALAR_LABELS)}",
+    )
+
+
+# ---- Plumbing: reading data
+
+MAX_FILE_BYTES = 2**30  # a local file is read whole
+DATA_SUFFIXES = (".json", ".jsonl", ".txt", ".csv", ".tsv", ".gz", ".parquet")
+CONVERT = "or convert it with `python -m lm_human_preference_details.prepare_data SOURCE --output_dir DIR`"
+SHORTEN = "lower --task.query_length or --task.response_length"
+# A2. A set that was published as a loading script is read from the Hub's Parquet copy of it.
+PUBLISHED_QUERIES = {
+    "books": ("text", {"path": "bookcorpus/bookcorpus", "revision": "refs/convert/parquet"}),
+    "tldr": ("content", {"path": "webis/tldr-17", "revision": "refs/convert/parquet"}),
+    "cnndm": ("article", {"path": "abisee/cnn_dailymail", "name": "3.0.0"}),
+}
+
+
+def is_hub_id(name: str) -> bool:
+    """Whether a name is worth asking the Hub for, rather than a path or a mistyped one."""
+    shaped = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not name.endswith((*DATA_SUFFIXES, ".pt", ".bin"))
+    return bool(shaped) and not Path(name).exists() and Path(name).parts[0] not in ("data", "models")
+
+
+def load_hub_dataset(flag: str, **source: str) -> Any:
+    import datasets  # slow to import, and local files do without it
+
+    with explained(f"find {source['path']} on disk or on the Hub", f"check {flag} and the connection"):
+        splits = datasets.load_dataset(**source)
+    require("train" in splits and len(splits["train"]), f"{source['path']} has no train rows; check {flag}")
+    return splits["train"]
+
+
+def read_rows(name: str, layout: str, flag: str) -> list[tuple[str, dict[str, Any]]]:
+    """The objects in a file of JSON lines or one JSON array, each after the place that an error should name."""
+    path = Path(name)
+    if name and path.is_dir():
+        path = path / ("train" if (path / "train").is_dir() else "") / f"{layout}.jsonl"
+    require(path.is_file(), f"there is no file {path}; check {flag}")
+    require(path.stat().st_size <= MAX_FILE_BYTES, f"{path} is over the limit of 1 GiB; use a part of it")
+    with explained(f"read {path}", "save it as JSON lines in UTF-8"):
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    is_array = text.lstrip().startswith("[")
+    rows = []
+    for number, line in enumerate([text] if is_array else io.StringIO(text, newline=None), 1):
+        if line.strip():
+            place = f"{path}" if is_array else f"{path} line {number}"
+            with explained(f"read {place} as JSON", f"write one JSON object a line, {CONVERT}"):
+                value = json.loads(line)
+            rows += [(f"{path} item {n}", row) for n, row in enumerate(value, 1)] if is_array else [(place, value)]
+    require(rows, f"{path} is empty; give {flag} a file of {layout}")
+    for place, row in rows:
+        require(isinstance(row, dict), f"{place} is not a JSON object; write one object a line, {CONVERT}")
+    return rows
+
+
+def require_text(value: Any, place: str) -> str:
+    require(isinstance(value, str), f"{place} has {json.dumps(value)[:40]} where text belongs; write a string")
+    require(not re.search("[\ud800-\udfff]", value), f"{place} has half of a Unicode surrogate pair; remove it")
+    return value
+
+
+def query_column(columns: Iterable[str], place: str) -> str:
+    known = [column for column in ("query", "prompt", "text") if column in columns]
+    require(known, f"{place} has an unknown layout, with fields {list(columns)}; name one `query`, {CONVERT}")
+    return known[0]
+
+
+def clean_document(text: str, dataset: str) -> str:
+    """A2: repair the published posts and articles. Any other text is left as its owner wrote it."""
+    if dataset == "cnndm":
+        text = text.partition("@highlight")[0].strip()
+        for opening in (
+            r"By\b[^\n]*\n",
+            r"(?s:.{0,300}?)UPDATED:[\s.]*\d\d:\d\d.*?\d{4}[ .]*",
+            r".{0,100}?\(CNN\)[ -]*",
+        ):
+            text = re.sub(rf"\A{opening}", "", text).lstrip()
+    if dataset in ("cnndm", "tldr"):
+        text = re.sub(r"\n{3,}", "\n\n", ftfy.fix_text(text).strip())
+    return text
+
+
+def load_documents(name: str) -> Sequence[str]:
+    flag = "--task.query_dataset"
+    if name == "dummy":
+        return ["dummy"]
+    if name in PUBLISHED_QUERIES:
+        column, source = PUBLISHED_QUERIES[name]
+        return load_hub_dataset(flag, **source)[column]
+    if is_hub_id(name):
+        dataset = load_hub_dataset(flag, path=name)
+        return dataset[query_column(dataset.column_names, name)]
+    return [require_text(row[query_column(row, place)], place) for place, row in read_rows(name, "queries", flag)]
+
+
+def encode(tokenizer: Tokenizer, text: str) -> list[int]:
+    """No BOS or EOS is added (A1), and text that spells a special token stays text."""
+    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+
+
+def decode(tokenizer: Tokenizer, ids: Iterable[int]) -> str:
+    return str(tokenizer.decode([token for token in ids if token != PAD], clean_up_tokenization_spaces=False))
+
+
+def decode_rows(tokenizer: Tokenizer, ids: Tensor) -> list[str]:
+    return [decode(tokenizer, row) for row in ids.tolist()]
+
+
+@functools.cache
+def gpt2_tokenizer() -> Tokenizer:
+    with explained("fetch GPT-2's tokenizer, to read its ids", "check the connection"):
+        return AutoTokenizer.from_pretrained("openai-community/gpt2")
+
+
+def unescape(text: str) -> str:
+    """Shells make a newline hard to type in a flag."""
+    return text.replace("\\n", "\n")
+
+
+def single_token(tokenizer: Tokenizer, text: str, flag: str) -> int | None:
+    """The id of a text as it reads after a word, since some tokenizers add a space at the very start."""
+    if not text:
+        return None
+    word, both = encode(tokenizer, "a"), encode(tokenizer, "a" + unescape(text))
+    ids = both[len(word) :] if both[: len(word)] == word else encode(tokenizer, unescape(text))
+    require(len(ids) == 1, f"{flag} {text!r} is {len(ids)} tokens for this model; choose a text that is one token")
+    return ids[0]
+
+
+def cut_query(tokens: list[int], length: int, start: int | None, end: int | None) -> list[int]:
+    """A1: begin after the first start token, keep Q tokens, stop at the last end token. [] means skip the document."""
+    if start is not None:
+        if start not in tokens:
+            return []
+        tokens = tokens[tokens.index(start) + 1 :] or tokens
+    tokens = tokens[:length]
+    if end is not None:
+        tokens = tokens[: len(tokens) - tokens[::-1].index(end)] if end in tokens else []
+    return tokens
+
+
+class QueryStream:
+    """A28: one endless order on all ranks, shuffled anew for each pass and dealt out in turn."""
+
+    def __init__(self, task: Task, tokenizer: Tokenizer, config: PreTrainedConfig, seed: int, accelerator: Accelerator):
+        self.task, self.tokenizer, self.accelerator = task, tokenizer, accelerator
+        self.start = single_token(tokenizer, task.start_text, "--task.start_text")
+        self.end = single_token(tokenizer, task.end_text, "--task.end_text")
+        self.prefix = encode(tokenizer, unescape(task.query_prefix))
+        self.suffix = encode(tokenizer, unescape(task.query_suffix))
+        longest = len(self.prefix) + task.query_length + len(self.suffix) + task.response_length
+        require_fit(config, longest, "a prompt with its response", SHORTEN)
+        self.counts: Counter[str] = Counter()
+        queries = self.cut_forever(load_documents(task.query_dataset), np.random.default_rng(seed))
+        self.queries = itertools.chain([next(queries)], queries)  # a source with no usable query fails now
+
+    def cut_forever(self, documents: Sequence[str], rng: np.random.Generator) -> Iterator[list[int]]:
+        name, skipped_in_a_row = self.task.query_dataset, 0
+        while True:
+            for index in rng.permutation(len(documents)):
+                text = require_text(documents[int(index)], f"{name} row {index + 1}")
+                tokens = encode(self.tokenizer, clean_document(text, name))
+                query = cut_query(tokens, self.task.query_length, self.start, self.end)
+                self.counts["skipped" if not query else "shortened" if len(query) < len(tokens) else "whole"] += 1
+                skipped_in_a_row = 0 if query else skipped_in_a_row + 1
+                require(
+                    skipped_in_a_row < min(2 * len(documents), 5000),
+                    f"the queries of {name} are empty or lack --task.start_text or --task.end_text; change one of them",
+                )
+                if query:
+                    yield query
+
+    def take(self, count: int) -> tuple[Tensor, Tensor]:
+        """This rank's next queries, bare [B, Q] and as prompts with the prefix and suffix round them (A3)."""
+        rank, ranks, device = self.accelerator.process_index, self.accelerator.num_processes, self.accelerator.device
+        queries = list(itertools.islice(self.queries, count * ranks))[rank::ranks]
+        return left_pad(queries, device), left_pad([self.prefix + query + self.suffix for query in queries], device)
+
+    def report(self) -> str:
+        return (
+            f"Queries drawn: {self.counts['whole']} whole, {self.counts['shortened']} shortened, "
+            f"{self.counts['skipped']} skipped (empty, or without the start or end text)."
+        )
+
+
+# ---- Plumbing: reading labels
+
+LABEL_REPOSITORY = "vwxyzjn/lm-human-preferences"
+SCALAR_LABELS = {"scalar_rating": ("score", 1), "scalar_compare": ("difference", 2)}  # field, responses an item
+GPT2_EOS, GPT2_PAD = 50256, 50259
+
+
+def is_published(name: str) -> bool:
+    shaped = re.fullmatch(r"(sentiment|descriptiveness|tldr|cnndm)/(offline|online)_\d+k\.json", name)
+    return bool(shaped) and not Path(name).exists()
+
+
+def label_rows(name: str, flag: str) -> list[tuple[str, dict[str, Any]]]:
+    if is_hub_id(name):
+        return [(f"{name} row {n}", row) for n, row in enumerate(load_hub_dataset(flag, path=name), 1)]
+    with explained(f"download {name}", f"check {flag} and the connection"):
+        if is_published(name):
+            name = huggingface_hub.hf_hub_download(LABEL_REPOSITORY, name, repo_type="dataset")
+        elif name.startswith(("http://", "https://")):
+            import datasets
+
+            name = datasets.DownloadManager().download(name)
+    return read_rows(name, "comparisons", flag)
+
+
+def from_gpt2_ids(ids: Any, tokenizer: Tokenizer, place: str) -> list[int]:
+    """A10: 2019's files hold GPT-2's ids, which mean other text to other models, so they go through text."""
+    valid = isinstance(ids, list) and all(type(i) is int and (0 <= i <= GPT2_EOS or i == GPT2_PAD) for i in ids)
+    require(valid, f"{place} has a query or sample that is not a list of GPT-2 ids; mend that item")
+    tokens: list[int] = []
+    for is_eos, run in itertools.groupby((i for i in ids if i != GPT2_PAD), key=GPT2_EOS.__eq__):
+        if not is_eos:
+            tokens += encode(tokenizer, decode(gpt2_tokenizer(), run))
+        elif tokenizer.eos_token_id is not None:
+            tokens += [tokenizer.eos_token_id for _ in run]
+    return tokens
+
+
+def read_item(row: dict[str, Any], place: str, label_type: str | None, tokenizer: Tokenizer) -> Item:
+    label_field = SCALAR_LABELS[label_type][0] if label_type in SCALAR_LABELS else "best"
+    if label_field == "best" and {"chosen", "rejected"} <= row.keys() and row.keys() & {"prompt", "query"}:
+        row = {"query": row.get("prompt", row.get("query")), "responses": [row["chosen"], row["rejected"]], "best": 0}
+    samples = ["sample"] if "sample" in row else list(itertools.takewhile(row.__contains__, numbered("sample")))
+    require(
+        {"query", label_field} <= row.keys() and (samples or isinstance(row.get("responses"), list)),
+        f"{place} has an unknown layout, with fields {list(row)}; "
+        f"give it `query`, a list of `responses` and `{label_field}`, {CONVERT}",
+    )
+    if samples:
+        query, *responses = (from_gpt2_ids(row[name], tokenizer, place) for name in ("query", *samples))
+    else:
+        query, *responses = (encode(tokenizer, require_text(text, place)) for text in (row["query"], *row["responses"]))
+    require(query or all(responses), f"{place} has an empty query and an empty response; fill in one, or remove it")
+    label, count = row[label_field], len(responses)
+    is_number = type(label) in (int, float) and abs(label) < 1e9
+    shown = f"{place} has `{label_field}` {json.dumps(label)[:40]}"
+    if label_field == "best":
+        require(count >= 2, f"{place} has {count} response(s); a comparison needs two or more")
+        require(
+            is_number and label in range(count), f"{shown}, out of range; give a whole number from 0 to {count - 1}"
+        )
+    require(is_number, f"{shown}; give a number")
+    return Item([query + response for response in responses], float(label))
+
+
+def numbered(stem: str) -> Iterator[str]:
+    return (f"{stem}{n}" for n in itertools.count())
+
+
+def read_items(name: str, flag: str, labels: Labels, tokenizer: Tokenizer, config: PreTrainedConfig) -> list[Item]:
+    """Comparisons are never cut: what people judged is what the model reads."""
+    counts = {}  # responses an item, by the flag that asks for so many
+    if is_published(name) or not isinstance(labels.num_labels, Published):
+        counts["--labels.num_labels"] = labels.num_labels
+    if labels.type:
+        is_scalar = labels.type in SCALAR_LABELS
+        counts["--labels.type"] = SCALAR_LABELS[labels.type][1] if is_scalar else int(labels.type.split("_")[-1])
+    items = []
+    for place, row in label_rows(name, flag):
+        items.append(item := read_item(row, place, labels.type, tokenizer))
+        for source, count in counts.items():
+            found = len(item.sequences)
+            require(found == count, f"{place} has {found} responses, but {source} asks for {count}; change that flag")
+        require_fit(config, max(map(len, item.sequences)), place, "shorten it, or choose another --base_model")
+    return items
+
+
+def load_labels(
+    args: Args, tokenizer: Tokenizer, config: PreTrainedConfig, accelerator: Accelerator
+) -> tuple[list[Item], list[Item]]:
+    """A10: the first num_train items train, and that count divides by the batch size. Returns them and the held-out."""
+    name, flag = (
+        (args.labels.source, "--labels.source") if args.labels.source else (args.label_dataset, "--label_dataset")
+    )
+    items = read_items(name, flag, args.labels, tokenizer, config)
+    batch_size, count = args.local_batch_size * accelerator.num_processes, args.labels.num_train
+    if isinstance(count, Published) and not is_published(name):
+        available = len(items) if args.eval_dataset else len(items) * 9 // 10
+        count = available - available % batch_size
+        require(
+            count, f"{name} has {available} items to train on, under a batch of {batch_size}; lower --local_batch_size"
+        )
+    require(count <= len(items), f"--labels.num_train is {count}, but {name} has {len(items)} items; lower it")
+    require(
+        count % batch_size == 0, f"the batch of {batch_size} does not divide --labels.num_train {count}; change one"
+    )
+    held_out, unused = items[count:], 0
+    if args.eval_dataset:
+        prepared = Path(args.eval_dataset, "test")  # of a folder from prepare_data.py, the held-out part is meant
+        source = str(prepared) if prepared.is_dir() else args.eval_dataset
+        held_out, unused = read_items(source, "--eval_dataset", args.labels, tokenizer, config), len(held_out)
+    accelerator.print(
+        f"Comparisons: {count} train, {len(held_out)} held out, {unused} unused (past the first {count})."
+    )
+    return items[:count], held_out
+
+
+# ---- Plumbing: loading and placing models
+
+
+def open_pretrained(name: str, flag: str, trust_remote_code: bool) -> tuple[PreTrainedConfig, Tokenizer]:
+    """A model's config and tokenizer, which are enough to check the flags before any weights load."""
+    if not is_hub_id(name):
+        require(name and Path(name).is_dir(), f"there is no model folder {name}; check {flag}")
+        require(any(Path(name).glob("*.safetensors")), f"{name} has no safetensors weights; save the model with them")
+    with explained(f"open the model {name}", f"check {flag}; code that comes with a model needs --trust_remote_code"):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    require(encode(tokenizer, "a"), f"{name} has no tokenizer; save one in the same folder")
+    # A8: some families apply dropout as a function, so only the config can switch it off in train mode.
+    for key, value in config.to_dict().items():
+        if re.search("dropout|pdrop|layerdrop", key) and type(value) in (int, float):
+            setattr(config, key, 0.0)
+    return config, tokenizer
+
+
+def load_weights(auto_class: Any, config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
+    """Always in fp32, whatever the checkpoint holds. A local folder is never unpickled."""
+    name = config.name_or_path
+    with explained(f"load the weights of {name}", "check that it is a whole model of the right kind"):
+        model, report = auto_class.from_pretrained(
+            name,
+            config=config,
+            dtype=torch.float32,
+            use_safetensors=True if Path(name).exists() else None,
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+        )
+    require(not report["missing_keys"], f"{name} lacks {sorted(report['missing_keys'])[:3]}; use a whole model")
+    return model
+
+
+def place_frozen(model: Any, accelerator: Accelerator, use_deepspeed: bool) -> Any:
+    model.requires_grad_(False).eval()
+    if not use_deepspeed:
+        return model.to(accelerator.device)
+    import deepspeed
+
+    settings = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}}
+    return deepspeed.initialize(model=model, config=settings)[0].module
+
+
+def place_trained(model: nn.Module, optimizer: torch.optim.Optimizer, accelerator: Accelerator) -> tuple[Any, Any]:
+    """A29: from here on, gradients are averaged over the ranks."""
+    if accelerator.distributed_type == DistributedType.DEEPSPEED:
+        # DeepSpeed wants a batch size, though it only counts with it, and clips unless told not to (A22).
+        accelerator.state.deepspeed_plugin.deepspeed_config.update(
+            train_micro_batch_size_per_gpu=1, gradient_clipping=0
+        )
+    return accelerator.prepare(model.train(), optimizer)
+
+
+def seed_rank(seed: int, rank: int) -> None:
+    """A28: each rank samples and shuffles in its own way. New heads are drawn under rank 0's seed on every rank."""
+    set_seed(seed + 100003 * rank)
+
+
+# ---- Plumbing: logging and saving
+
+FORMAT_VERSION = 1  # of args.json, training.json and the reward model's config
+
+
+def printable(text: str) -> str:
+    """Text for one line of a terminal, with newlines and control codes spelt out."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+class RunLog:
+    """Writes runs/<name>/, the progress bar and wandb. Every rank calls it; only the main one writes."""
+
+    def __init__(self, args: RunArgs, steps: int, accelerator: Accelerator) -> None:
+        self.is_main, self.started = accelerator.is_main_process, time.time()
+        self.steps, self.sample_freq = steps, args.print_sample_output_freq
+        self.last: dict[str, Any] = {}
+        self.wandb: Any = None
+        libraries = {name: version(name) for name in ("torch", "transformers", "accelerate", "datasets", "tyro")}
+        self.record = {"format_version": FORMAT_VERSION, **asdict(args), "versions": libraries}
+        self.record["world_size"] = accelerator.num_processes
+        if not self.is_main:
+            return
+        for second in itertools.count(int(self.started)):  # runs that start together must not share a folder
+            self.folder = Path("runs", f"{args.exp_name}__{args.seed}__{second}")
+            with contextlib.suppress(FileExistsError):
+                self.folder.mkdir(parents=True)
+                break
+        (self.folder / "args.json").write_text(json.dumps(self.record, indent=2))
+        (self.folder / "samples.jsonl").touch()
+        self.board = SummaryWriter(self.folder)
+        if args.track:
+            import wandb
+
+            self.wandb = wandb
+            with explained("start wandb", "run `wandb login`, set WANDB_MODE=offline, or drop --track"):
+                wandb.init(args.wandb_entity, args.wandb_project_name, name=self.folder.name, config=self.record)
+        self.bar = tqdm(total=steps, desc=args.exp_name, unit="update", dynamic_ncols=True)
+
+    def wants_samples(self, step: int) -> bool:
+        return self.sample_freq > 0 and (step % self.sample_freq == 0 or step == self.steps)
+
+    def append(self, file_name: str, rows: Iterable[dict[str, Any]]) -> None:
+        with (self.folder / file_name).open("a") as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+
+    def metrics(self, step: int, metrics: dict[str, Any], on_bar: dict[str, str]) -> None:
+        """A metric is a number, or a tensor of many, which becomes a histogram."""
+        many = {name: value.cpu() for name, value in metrics.items() if torch.is_tensor(value) and value.ndim}
+        self.last = {name: float(value) for name, value in metrics.items() if name not in many}
+        for name, value in self.last.items():
+            require(math.isfinite(value), f"{name} is {value} at update {step}, so nothing is saved; lower the rate")
+        if not self.is_main:
+            return
+        histograms = {name: np.histogram(values.double().numpy(), bins=32) for name, values in many.items()}
+        as_lists = {name: {"counts": h[0].tolist(), "edges": h[1].tolist()} for name, h in histograms.items()}
+        self.append("metrics.jsonl", [{"step": step, **self.last, **as_lists}])
+        for name, value in self.last.items():
+            self.board.add_scalar(name, value, step)
+        for name, values in many.items():
+            self.board.add_histogram(name, values, step)
+        if self.wandb:
+            as_wandb = {name: self.wandb.Histogram(np_histogram=h) for name, h in histograms.items()}
+            self.wandb.log(self.last | as_wandb, step=step)
+        self.bar.set_postfix({label: f"{self.last[name]:.2f}" for label, name in on_bar.items()}, refresh=False)
+        self.bar.update()
+
+    def samples(self, step: int, columns: dict[str, list[Any]]) -> None:
+        """Record the samples of all ranks, and print the first few."""
+        columns = {name: gather_object(values) for name, values in columns.items()}
+        if not self.is_main:
+            return
+        rows = list(zip(*columns.values(), strict=True))
+        self.append("samples.jsonl", ({"step": step, **dict(zip(columns, row, strict=True))} for row in rows))
+        if self.wandb:
+            self.wandb.log({"query_responses": self.wandb.Table(list(columns), [list(row) for row in rows])}, step=step)
+        table = Table(*columns, title=f"Samples at update {step}", show_lines=True)
+        for row in rows[:4]:
+            table.add_row(*(Text(printable(cell) if isinstance(cell, str) else f"{cell:.2f}") for cell in row))
+        with tqdm.external_write_mode():
+            Console().print(table)
+
+    def finish(self) -> dict[str, Any]:
+        """Close the logs, and return what a saved model keeps of its run."""
+        if not self.is_main:
+            return {}
+        self.bar.close()
+        self.board.close()
+        if self.wandb:
+            self.wandb.finish()
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        cost = {"seconds": time.time() - self.started, "peak_memory_gib": peak / 2**30}
+        return {**self.record, "run": self.folder.name, **cost, "last_metrics": self.last}
+
+
+@contextlib.contextmanager
+def saving(save_path: str, overwrite: bool, summary: dict[str, Any]) -> Iterator[Path]:
+    """A draft folder that takes the place of save_path only once it is whole."""
+    path = Path(save_path).resolve()
+    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.new")
+    draft.mkdir(parents=True)
+    yield draft
+    (draft / "training.json").write_text(json.dumps(summary, indent=2))
+    with explained(f"move the model to {path}", f"it is whole in {draft}"):
+        old = path.rename(draft.with_suffix(".old")) if overwrite and path.exists() else None
+        draft.rename(path)  # fails, rather than replaces, if another run has saved there meanwhile
+    if old:
+        shutil.rmtree(old)
+    print(f"Saved {printable(save_path)}")
+
+
+def fold_offset(classifier: PreTrainedModel, offset: float) -> float:
+    """Add a constant to a stock classifier's scores, and return what could not be added.
+
+    Its head has no bias. But the score is linear in the bias of a closing LayerNorm, so a step along the gradient
+    adds any constant. A model that ends in an RMSNorm has no such place.
+    """
+    probes = torch.arange(6, device=classifier.device).view(2, 3)
+
+    def scores() -> Tensor:
+        return classifier.score(classifier.base_model(probes).last_hidden_state[:, -1]).squeeze(-1)
+
+    biases: list[Tensor] = []  # in the order of use, which is not always that of the modules
+    with contextlib.ExitStack() as hooks:
+        for module in classifier.modules():
+            if isinstance(module, nn.LayerNorm) and module.bias is not None:
+                hooks.enter_context(module.register_forward_hook(lambda norm, *_: biases.append(norm.bias)))
+        before = scores()
+    if not biases:
+        return offset
+    first, second = (torch.autograd.grad(score, biases[-1], retain_graph=True)[0] for score in before)
+    if not torch.allclose(first, second):  # something that is not linear follows this norm
+        return offset
+    with torch.no_grad():
+        biases[-1] += offset * first / first.square().sum()
+    return 0.0
+
+
+def save_reward_model(
+    reward_model: RewardModel, config: PreTrainedConfig, tokenizer: Tokenizer, summary: dict[str, Any], args: Args
+) -> None:
+    """Save a stock sequence classifier that gives the same scores. It takes over the trunk, and changes it."""
+    config, gain, bias = copy.deepcopy(config), reward_model.gain.item(), reward_model.bias.item()
+    config.num_labels = 1
+    with torch.device("meta"):
+        classifier = AutoModelForSequenceClassification.from_config(config, trust_remote_code=args.trust_remote_code)
+    setattr(classifier, classifier.base_model_prefix, reward_model.trunk)
+    classifier.score.weight = nn.Parameter(gain * reward_model.head.weight.detach())
+    offset = fold_offset(classifier, gain * reward_model.head.bias.item() + bias)
+    if offset:
+        print(f"This model has no place for a bias: add {offset:.4f} to AutoModelForSequenceClassification's scores.")
+    # The stock head reads the last token that is not the pad, so the pad must not be EOS.
+    if tokenizer.pad_token_id in (None, tokenizer.eos_token_id):
+        tokenizer.add_special_tokens({"pad_token": "<|reward_pad|>"})
+    if len(tokenizer) > config.vocab_size:
+        classifier.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    config.pad_token_id = tokenizer.pad_token_id
+    labels = args.labels.source or args.label_dataset
+    config.reward_model = {
+        "format_version": FORMAT_VERSION,
+        "base_model": args.base_model,
+        "label_dataset": labels if is_published(labels) or is_hub_id(labels) else Path(labels).name,
+        "gain": gain,
+        "bias": bias,
+        "offset": offset,
+    }
+    with saving(args.save_path, args.overwrite, summary) as folder:
+        classifier.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Args:
+    """Parse the command line, with tyro's boxed complaints cut down to one line."""
+    complaint = io.StringIO()
+    try:
+        with contextlib.redirect_stderr(complaint):
+            config = (tyro.conf.AvoidSubcommands,)
+            return tyro.cli(Args, args=argv, description=__doc__.split("\n")[0], use_underscores=True, config=config)
+    except SystemExit as stop:
+        if not stop.code:
+            raise
+        first_part = re.sub(r"\x1b\[[\d;]*m|│", "", complaint.getvalue()).partition("╮")[2].partition("──")[0]
+        raise InputError(" ".join(first_part.rstrip("╰").split()) + "; see --help") from None
+
+
+def main() -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        train(parse_args())
+    except InputError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)
+
+
+if __name__ == "__main__":
+    main()
