@@ -959,6 +959,11 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
+def peak_memory_gib() -> float:
+    """The most main memory that this process has held."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
 class RunLog:
     """Writes runs/<name>/, the progress bar and wandb. Every rank calls it; only the main one writes."""
 
@@ -1039,8 +1044,7 @@ class RunLog:
         self.board.close()
         if self.wandb:
             self.wandb.finish()
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        cost = {"seconds": time.time() - self.started, "peak_memory_gib": peak / 2**30}
+        cost = {"seconds": time.time() - self.started, "peak_memory_gib": peak_memory_gib()}
         return {**self.record, "run": self.folder.name, **cost, "last_metrics": self.last}
 
 

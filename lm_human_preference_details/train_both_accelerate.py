@@ -1,0 +1,58 @@
+"""Train a reward model, then a policy against it, by running the two scripts that lie beside this one.
+
+    python lm_human_preference_details/train_both_accelerate.py --seed 2 --reward.lr 1e-5 --policy.ppo.lr 2e-5
+
+Any flag of train_reward_accelerate.py goes under --reward. and any of train_policy_accelerate.py under --policy.
+The models are saved to models/<run>/reward and models/<run>/policy.
+"""
+
+import argparse
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+STAGES = ("reward", "policy")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, exit_on_error=False
+    )
+    parser.add_argument("--exp_name", "--exp-name", default=Path(__file__).stem, help="names the run")
+    parser.add_argument("--seed", default="1", help="seeds both stages")
+    flags: dict[str, list[str]] = {stage: [] for stage in STAGES}
+    try:
+        args, words = parser.parse_known_args()
+        stage = ""
+        for word in words:  # a value goes where its flag went
+            if word.startswith("--"):
+                stage, _, flag = word[2:].partition(".")
+                word = f"--{flag}"
+            if stage not in STAGES:
+                raise ValueError(f"{stage or word!r} belongs to no stage; put --reward. or --policy. before a flag")
+            flags[stage].append(word)
+        scripts = {stage: Path(__file__).with_name(f"train_{stage}_accelerate.py") for stage in STAGES}
+        if not all(script.is_file() for script in scripts.values()):
+            raise ValueError("the two training scripts are missing; copy them beside this one")
+        folder = Path("models", f"{args.exp_name}__{args.seed}__{int(time.time())}")
+        paths = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+        paths.add_argument("--save_path", "--save-path", default=str(folder / "reward"))
+        reward_path = paths.parse_known_args(flags["reward"])[0].save_path
+        if not reward_path:
+            raise ValueError("the policy needs the saved reward model; give --reward.save_path a folder")
+    except (argparse.ArgumentError, ValueError) as error:
+        parser.exit(2, f"error: {error}\n")
+
+    def run(stage: str, *defaults: str) -> None:
+        shared = [f"--exp_name={args.exp_name}", f"--seed={args.seed}", f"--save_path={folder / stage}"]
+        if status := subprocess.run([sys.executable, scripts[stage], *shared, *defaults, *flags[stage]]).returncode:
+            sys.exit(status)
+
+    run("policy", "--rewards.trained_model=", "--dry_run")  # a wrong flag must not wait for the first stage to end
+    run("reward")
+    run("policy", f"--rewards.trained_model={reward_path}")
+
+
+if __name__ == "__main__":
+    main()
