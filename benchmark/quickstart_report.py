@@ -21,7 +21,7 @@ from typing import Any
 import torch
 import transformers
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 from torch import Tensor, nn
 from tqdm import tqdm
@@ -134,7 +134,8 @@ def printable(text: str) -> str:
 
 
 def show(report: dict[str, Any], reward_run: dict[str, Any], policy_run: dict[str, Any]) -> None:
-    samples = Table("query", "before", "after", title="The first held-out queries, at temperature 1", show_lines=True)
+    headers = (Column(name, overflow="fold") for name in ("query", "before", "after"))
+    samples = Table(*headers, title="The first held-out queries, at temperature 1", show_lines=True)
     for row in report["samples"][:6]:
         samples.add_row(*(Text(printable(cell)) for cell in row))
     figures = Table("", "before", "after", title=f"{len(report['samples'])} held-out queries")

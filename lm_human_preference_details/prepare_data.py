@@ -179,7 +179,8 @@ def find_table(text: str, path: Path) -> tuple[list[Row], int, int]:
         rows = split_cells(text, delimiter)
         title = []
         with contextlib.suppress(csv.Error):
-            for line, cells in itertools.islice(rows, 10):
+            for first in itertools.islice(rows, 10):
+                line, cells = first
                 if columns := find_columns(cells):
                     break
                 title.append(cells)
@@ -191,7 +192,7 @@ def find_table(text: str, path: Path) -> tuple[list[Row], int, int]:
                 if title:
                     print(f"Passed over {len(title)} title row(s) before line {line}.")
                 with explained(f"read {path} as a table", "check its quotes"):
-                    data = [*([] if is_header else [(line, cells)]), *rows]
+                    data = [*([] if is_header else [first]), *rows]
                 for line, row in data:
                     require(
                         not any(row[len(cells) :]), f"{path} line {line} has too many cells; put its text in quotes"

@@ -49,7 +49,7 @@ import tyro
 from accelerate import Accelerator, DistributedType
 from accelerate.utils import gather_object, set_seed
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -152,7 +152,7 @@ class Args(RunArgs):
 
 
 def truncate(responses: Tensor, token: int | None, after: int) -> tuple[Tensor, Tensor]:
-    """A15: pad all that follows the first `token` at a slot ≥ `after`. [B, T] -> [B, T], and which rows have one [B]."""
+    """A15: pad what follows the first `token` at a slot ≥ `after`. [B, T] -> [B, T], and which rows have one [B]."""
     if token is None:
         return responses, torch.ones_like(responses[:, 0], dtype=torch.bool)
     ends = responses == token
@@ -162,7 +162,7 @@ def truncate(responses: Tensor, token: int | None, after: int) -> tuple[Tensor, 
 
 
 def shape_rewards(scores: Tensor, kl: Tensor, kl_coef: float) -> Tensor:
-    """A17: every token pays for its KL, and the last slot earns the score, wherever the cut fell. [B], [B, T] -> [B, T]."""
+    """A17: each token pays its KL, and the last slot earns the score, wherever the cut fell. [B], [B, T] -> [B, T]."""
     rewards = -kl_coef * kl
     rewards[:, -1] += scores
     return rewards
@@ -618,8 +618,8 @@ def find_truncate_token(task: PolicyTask, tokenizer: Tokenizer) -> int | None:
         text = published.get(task.truncate_token) or decode(gpt2_tokenizer(), [task.truncate_token])
     require(
         not text or task.truncate_after < task.response_length,
-        f"--task.truncate_after {task.truncate_after} is past a response of {task.response_length} tokens, so all would "
-        "be penalised; lower it, or pass --task.truncate_token None",
+        f"--task.truncate_after {task.truncate_after} is past a response of {task.response_length} tokens, so all "
+        "would be penalised; lower it, or pass --task.truncate_token None",
     )
     return single_token(tokenizer, text, "--task.truncate_text")
 
@@ -631,7 +631,7 @@ def open_reward_model(args: Args) -> tuple[PreTrainedConfig, Tokenizer]:
     if Path(name).name == "pytorch_model.bin":  # the published default names a file in the saved folder
         name = str(Path(name).parent)
     config, tokenizer = open_pretrained(name, flag, args.trust_remote_code)
-    saved = getattr(config, "reward_model", None)
+    saved = getattr(config, "reward_model", {})
     require(saved, f"{name} is not a reward model; give {flag} one that train_reward_accelerate.py saved")
     require(saved["format_version"] <= FORMAT_VERSION, f"{name} is in a newer format; upgrade this script")
     return config, tokenizer
@@ -1030,7 +1030,8 @@ class RunLog:
         self.append("samples.jsonl", ({"step": step, **dict(zip(columns, row, strict=True))} for row in rows))
         if self.wandb:
             self.wandb.log({"query_responses": self.wandb.Table(list(columns), [list(row) for row in rows])}, step=step)
-        table = Table(*columns, title=f"Samples at update {step}", show_lines=True)
+        headers = (Column(name, overflow="fold") for name in columns)
+        table = Table(*headers, title=f"Samples at update {step}", show_lines=True)
         for row in rows[:4]:
             table.add_row(*(Text(printable(cell) if isinstance(cell, str) else f"{cell:.2f}") for cell in row))
         with tqdm.external_write_mode():

@@ -47,7 +47,7 @@ import tyro
 from accelerate import Accelerator, DistributedType
 from accelerate.utils import gather_object, set_seed
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
@@ -309,12 +309,12 @@ def normalize(
     require(gain < 1e6, "the samples all score alike; raise --local_normalize_samples or --task.temperature")
     reward_model.gain.fill_(gain)
     reward_model.bias.fill_(bias)
-    accelerator.print(f"Normalised: gain {gain:.4f}, bias {bias:.4f}")
+    message = f"Normalised: gain {gain:.4f}, bias {bias:.4f}"
     if args.debug_normalize:
         fresh = accelerator.gather(sample_scores(args.debug_normalize)[: args.debug_normalize])
-        accelerator.print(
-            f"On {len(fresh)} fresh samples: mean {fresh.mean():.4f}, deviation {fresh.std(correction=0):.4f}"
-        )
+        message += f". On {len(fresh)} fresh samples: mean {fresh.mean():.4f}, deviation {fresh.std(correction=0):.4f}"
+    with tqdm.external_write_mode():
+        accelerator.print(message)
 
 
 @torch.no_grad()
@@ -926,7 +926,8 @@ class RunLog:
         self.append("samples.jsonl", ({"step": step, **dict(zip(columns, row, strict=True))} for row in rows))
         if self.wandb:
             self.wandb.log({"query_responses": self.wandb.Table(list(columns), [list(row) for row in rows])}, step=step)
-        table = Table(*columns, title=f"Samples at update {step}", show_lines=True)
+        headers = (Column(name, overflow="fold") for name in columns)
+        table = Table(*headers, title=f"Samples at update {step}", show_lines=True)
         for row in rows[:4]:
             table.add_row(*(Text(printable(cell) if isinstance(cell, str) else f"{cell:.2f}") for cell in row))
         with tqdm.external_write_mode():
