@@ -4,6 +4,11 @@ SCRIPTS := lm_human_preference_details
 DATA := data/quickstart
 MODELS := models/quickstart
 CPU_TORCH := --no-deps torch==2.13.0+cpu
+TASK := --base_model distilbert/distilgpt2 --task.query_dataset $(DATA) --task.query_length 6 \
+	--task.response_length 20 --task.temperature 1
+
+# Huge pages spare a CPU run the page faults of its large, short-lived tensors.
+export THP_MEM_ALLOC_ENABLE ?= 1
 
 .PHONY: setup test quickstart
 
@@ -11,6 +16,27 @@ setup: .venv/installed
 
 test: setup
 	$(BIN)/pytest
+
+quickstart: | $(MODELS)/policy
+	$(BIN)/python benchmark/quickstart_report.py $(MODELS) $(DATA)/test/queries.jsonl
+
+# Each result appears whole or not at all, so one that exists is done, whatever its date: hence the `|`.
+data/movie_reviews.tsv: | .venv/installed
+	$(BIN)/python benchmark/fetch_ratings.py $@
+
+$(DATA): | data/movie_reviews.tsv
+	$(BIN)/python $(SCRIPTS)/prepare_data.py data/movie_reviews.tsv --output_dir $@
+
+$(MODELS)/reward: | $(DATA)
+	$(BIN)/python $(SCRIPTS)/train_reward_accelerate.py $(TASK) --save_path $@ \
+		--label_dataset $(DATA) --eval_dataset $(DATA) --labels.num_train 1600 --local_batch_size 8 \
+		--local_rollout_batch_size 64 --local_normalize_samples 128 --print_sample_output_freq 200
+
+$(MODELS)/policy: | $(MODELS)/reward
+	$(BIN)/python $(SCRIPTS)/train_policy_accelerate.py $(TASK) --save_path $@ \
+		--rewards.trained_model $(MODELS)/reward --task.truncate_after 8 \
+		--ppo.total_episodes 2560 --ppo.local_batch_size 32 --ppo.gradient_accumulation_steps 2 \
+		--ppo.noptepochs 1 --ppo.lr 2e-4 --rewards.kl_coef 0.05 --rewards.adaptive_kl.target None
 
 # Without an NVIDIA GPU, Linux takes torch's CPU build, which saves several GB, if an index offers it.
 .venv/installed: pyproject.toml

@@ -481,7 +481,7 @@ def check_sizes(args: Args) -> None:
     )
     require(
         args.labels.type in (None, *SCALAR_LABELS) or re.fullmatch(r"best_of_[0-9]{1,4}", str(args.labels.type)),
-        f"--labels.type {args.labels.type} is unknown; give best_of_N (such as best_of_4), {' or '.join(SCALAR_LABELS)}",
+        f"--labels.type {args.labels.type} is unknown; give one like best_of_4, {' or '.join(SCALAR_LABELS)}",
     )
 
 
