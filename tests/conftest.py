@@ -1,0 +1,69 @@
+import contextlib
+import re
+import shutil
+
+import pytest
+import torch
+from support import FAMILIES, ROOT, call, comparisons, rm, save_model, snapshot, write_rows
+
+
+@pytest.fixture(scope="session")
+def template(tmp_path_factory):
+    torch.set_num_threads(1)  # tiny tensors are slower on more
+    folder = tmp_path_factory.mktemp("template")
+    with contextlib.chdir(folder):
+        save_model("base")
+        write_rows("data/train/comparisons.jsonl", comparisons(22))
+        write_rows("data/train/queries.jsonl", [{"query": row["query"]} for row in comparisons(40)])
+        call(rm, "--save_path reward")
+        shutil.rmtree("runs")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def workspace(template, tmp_path, monkeypatch):
+    """Each test works in a folder of its own, which holds base/, reward/ and data/."""
+    shutil.copytree(template, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request):
+    """The folder of a tiny model of each architecture."""
+    return save_model(request.param, request.param)
+
+
+@pytest.fixture
+def refused(capsys):
+    """Check that a command ends with status 2 and one line, which gives a cause and a fix, and changes no file."""
+
+    def check(script, flags, message):
+        before = snapshot()
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            call(script, flags)
+        error = capsys.readouterr().err
+        assert stop.value.code == 2
+        assert re.fullmatch(r"error: .+; .+\n", error), error
+        assert message in error
+        assert snapshot() == before
+
+    return check
+
+
+@pytest.fixture
+def gpt2():
+    try:
+        return rm.gpt2_tokenizer()
+    except rm.InputError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture
+def movie_ratings():
+    path = ROOT / "data" / "movie_reviews.tsv"
+    if not path.exists():
+        pytest.skip("the real ratings are absent; `make data/movie_reviews.tsv` fetches them")
+    return path

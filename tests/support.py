@@ -1,0 +1,175 @@
+"""Tiny models and data, and ways to run the scripts on them."""
+
+import json
+import random
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from lm_human_preference_details import train_policy_accelerate as ppo
+from lm_human_preference_details import train_reward_accelerate as rm
+
+ROOT = Path(__file__).parent.parent
+SCRIPTS = ROOT / "lm_human_preference_details"
+CPU = torch.device("cpu")
+PAD = ppo.PAD
+WORDS = ["the", "film", "plot", "cast", "was", "is", "very", "quite", "and", "long", "new", "story"]
+SIZE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+LLAMA = {"intermediate_size": 64, "num_key_value_heads": 2, "attention_dropout": 0.5}
+# Dropout is high, so that any left on shows.
+FAMILIES = {
+    "gpt2": {"n_positions": 128, "resid_pdrop": 0.5, "attn_pdrop": 0.5},
+    "opt": {"ffn_dim": 64, "word_embed_proj_dim": 16, "dropout": 0.5},
+    "gpt_neox": {"intermediate_size": 64, "hidden_dropout": 0.5},
+    "bloom": {"hidden_dropout": 0.5},
+    "falcon": {"hidden_dropout": 0.5},
+    "llama": LLAMA,
+    "qwen2": LLAMA,
+}
+TASK = "--base_model base --task.query_dataset data --task.query_length 8 --task.response_length 6"
+SMALL = {
+    rm: f"{TASK} --label_dataset data --local_rollout_batch_size 8 --local_normalize_samples 8",
+    ppo: f"{TASK} --rewards.trained_model reward --task.truncate_token None --ppo.local_batch_size 16 "
+    "--ppo.total_episodes 32 --ppo.noptepochs 2 --ppo.lr 1e-2",
+}
+
+
+def sentence(rng):
+    return " ".join(rng.choices(WORDS, k=rng.randint(1, 5)))
+
+
+def comparisons(count):
+    """The response that says "good" wins."""
+    rng = random.Random(0)
+    rows = []
+    for _ in range(count):
+        best = rng.randrange(2)
+        responses = [f" {sentence(rng)} {'good' if index == best else 'bad'}" for index in range(2)]
+        rows.append({"query": sentence(rng), "responses": responses, "best": best})
+    return rows
+
+
+def save_model(folder, family="gpt2", vocabulary=300, dtype=torch.float32):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocabulary, special_tokens=["<|endoftext|>"], initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator([row["query"] + "".join(row["responses"]) for row in comparisons(50)], trainer)
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|endoftext|>").save_pretrained(folder)
+    special = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
+    config = AutoConfig.for_model(family, vocab_size=vocabulary, **SIZE, **special, **FAMILIES[family])
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config)
+    for weight in model.parameters():
+        if weight.ndim == 2:
+            torch.nn.init.normal_(weight, std=0.15)  # so that the context matters
+    model.to(dtype).save_pretrained(folder)
+    return str(folder)
+
+
+def open_model(name="base"):
+    return ppo.open_pretrained(str(name), "--base_model", False)
+
+
+def load_lm(name="base"):
+    return ppo.load_weights(AutoModelForCausalLM, open_model(name)[0], False)
+
+
+def load_reward_model(name):
+    args = ppo.Args(rewards=ppo.Rewards(trained_model=name))
+    return ppo.load_reward_model(args, ppo.open_reward_model(args)[0])
+
+
+def random_ids(lengths):
+    return ppo.left_pad([torch.randint(300, (length,)).tolist() for length in lengths], CPU)
+
+
+def unpadded(ids):
+    return [[token for token in row if token != PAD] for row in ids.tolist()]
+
+
+def as_rank(rank, ranks):
+    return SimpleNamespace(process_index=rank, num_processes=ranks, device=CPU)
+
+
+def write_rows(path, rows):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def read_rows(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def snapshot(folder="."):
+    return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
+
+
+def command_line(script, flags="", *words):
+    """Flags for a quick run. `words` are those that hold a space; a later flag replaces an earlier one."""
+    return [*SMALL.get(script, "").split(), *flags.split(), *words]
+
+
+def call(script, *flags):
+    with mock.patch.object(sys, "argv", [script.__file__, *command_line(script, *flags)]):
+        script.main()
+
+
+def run(script, flags="", *words):
+    """Train, saving nothing unless the flags say where, and return the run's records."""
+    earlier = set(Path("runs").glob("*"))
+    call(script, f"--save_path= {flags}", *words)
+    (folder,) = set(Path("runs").glob("*")) - earlier
+    return SimpleNamespace(
+        folder=folder, metrics=read_rows(folder / "metrics.jsonl"), samples=read_rows(folder / "samples.jsonl")
+    )
+
+
+def series(result, name):
+    return [row[name] for row in result.metrics]
+
+
+def spy(monkeypatch, owner, name):
+    """Let a function work as before, and return the list that gathers (arguments, result) of its calls."""
+    original, calls = getattr(owner, name), []
+
+    def recorded(*args, **kwargs):
+        calls.append((args, original(*args, **kwargs)))
+        return calls[-1][1]
+
+    monkeypatch.setattr(owner, name, recorded)
+    return calls
+
+
+def record_gradients(monkeypatch, script):
+    """The list that gathers the gradient of each optimiser step, as one vector."""
+    original, steps = script.make_adam, []
+
+    def record(optimizer, *_):
+        steps.append(torch.cat([weight.grad.flatten() for weight in optimizer.param_groups[0]["params"]]))
+
+    def make_adam(*args):
+        optimizer = original(*args)
+        optimizer.register_step_pre_hook(record)
+        return optimizer
+
+    monkeypatch.setattr(script, "make_adam", make_adam)
+    return steps
+
+
+def close(actual, expected, tolerance=1e-4):
+    actual, expected = (torch.as_tensor(value, dtype=torch.float64) for value in (actual, expected))
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def both_trainers(test):
+    return pytest.mark.parametrize("script", [rm, ppo], ids=["reward", "policy"])(test)

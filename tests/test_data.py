@@ -1,0 +1,133 @@
+"""How the trainers read queries and labels."""
+
+import functools
+import http.server
+import json
+import threading
+from pathlib import Path
+
+import datasets
+import huggingface_hub
+import pytest
+from support import as_rank, call, comparisons, open_model, ppo, rm, spy, write_rows
+
+
+def read_items(name):
+    config, tokenizer = open_model()
+    return rm.read_items(name, "--label_dataset", rm.Labels(), tokenizer, config)
+
+
+def draw_queries(task, count=1):
+    config, tokenizer = open_model()
+    stream = ppo.QueryStream(task, tokenizer, config, 1, as_rank(0, 1))
+    return ppo.decode_rows(tokenizer, stream.take(count)[0]), stream.report()
+
+
+@pytest.mark.parametrize(
+    ("tokens", "start", "end", "expected"),
+    [
+        ([1, 2, 3, 4, 5, 6], None, None, [1, 2, 3, 4]),
+        ([1, 9, 2, 9, 3, 4, 9], 9, None, [2, 9, 3, 4]),
+        ([1, 9, 2, 9, 3, 4, 9], 9, 9, [2, 9]),
+        ([9, 1, 9, 2], None, 9, [9, 1, 9]),
+        ([1, 2, 9], 9, 9, [1, 2, 9]),
+        ([1, 2], 9, None, []),
+        ([1, 2, 3, 4, 9], None, 9, []),
+    ],
+)
+def test_cutting_a_query(tokens, start, end, expected):
+    assert ppo.cut_query(tokens, 4, start, end) == expected
+
+
+def test_queries_are_cut_to_q_and_counted():
+    write_rows("queries.jsonl", [{"query": "123456789"}, {"query": "12"}, {"query": ""}])
+    queries, report = draw_queries(ppo.Task("queries.jsonl", query_length=7, response_length=3), 40)
+    assert set(queries) == {"1234567", "12"}
+    assert "20 whole, 20 shortened" in report
+    assert "19 skipped" in report or "20 skipped" in report  # the last pass may end before it meets the empty one
+
+
+@pytest.fixture
+def local_hub(monkeypatch):
+    """Serve rows as a Hub dataset, from a Parquet file."""
+    load = datasets.load_dataset
+
+    def serve(rows):
+        datasets.Dataset.from_list(rows).to_parquet("copy/train.parquet")
+        monkeypatch.setattr(datasets, "load_dataset", lambda **_: load("./copy", cache_dir="cache"))
+
+    Path("copy").mkdir()
+    return serve
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "expected"),
+    [
+        ("books", {"text": "he left ."}, "he left ."),
+        ("tldr", {"content": " cafÃ©\n\n\n\nnext ", "summary": "no"}, "café\n\nnext"),
+        ("cnndm", {"article": "LONDON (CNN) -- Rain fell.\n\n@highlight\n\nRain"}, "Rain fell."),
+        ("cnndm", {"article": "By . A Reporter .\nUPDATED: . 10:15 EST, 3 May 2013 . Rain fell."}, "Rain fell."),
+        ("someone/prompts", {"prompt": "Why?"}, "Why?"),
+    ],
+)
+def test_hub_layouts_of_queries(local_hub, name, row, expected):
+    local_hub([row])
+    assert draw_queries(ppo.Task(name))[0] == [expected]
+
+
+def test_hub_layout_of_comparisons(local_hub):
+    local_hub(comparisons(22))
+    assert read_items("someone/pairs") == read_items("data")
+
+
+ROWS = [{"query": "café", "responses": [" good\u2028", " bad"], "best": 0}] * 2
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        LINES.encode("utf-8-sig"),
+        LINES.encode("utf-16"),
+        LINES.replace("\n", "\r\n\r\n").encode(),
+        LINES.replace("\n", "\r").strip().encode(),
+        json.dumps(ROWS, indent=2).encode(),
+        json.dumps([{"prompt": "café", "chosen": " good\u2028", "rejected": " bad"}] * 2).encode(),
+    ],
+    ids=["BOM", "UTF-16", "CRLF and blank lines", "CR", "array", "chosen and rejected"],
+)
+def test_a_saved_form_reads_like_the_clean_file(data):
+    write_rows("clean.jsonl", ROWS)
+    Path("saved.jsonl").write_bytes(data)
+    assert read_items("saved.jsonl") == read_items("clean.jsonl")
+
+
+@pytest.fixture
+def labels_2019(gpt2):
+    samples = {f"sample{n}": [*gpt2.encode(f" was {n}."), 50256, 50259] for n in range(4)}
+    item = {"query": [*gpt2.encode("The film"), 50259, 50259], **samples, "best": 3}
+    Path("labels.json").write_text(json.dumps([item] * 6))
+    return "labels.json"
+
+
+def test_2019_labels_go_through_text(labels_2019):
+    item, tokenizer = read_items(labels_2019)[0], open_model()[1]
+    assert [tokenizer.decode(ids) for ids in item.sequences] == [f"The film was {n}.<|endoftext|>" for n in range(4)]
+    assert (item.sequences[0][-1], item.label) == (tokenizer.eos_token_id, 3)
+
+
+def test_the_published_labels_keep_the_published_count(labels_2019, monkeypatch, refused):
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: labels_2019)
+    downloads = spy(monkeypatch, huggingface_hub, "hf_hub_download")
+    refused(rm, "--label_dataset sentiment/offline_5k.json", "--labels.num_train is 4992")
+    assert downloads[0][0] == ("vwxyzjn/lm-human-preferences", "sentiment/offline_5k.json")
+
+
+def test_labels_from_an_address(labels_2019, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(datasets.config, "DOWNLOADED_DATASETS_PATH", tmp_path / "downloads")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        call(rm, f"--labels.source http://127.0.0.1:{server.server_port}/{labels_2019} --labels.type best_of_4")
+        server.shutdown()
+    assert "4 train, 2 held out" in capsys.readouterr().out

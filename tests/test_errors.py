@@ -1,0 +1,122 @@
+"""Bad input ends in one line and status 2, before any weights load, with no file changed."""
+
+import json
+from pathlib import Path
+
+import pytest
+from support import both_trainers, ppo, rm
+
+GOOD = {"query": "a", "responses": ["b", "c"], "best": 0}
+
+
+@pytest.fixture(autouse=True)
+def no_weights(workspace, monkeypatch):
+    for script in (rm, ppo):
+        monkeypatch.setattr(script, "load_weights", lambda *_: pytest.fail("weights were loaded"))
+
+
+@both_trainers
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--task.query_dataset absent.jsonl", "there is no file absent.jsonl"),
+        ("--base_model ./absent", "there is no model folder"),
+        ("--task.query_length 125", "takes 131 tokens, but"),
+        ("--task.temperature 0", "--task.temperature is 0"),
+        ("--task.temperature nan", "--task.temperature is nan"),
+        ("--task.start_text xyzzy", "is 5 tokens"),
+        ("--task.end_text ?", "lack --task.start_text or --task.end_text"),
+        ("--save_path reward", "reward already exists"),
+        ("--save_path data --overwrite", "holds more than a saved model"),
+        ("--save_path base/config.json", "is not a folder"),
+        ("--exp_name ../up", "no slash"),
+        ("--deepspeed", "needs a DeepSpeed launch"),
+        ("--seed one", "--seed"),
+        ("--nonsense", "--nonsense"),
+    ],
+)
+def test_flags_of_both_trainers(refused, script, flags, message):
+    refused(script, flags, message)
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "message"),
+    [
+        (rm, "--label_dataset absent.json", "there is no file absent.json"),
+        (rm, "--eval_dataset data/absent", "there is no file data/absent"),
+        (rm, "--gradient_accumulation_steps 3", "3 does not divide --local_batch_size 4"),
+        (rm, "--labels.num_train 6", "4 does not divide --labels.num_train 6"),
+        (rm, "--labels.num_train 4992", "has 22 items"),
+        (rm, "--local_batch_size 32", "under a batch of 32"),
+        (rm, "--labels.num_labels 4", "has 2 responses, but --labels.num_labels asks for 4"),
+        (rm, "--labels.type best_of_3", "--labels.type asks for 3"),
+        (rm, "--labels.type stars", "stars is unknown"),
+        (ppo, "--ppo.nminibatches 3", "3 does not divide --ppo.local_batch_size 16"),
+        (ppo, "--ppo.gradient_accumulation_steps 5", "5 does not divide the minibatch of 16"),
+        (ppo, "--ppo.nminibatches 4", "needs 8 responses a minibatch"),
+        (ppo, "--ppo.total_episodes 0", "at least 1"),
+        (ppo, "--task.truncate_token 13", "all would be penalised"),
+        (ppo, "--rewards.adaptive_kl.horizon 1", "could make the KL coefficient negative"),
+        (ppo, "--rewards.trained_model models/absent", "there is no model folder models/absent"),
+        (ppo, "--rewards.trained_model base", "is not a reward model"),
+    ],
+)
+def test_flags_of_one_trainer(refused, script, flags, message):
+    refused(script, flags, message)
+
+
+@pytest.mark.parametrize(("script", "flag"), [(rm, "--label_dataset"), (ppo, "--task.query_dataset")])
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"", "is empty"),
+        (b" \n", "is empty"),
+        (b"[]", "is empty"),
+        (b'{"a": 1, "b": 2}', "unknown layout, with fields ['a', 'b']"),
+        (b"query,best\n", "line 1 as JSON"),
+        (b"[1]", "item 1 is not a JSON object"),
+        (b'{"query": "caf\xe9"}', "UTF-8"),
+        (json.dumps(GOOD | {"query": None}).encode(), "where text belongs"),
+    ],
+)
+def test_unreadable_files(refused, script, flag, data, message):
+    Path("file.jsonl").write_bytes(data)
+    refused(script, f"{flag} file.jsonl", message)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        *(({"best": best}, "out of range; give a whole number from 0 to 1") for best in (2, -1, 0.5, True, "0", None)),
+        ({"responses": ["b"]}, "needs two or more"),
+        ({"responses": ["b", "1" * 200]}, "line 2 takes 201 tokens"),
+        ({"query": "", "responses": ["", "c"]}, "line 2 has an empty query and an empty response"),
+        ({"query": [60000], "sample0": [1], "sample1": [2]}, "not a list of GPT-2 ids"),
+    ],
+)
+def test_bad_comparisons(refused, change, message):
+    Path("file.jsonl").write_text(f"{json.dumps(GOOD)}\n{json.dumps(GOOD | change)}\n")
+    refused(rm, "--label_dataset file.jsonl", message)
+
+
+def test_a_file_over_the_limit(refused, monkeypatch):
+    monkeypatch.setattr(rm, "MAX_FILE_BYTES", 10)
+    refused(rm, "", "over the limit")
+
+
+def test_a_pickled_model_is_not_opened(refused):
+    Path("reward/model.safetensors").rename("reward/pytorch_model.bin")
+    refused(ppo, "--rewards.trained_model reward/pytorch_model.bin", "has no safetensors weights")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"reward_model": {"format_version": 2}}, "newer format"),
+        ({"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}}, "needs --trust_remote_code"),
+    ],
+)
+def test_unusable_configs(refused, change, message):
+    config = Path("reward/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    refused(ppo, "", message)

@@ -1,0 +1,60 @@
+"""runs/<name>/, TensorBoard, wandb and the terminal."""
+
+import json
+import re
+from pathlib import Path
+
+import wandb
+from support import both_trainers, ppo, rm, run, spy, write_rows
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+METRICS = {
+    rm: {"train": "loss accuracy lr kl", "test": "accuracy"},
+    ppo: {
+        "objective": "scores kl kl_coef entropy non_score_reward score_total",
+        "ppo/loss": "policy value total policy_avg value_avg",
+        "ppo/policy": "entropy approxkl clipfrac entropy_avg approxkl_avg clipfrac_avg",
+        "ppo/val": "mean var vpred error clipfrac clipfrac_avg ratio ratio_var ratio_hist advantage advantage_var "
+        "num_eos_tokens",
+        "ppo": "returns/mean returns/var lr episode",
+    },
+}
+COLUMNS = {rm: ["query", "response", "kl"], ppo: ["query", "response", "kl", "score", "reward"]}
+
+
+@both_trainers
+def test_every_published_metric_reaches_every_log(script, monkeypatch):
+    names = {f"{group}/{name}" for group, members in METRICS[script].items() for name in members.split()}
+    started, summaries, finish = spy(monkeypatch, wandb, "init"), [], wandb.Run.finish
+
+    def finishing(run, *args, **kwargs):
+        summaries.append((run.entity, run.project, run.config["seed"], set(run.summary.keys())))
+        finish(run, *args, **kwargs)
+
+    monkeypatch.setattr(wandb.Run, "finish", finishing)
+    result = run(script, "--track --wandb_project_name trial --wandb_entity lab --exp_name demo --seed 7")
+    wandb.teardown()
+
+    assert re.fullmatch(r"demo__7__\d{10}", result.folder.name)
+    assert [row["step"] for row in result.metrics] == list(range(1, len(result.metrics) + 1))
+    assert names <= result.metrics[-1].keys()
+    assert list(result.samples[0]) == ["step", *COLUMNS[script]]
+    record = json.loads((result.folder / "args.json").read_text())
+    assert (record["format_version"], record["seed"], "torch" in record["versions"]) == (1, 7, True)
+    tags = EventAccumulator(str(result.folder)).Reload().Tags()
+    assert names <= {*tags["scalars"], *tags["histograms"]}
+
+    assert len(started) == 1
+    assert summaries[0][:3] == ("lab", "trial", 7)
+    (stored,) = Path("wandb").glob("offline-run-*/*.wandb")
+    assert [name for name in names if name.encode() not in stored.read_bytes()] == []
+    table = next(stored.parent.rglob("query_responses*.table.json"))
+    assert json.loads(table.read_text())["columns"] == COLUMNS[script]
+
+
+def test_samples_stay_text_in_the_terminal(capsys):
+    write_rows("odd.jsonl", [{"query": "[/b]\x1b[2J"}])
+    run(ppo, "--task.query_dataset odd.jsonl")
+    output = capsys.readouterr().out
+    assert r"[/b]\x1b[2J" in output
+    assert "\x1b[2J" not in output

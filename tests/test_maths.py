@@ -1,0 +1,129 @@
+"""The algorithm's functions, against worked examples and naive versions."""
+
+import math
+import statistics
+
+import pytest
+import torch
+from support import PAD, close, ppo, rm
+
+seeds = pytest.mark.parametrize("seed", range(5))
+
+
+def random_batches(seed, count):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(count, 1 + seed, 7 - seed, generator=generator, dtype=torch.float64)
+
+
+def test_whitening_example():
+    values = torch.linspace(1.2, 2.0, 9).view(3, 3)
+    close(ppo.whiten(values, keep_mean=True).flatten()[[0, 1, 4, 8]], [0.0508, 0.4381, 1.6, 3.1492])
+
+
+@seeds
+def test_whitening_spans_all_elements(seed):
+    values = 3 * random_batches(seed, 1)[0] + 5
+    flat = values.flatten().tolist()
+    close(ppo.whiten(values).flatten(), [(x - statistics.fmean(flat)) / statistics.pstdev(flat) for x in flat])
+
+
+def test_whitening_a_constant_is_finite():
+    close(ppo.whiten(torch.ones(2, 3)), torch.zeros(2, 3))
+
+
+def test_gae_example():
+    advantages, returns = ppo.gae(torch.tensor([[0.0, 0, 1]]), torch.tensor([[0.5, 0.2, 0.4]]), 1, 0.95)
+    close(advantages, [[0.4315, 0.77, 0.6]])
+    close(returns, [[0.9315, 0.97, 1]])
+
+
+@seeds
+@pytest.mark.parametrize(("gamma", "lam"), [(1, 0.95), (0.9, 0.5), (1, 1), (0.7, 0)])
+def test_gae_is_a_discounted_sum_of_surprises(seed, gamma, lam):
+    rewards, values = random_batches(seed, 2)
+    expected = []
+    for r, v in zip(rewards.tolist(), values.tolist(), strict=True):
+        surprises = [r[t] + gamma * [*v, 0][t + 1] - v[t] for t in range(len(r))]
+        expected.append([sum((gamma * lam) ** k * s for k, s in enumerate(surprises[t:])) for t in range(len(r))])
+    advantages, returns = ppo.gae(rewards, values, gamma, lam)
+    close(advantages, expected)
+    close(returns - values, expected)
+
+
+def naive_policy_losses(new, old, advantage):
+    ratio = math.exp(new - old)
+    return -advantage * ratio, -advantage * min(max(ratio, 0.8), 1.2)
+
+
+def naive_value_losses(new, old, target):
+    return 0.5 * (new - target) ** 2, 0.5 * (min(max(new, old - 0.2), old + 0.2) - target) ** 2
+
+
+@seeds
+@pytest.mark.parametrize(
+    ("loss", "naive"), [(ppo.policy_loss, naive_policy_losses), (ppo.value_loss, naive_value_losses)]
+)
+def test_losses_match_naive_versions(seed, loss, naive):
+    batches = 0.3 * random_batches(seed, 3)
+    pairs = [naive(*token) for token in batches.flatten(1).T.tolist()]
+    expected = statistics.fmean(map(max, pairs)), statistics.fmean(clipped > plain for plain, clipped in pairs)
+    close(loss(*batches, 0.2), expected)
+
+
+def test_only_a_ratio_that_has_gained_enough_loses_its_gradient():
+    logprobs = torch.tensor([[1.5, 1.5, 0.5, 0.5, 1.0]]).log().requires_grad_()
+    ppo.policy_loss(logprobs, torch.zeros(1, 5), torch.tensor([[1.0, -1, 1, -1, 1]]), 0.2)[0].backward()
+    close(5 * logprobs.grad, [[0, 1.5, -0.5, 0, -1]])
+
+
+@pytest.mark.parametrize(("kl", "expected"), [(9, 0.151536), (6, 0.15), (6.6, 0.150768), (0, 0.148464)])
+def test_adaptive_kl_example(kl, expected):
+    assert ppo.adapt_kl_coef(0.15, kl, 6, 512, 10000) == pytest.approx(expected, abs=1e-9)
+
+
+@pytest.mark.parametrize("tensorflow_style", [True, False])
+def test_adam_follows_its_formula(tensorflow_style):
+    weight = torch.nn.Parameter(torch.zeros(6, dtype=torch.float64))
+    optimizer = ppo.make_adam([weight], 0.1, 1e-5, tensorflow_style)
+    expected = m = v = torch.zeros(6, dtype=torch.float64)
+    for k in range(1, 30):
+        lr = ppo.anneal(optimizer, 0.1, k / 40)
+        weight.grad = torch.randn(6, dtype=torch.float64) * torch.logspace(-7, 0, 6)  # on both sides of eps
+        m, v = 0.9 * m + 0.1 * weight.grad, 0.999 * v + 0.001 * weight.grad**2
+        if tensorflow_style:
+            expected = expected - lr * math.sqrt(1 - 0.999**k) / (1 - 0.9**k) * m / (v.sqrt() + 1e-5)
+        else:
+            expected = expected - lr * m / (1 - 0.9**k) / ((v / (1 - 0.999**k)).sqrt() + 1e-5)
+        optimizer.step()
+        close(weight, expected, 1e-9)
+
+
+def test_truncation_keeps_the_first_late_enough_token():
+    responses = torch.tensor([[9, 1, 9, 2, 9], [1, 9, 2, 3, 4], [1, 2, 3, 4, 9]])
+    cut, ended = ppo.truncate(responses, 9, 2)
+    assert cut.tolist() == [[9, 1, 9, PAD, PAD], [1, 9, 2, 3, 4], [1, 2, 3, 4, 9]]
+    assert ended.tolist() == [True, False, True]
+
+
+def test_the_score_lands_on_the_last_slot():
+    close(ppo.shape_rewards(torch.tensor([2.0]), torch.tensor([[1.0, -2, 3]]), 0.1), [[-0.1, 0.2, 1.7]])
+
+
+@pytest.mark.parametrize(
+    ("label_type", "scores", "label", "loss", "accuracy"),
+    [
+        (None, [0, 0, 0, 0], 2, math.log(4), 0),
+        (None, [1, 3], 1, math.log(1 + math.exp(-2)), 1),
+        ("best_of_3", [1, 2, 3], 0, math.log(1 + math.e + math.e**2), 0),
+        ("scalar_compare", [1, 3], 0.5, 2.25, 1),
+        ("scalar_rating", [1], 4, 9, None),
+    ],
+)
+def test_label_loss_examples(label_type, scores, label, loss, accuracy):
+    result = rm.label_loss(torch.tensor([scores]).float(), torch.tensor([label]).float(), label_type)
+    close(result["loss"], [loss])
+    assert result.get("accuracy") == accuracy
+
+
+def test_normalisation_uses_the_population_deviation():
+    close(rm.gain_and_bias(torch.tensor([1.0, 5.0])), [0.5, -1.5])

@@ -1,0 +1,69 @@
+"""The quickstart's own parts: the download's check, the report, and skipping what is done."""
+
+import hashlib
+import io
+import json
+import shutil
+import subprocess
+import tarfile
+from pathlib import Path
+
+import pytest
+from support import ROOT, call, ppo, run, spy
+
+from benchmark import fetch_ratings, quickstart_report
+
+
+def archive_of(name, data):
+    buffer, entry = io.BytesIO(), tarfile.TarInfo(f"folder/{name}")
+    entry.size = len(data)
+    with tarfile.open(fileobj=buffer, mode="w:gz") as tar:
+        tar.addfile(entry, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def test_ratings_come_only_from_the_expected_archive(monkeypatch, refused):
+    archive = archive_of("hutto_ICWSM_2014.tar.gz", archive_of("movieReviewSnippets_GroundTruth.txt", b"rows"))
+    monkeypatch.setattr(fetch_ratings, "download", lambda: archive)
+    refused(fetch_ratings, "ratings.tsv", "wrong SHA-256")
+    monkeypatch.setattr(fetch_ratings, "SHA256", hashlib.sha256(archive).hexdigest())
+    call(fetch_ratings, "ratings.tsv")
+    assert Path("ratings.tsv").read_bytes() == b"rows"
+    refused(fetch_ratings, "ratings.tsv", "already exists")
+
+
+@pytest.mark.parametrize(("texts", "share"), [(["a b c", "A b"], 2 / 3), (["a a a a a"], 1 / 4), (["\n\n"], 0)])
+def test_distinct_word_pairs(texts, share):
+    assert quickstart_report.distinct_word_pairs(texts) == share
+
+
+def test_the_report_counts_verdicts_once(monkeypatch, capsys):
+    def judge(texts):
+        return [{"label": "POSITIVE" if "e" in text else "NEGATIVE"} for text in texts]
+
+    monkeypatch.setattr(quickstart_report, "pipeline", lambda *_, **__: judge)
+    measured = spy(monkeypatch, quickstart_report, "measure")
+    run(ppo, "--save_path policy")
+    for _ in range(2):
+        call(quickstart_report, ". data/train/queries.jsonl --count 20")
+    report = json.loads(Path("report.json").read_text())
+    assert len(measured) == 1
+    assert report["kl"] > 0
+    for column, model in enumerate(["before", "after"], 1):
+        assert report[model]["positive"] == sum("e" in row[column] for row in report["samples"]) / 20
+    assert capsys.readouterr().out.count("20 held-out queries") == 2
+
+
+def test_make_skips_what_is_done():
+    def scripts_to_run():
+        plan = subprocess.run(["make", "-n", "quickstart"], capture_output=True, text=True, check=True).stdout
+        return [Path(word).stem for word in plan.split() if word.endswith(".py")]
+
+    for name in ("Makefile", "pyproject.toml"):
+        shutil.copy(ROOT / name, name)
+    stages = ["fetch_ratings", "prepare_data", "train_reward_accelerate", "train_policy_accelerate", "quickstart_report"]
+    results = ["data/movie_reviews.tsv", "data/quickstart", "models/quickstart/reward", "models/quickstart/policy"]
+    assert scripts_to_run() == stages
+    for done, result in enumerate(results, 1):
+        Path(result).mkdir(parents=True)
+        assert scripts_to_run() == stages[done:]

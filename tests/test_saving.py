@@ -1,0 +1,104 @@
+"""Saved models: they open in stock transformers, and never cost the user an earlier one."""
+
+import copy
+import json
+from pathlib import Path
+from unittest import mock
+
+import huggingface_hub
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import both_trainers, call, close, load_reward_model, ppo, rm, run, snapshot, spy
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
+
+
+def test_the_policy_opens_in_a_stock_pipeline(monkeypatch):
+    saves = spy(monkeypatch, ppo, "save_policy")
+    run(ppo, "--save_path policy")
+    policy, generator = saves[0][0][0], pipeline("text-generation", "policy", device="cpu")
+    assert len(generator("the film", max_new_tokens=5, min_new_tokens=5)[0]["generated_text"]) > len("the film")
+    ids = torch.arange(5)[None]
+    close(generator.model(ids).logits, policy.lm.cpu()(ids).logits)
+    close(load_file("policy/value_head.safetensors")["weight"], policy.value_head.weight.cpu())
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_the_reward_model_scores_alike_in_a_stock_classifier(family, side, monkeypatch):
+    save, trained = rm.save_reward_model, []
+    monkeypatch.setattr(rm, "save_reward_model", lambda *args: (trained.append(copy.deepcopy(args[0])), save(*args)))
+    run(rm, f"--base_model {family} --lr 1e-3 --save_path saved")
+    classifier, tokenizer = AutoModelForSequenceClassification.from_pretrained("saved"), AutoTokenizer.from_pretrained("saved")
+    texts = ["the film was very good", "bad", "the plot" + tokenizer.eos_token]
+    ids = rm.left_pad(tokenizer(texts).input_ids, "cpu")
+    expected, offset = trained[0].cpu()(ids), classifier.config.reward_model["offset"]
+    batch = tokenizer(texts, padding=True, padding_side=side, return_tensors="pt")
+    if side == "left":
+        batch["position_ids"] = rm.model_inputs(ids)["position_ids"]
+    close(classifier(**batch).logits[:, 0] + offset, expected)
+    close(load_reward_model("saved")(ids), expected)
+    assert (offset != 0) == (family in ("llama", "qwen2"))  # they have no bias to hold it
+
+
+@pytest.mark.parametrize(
+    ("saved", "loaded"),
+    [("--save_path=x/reward.pt", "x/reward.pt"), ("", ppo.Rewards.trained_model)],
+    ids=["a .pt name", "the defaults"],
+)
+def test_the_stages_chain(saved, loaded):
+    call(rm, saved)
+    call(ppo, f"--rewards.trained_model={loaded}")
+    assert json.loads(Path("models/policy/training.json").read_text())["rewards"]["trained_model"] == loaded
+
+
+@both_trainers
+def test_a_result_is_replaced_only_on_request(script, refused):
+    run(script, "--save_path out/model")
+    before = snapshot("out")
+    refused(script, "--save_path out/model", "out/model already exists")
+    run(script, "--save_path out/model --seed 2 --overwrite")
+    assert snapshot("out").keys() == before.keys()
+    assert snapshot("out") != before
+
+
+def test_a_failed_save_leaves_the_old_model():
+    before = snapshot("reward")
+    with pytest.raises(OSError), ppo.saving("reward", True, {}) as draft:
+        (draft / "config.json").write_text("half")
+        raise OSError("disk full")
+    assert snapshot("reward") == before
+
+
+def test_a_result_that_appears_during_training_is_kept_beside_the_new_one():
+    before = snapshot("reward")
+    with pytest.raises(ppo.InputError, match="it is whole in"), ppo.saving("reward", False, {}) as draft:
+        pass
+    assert snapshot("reward") == before
+    assert (draft / "training.json").exists()
+
+
+@pytest.mark.parametrize(("script", "flag"), [(rm, "--lr"), (ppo, "--ppo.lr")], ids=["reward", "policy"])
+def test_a_run_that_diverges_saves_nothing(script, flag, capsys):
+    with pytest.raises(SystemExit):
+        run(script, f"{flag} 1e30 --save_path out")
+    assert "nothing is saved" in capsys.readouterr().err
+    assert not Path("out").exists()
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    stand_in = mock.Mock(**{"whoami.return_value": {"name": "me"}, "repo_exists.return_value": False})
+    for name in ("whoami", "repo_exists", "create_repo", "upload_folder"):
+        monkeypatch.setattr(huggingface_hub, name, getattr(stand_in, name))
+    return stand_in
+
+
+@pytest.mark.parametrize(("flags", "owner"), [("", "me"), ("--hf_entity lab", "lab")])
+def test_upload(hub, flags, owner):
+    run(ppo, f"--upload_model --exp_name try --save_path out {flags}")
+    hub.upload_folder.assert_called_once_with(repo_id=f"{owner}/try__data__seed1", folder_path="out")
+
+
+def test_a_missing_login_is_found_before_training(hub, refused):
+    hub.whoami.side_effect = OSError("no token")
+    refused(ppo, "--upload_model", "hf auth login")

@@ -1,0 +1,94 @@
+"""The scripts stand alone, and what they share is identical."""
+
+import ast
+import re
+import shutil
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+from support import ROOT, SCRIPTS, command_line, ppo, read_rows, rm
+
+from lm_human_preference_details import prepare_data, train_both_accelerate
+
+SOURCES = sorted([*SCRIPTS.glob("*.py"), *ROOT.glob("benchmark/*.py")])
+OWN = {"Args", "check_sizes", "train", "main"}  # the same name for each script's own thing
+
+
+def definitions(path):
+    lines = path.read_text(encoding="utf-8").splitlines()
+    for node in ast.parse("\n".join(lines)).body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Assign):
+            first = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
+            name = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else node.name
+            yield name, "\n".join(lines[first - 1 : node.end_lineno])
+
+
+def test_copied_definitions_are_identical():
+    copies = defaultdict(list)
+    for path in SOURCES:
+        for name, text in definitions(path):
+            copies[name].append(text)
+    assert len(copies["sample"]) == 3
+    assert [name for name, texts in copies.items() if len(set(texts)) > 1 and name not in OWN] == []
+
+
+@pytest.mark.parametrize("path", SOURCES, ids=lambda path: path.name)
+def test_no_script_imports_another_or_a_private_name(path):
+    ours = {SCRIPTS.name, "benchmark", "", *(source.stem for source in SOURCES)}
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            stem = f"{'.' * node.level}{node.module or ''}." if isinstance(node, ast.ImportFrom) else ""
+            for name in (stem + alias.name for alias in node.names):
+                assert name.split(".")[0] not in ours
+                assert "._" not in name
+        if isinstance(node, ast.Attribute):
+            assert not re.match("_[a-z]", node.attr)
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "result"),
+    [
+        (rm, "", "models/reward/model.safetensors"),
+        (ppo, "", "models/policy/model.safetensors"),
+        (prepare_data, "in.csv --output_dir out --test_fraction 0", "out/train/comparisons.jsonl"),
+    ],
+    ids=["reward", "policy", "prepare_data"],
+)
+def test_each_script_runs_when_copied_alone(script, flags, result):
+    Path("in.csv").write_text("1,bad\n5,good\n")
+    subprocess.run([sys.executable, shutil.copy(script.__file__, "alone.py"), *command_line(script, flags)], check=True)
+    assert Path(result).exists()
+
+
+def test_both_stages_in_one_command():
+    flags = [
+        re.sub("^--", f"--{stage}.", word)
+        for stage, script in [("reward", rm), ("policy", ppo)]
+        for word in " ".join(command_line(script)).replace("--rewards.trained_model reward", "").split()
+    ]
+    shutil.rmtree("reward")
+    subprocess.run([sys.executable, train_both_accelerate.__file__, "--exp_name=two", "--seed", "3", *flags], check=True)
+    (folder,) = Path("models").glob("two__3__*")
+    assert sorted(path.parent.name for path in folder.glob("*/model.safetensors")) == ["policy", "reward"]
+    assert sorted(len(read_rows(path)) for path in Path("runs").glob("two__3__*/metrics.jsonl")) == [2, 4]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--lr 1", "belongs to no stage"), ("--policy.ppo.nminibatches 3", "does not divide")],
+)
+def test_a_wrong_flag_stops_both_stages_at_once(flags, message):
+    command = [sys.executable, train_both_accelerate.__file__, *flags.split()]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stderr.count("\n"), message in result.stderr) == (2, 1, True)
+    assert not Path("runs").exists()
+
+
+def test_every_detail_is_named_in_the_code_and_listed_in_the_docs():
+    expected = set(map(str, range(1, 30)))
+    code = "".join(Path(script.__file__).read_text(encoding="utf-8") for script in (rm, ppo))
+    assert set(re.findall(r"\bA(\d+)\b", code)) == expected
+    assert set(re.findall(r"^\| A(\d+) ", (ROOT / "docs/details.md").read_text(encoding="utf-8"), re.M)) == expected
