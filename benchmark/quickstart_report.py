@@ -129,8 +129,10 @@ def peak_memory_gib() -> float:
 
 
 def printable(text: str) -> str:
-    """Text for one line of a terminal, with newlines and control codes spelt out."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    """Text for one line of a terminal. Newlines, control codes and what its encoding lacks are spelt out."""
+    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def show(report: dict[str, Any], reward_run: dict[str, Any], policy_run: dict[str, Any]) -> None:

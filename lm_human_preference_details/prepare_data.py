@@ -242,8 +242,10 @@ def explained(what: str, fix: str) -> Iterator[None]:
 
 
 def printable(text: str) -> str:
-    """Text for one line of a terminal, with newlines and control codes spelt out."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    """Text for one line of a terminal. Newlines, control codes and what its encoding lacks are spelt out."""
+    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def check_args(args: Args) -> None:
@@ -280,8 +282,9 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     except SystemExit as stop:
         if not stop.code:
             raise
-        first_part = re.sub(r"\x1b\[[\d;]*m|│", "", complaint.getvalue()).partition("╮")[2].partition("──")[0]
-        raise InputError(" ".join(first_part.rstrip("╰").split()) + "; see --help") from None
+        below_title = re.sub(r"\x1b\[[\d;]*m|│", "", complaint.getvalue()).partition("\n")[2]
+        first_part = next(filter(str.strip, re.split(r"[╰─-]{4,}", below_title)), "the flags are wrong")
+        raise InputError(" ".join(first_part.split()) + "; see --help") from None
 
 
 def main() -> None:

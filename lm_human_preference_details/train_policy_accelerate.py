@@ -708,20 +708,25 @@ def load_hub_dataset(flag: str, **source: str) -> Any:
 
 
 def read_rows(name: str, layout: str, flag: str) -> list[tuple[str, dict[str, Any]]]:
-    """The objects in a file of JSON lines or one JSON array, each after the place that an error should name."""
+    """The rows of a file, or of the train file of this layout in a folder."""
     path = Path(name)
     if name and path.is_dir():
         path = path / ("train" if (path / "train").is_dir() else "") / f"{layout}.jsonl"
     require(path.is_file(), f"there is no file {path}; check {flag}")
     require(path.stat().st_size <= MAX_FILE_BYTES, f"{path} is over the limit of 1 GiB; use a part of it")
+    with explained(f"read {path}", "check its permissions"):
+        return parse_rows(path.read_bytes(), str(path), layout, flag)
+
+
+def parse_rows(data: bytes, path: str, layout: str, flag: str) -> list[tuple[str, dict[str, Any]]]:
+    """The objects in JSON lines or one JSON array, each after the place that an error should name."""
     with explained(f"read {path}", "save it as JSON lines in UTF-8"):
-        data = path.read_bytes()
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     is_array = text.lstrip().startswith("[")
     rows = []
     for number, line in enumerate([text] if is_array else io.StringIO(text, newline=None), 1):
         if line.strip():
-            place = f"{path}" if is_array else f"{path} line {number}"
+            place = path if is_array else f"{path} line {number}"
             with explained(f"read {place} as JSON", f"write one JSON object a line, {CONVERT}"):
                 value = json.loads(line)
             rows += [(f"{path} item {n}", row) for n, row in enumerate(value, 1)] if is_array else [(place, value)]
@@ -955,8 +960,10 @@ FORMAT_VERSION = 1  # of args.json, training.json and the reward model's config
 
 
 def printable(text: str) -> str:
-    """Text for one line of a terminal, with newlines and control codes spelt out."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    """Text for one line of a terminal. Newlines, control codes and what its encoding lacks are spelt out."""
+    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def peak_memory_gib() -> float:
@@ -1087,8 +1094,9 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     except SystemExit as stop:
         if not stop.code:
             raise
-        first_part = re.sub(r"\x1b\[[\d;]*m|│", "", complaint.getvalue()).partition("╮")[2].partition("──")[0]
-        raise InputError(" ".join(first_part.rstrip("╰").split()) + "; see --help") from None
+        below_title = re.sub(r"\x1b\[[\d;]*m|│", "", complaint.getvalue()).partition("\n")[2]
+        first_part = next(filter(str.strip, re.split(r"[╰─-]{4,}", below_title)), "the flags are wrong")
+        raise InputError(" ".join(first_part.split()) + "; see --help") from None
 
 
 def main() -> None:

@@ -1,4 +1,5 @@
 import contextlib
+import os
 import re
 import shutil
 
@@ -10,6 +11,7 @@ from support import FAMILIES, ROOT, call, comparisons, rm, save_model, snapshot,
 @pytest.fixture(scope="session")
 def template(tmp_path_factory):
     torch.set_num_threads(1)  # tiny tensors are slower on more
+    os.environ.update(ACCELERATE_USE_CPU="true", WANDB_MODE="offline")
     folder = tmp_path_factory.mktemp("template")
     with contextlib.chdir(folder):
         save_model("base")
@@ -25,7 +27,6 @@ def workspace(template, tmp_path, monkeypatch):
     """Each test works in a folder of its own, which holds base/, reward/ and data/."""
     shutil.copytree(template, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("WANDB_MODE", "offline")
     torch.manual_seed(0)
 
 

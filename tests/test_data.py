@@ -123,8 +123,7 @@ def test_the_published_labels_keep_the_published_count(labels_2019, monkeypatch,
     assert downloads[0][0] == ("vwxyzjn/lm-human-preferences", "sentiment/offline_5k.json")
 
 
-def test_labels_from_an_address(labels_2019, monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(datasets.config, "DOWNLOADED_DATASETS_PATH", tmp_path / "downloads")
+def test_labels_from_an_address(labels_2019, tmp_path, capsys):
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -1,5 +1,6 @@
 """runs/<name>/, TensorBoard, wandb and the terminal."""
 
+import contextlib
 import json
 import re
 from pathlib import Path
@@ -52,9 +53,10 @@ def test_every_published_metric_reaches_every_log(script, monkeypatch):
     assert json.loads(table.read_text())["columns"] == COLUMNS[script]
 
 
-def test_samples_stay_text_in_the_terminal(capsys):
-    write_rows("odd.jsonl", [{"query": "[/b]\x1b[2J"}])
-    run(ppo, "--task.query_dataset odd.jsonl")
-    output = capsys.readouterr().out
-    assert r"[/b]\x1b[2J" in output
+def test_samples_stay_text_even_in_an_ascii_terminal():
+    write_rows("odd.jsonl", [{"query": "[/b]\x1b[2Jé"}])
+    with open("terminal", "w", encoding="ascii") as terminal, contextlib.redirect_stdout(terminal):
+        run(ppo, "--task.query_dataset odd.jsonl --task.query_length 16")
+    output = Path("terminal").read_text()
+    assert r"[/b]\x1b[2J\xe9" in output
     assert "\x1b[2J" not in output

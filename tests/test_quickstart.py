@@ -61,7 +61,13 @@ def test_make_skips_what_is_done():
 
     for name in ("Makefile", "pyproject.toml"):
         shutil.copy(ROOT / name, name)
-    stages = ["fetch_ratings", "prepare_data", "train_reward_accelerate", "train_policy_accelerate", "quickstart_report"]
+    stages = [
+        "fetch_ratings",
+        "prepare_data",
+        "train_reward_accelerate",
+        "train_policy_accelerate",
+        "quickstart_report",
+    ]
     results = ["data/movie_reviews.tsv", "data/quickstart", "models/quickstart/reward", "models/quickstart/policy"]
     assert scripts_to_run() == stages
     for done, result in enumerate(results, 1):

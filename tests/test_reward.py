@@ -62,7 +62,7 @@ def test_scores_are_normalised_before_and_after(monkeypatch):
     assert not any(weight.requires_grad for args, _ in samples for weight in args[0].parameters())  # the reference
     model = load_reward_model("saved")
     scores = torch.cat([model(torch.cat([streams[n][1][0], samples[n][1]], dim=1)) for n in (2, 3)])
-    close(torch.std_mean(scores, correction=0), [1, 0])
+    close(torch.std_mean(scores.detach(), correction=0), [1, 0])
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,9 @@ def test_normalisation_flags(capsys, flags, times):
     assert ("On 5 fresh samples" in output) == ("debug" in flags)
 
 
-@pytest.mark.parametrize(("label_type", "field", "count"), [("scalar_rating", "score", 1), ("scalar_compare", "difference", 2)])
+@pytest.mark.parametrize(
+    ("label_type", "field", "count"), [("scalar_rating", "score", 1), ("scalar_compare", "difference", 2)]
+)
 def test_scalar_labels_are_fitted(label_type, field, count):
     rows = [
         {"query": row["query"], "responses": row["responses"][:count], field: 2 * row["best"] - 1}

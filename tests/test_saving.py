@@ -19,8 +19,8 @@ def test_the_policy_opens_in_a_stock_pipeline(monkeypatch):
     policy, generator = saves[0][0][0], pipeline("text-generation", "policy", device="cpu")
     assert len(generator("the film", max_new_tokens=5, min_new_tokens=5)[0]["generated_text"]) > len("the film")
     ids = torch.arange(5)[None]
-    close(generator.model(ids).logits, policy.lm.cpu()(ids).logits)
-    close(load_file("policy/value_head.safetensors")["weight"], policy.value_head.weight.cpu())
+    close(generator.model(ids).logits, policy.lm(ids).logits)
+    close(load_file("policy/value_head.safetensors")["weight"], policy.value_head.weight)
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -28,10 +28,13 @@ def test_the_reward_model_scores_alike_in_a_stock_classifier(family, side, monke
     save, trained = rm.save_reward_model, []
     monkeypatch.setattr(rm, "save_reward_model", lambda *args: (trained.append(copy.deepcopy(args[0])), save(*args)))
     run(rm, f"--base_model {family} --lr 1e-3 --save_path saved")
-    classifier, tokenizer = AutoModelForSequenceClassification.from_pretrained("saved"), AutoTokenizer.from_pretrained("saved")
+    classifier, tokenizer = (
+        AutoModelForSequenceClassification.from_pretrained("saved"),
+        AutoTokenizer.from_pretrained("saved"),
+    )
     texts = ["the film was very good", "bad", "the plot" + tokenizer.eos_token]
     ids = rm.left_pad(tokenizer(texts).input_ids, "cpu")
-    expected, offset = trained[0].cpu()(ids), classifier.config.reward_model["offset"]
+    expected, offset = trained[0](ids), classifier.config.reward_model["offset"]
     batch = tokenizer(texts, padding=True, padding_side=side, return_tensors="pt")
     if side == "left":
         batch["position_ids"] = rm.model_inputs(ids)["position_ids"]

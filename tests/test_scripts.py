@@ -70,7 +70,9 @@ def test_both_stages_in_one_command():
         for word in " ".join(command_line(script)).replace("--rewards.trained_model reward", "").split()
     ]
     shutil.rmtree("reward")
-    subprocess.run([sys.executable, train_both_accelerate.__file__, "--exp_name=two", "--seed", "3", *flags], check=True)
+    subprocess.run(
+        [sys.executable, train_both_accelerate.__file__, "--exp_name=two", "--seed", "3", *flags], check=True
+    )
     (folder,) = Path("models").glob("two__3__*")
     assert sorted(path.parent.name for path in folder.glob("*/model.safetensors")) == ["policy", "reward"]
     assert sorted(len(read_rows(path)) for path in Path("runs").glob("two__3__*/metrics.jsonl")) == [2, 4]
@@ -78,7 +80,7 @@ def test_both_stages_in_one_command():
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [("--lr 1", "belongs to no stage"), ("--policy.ppo.nminibatches 3", "does not divide")],
+    [("--lr 1", "belongs to no stage"), ("--policy.ppo.lr fast", "--ppo.lr: could not convert")],
 )
 def test_a_wrong_flag_stops_both_stages_at_once(flags, message):
     command = [sys.executable, train_both_accelerate.__file__, *flags.split()]
