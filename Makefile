@@ -47,5 +47,5 @@ $(MODELS)/policy: | $(MODELS)/reward
 		|| $(BIN)/pip install $(CPU_TORCH) --retries 1 --index-url https://download.pytorch.org/whl/cpu \
 		|| echo "No CPU build of torch is on offer; taking the default build."; \
 	fi
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --editable '.[dev]'
 	touch $@

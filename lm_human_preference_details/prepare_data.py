@@ -20,6 +20,7 @@ import re
 import shutil
 import statistics
 import sys
+import unicodedata
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -131,7 +132,7 @@ def read_text(path: Path) -> str:
             print("Not UTF-8, so read as Windows-1252.")
     require("\0" not in text, f"{path} is not plain text; save it as CSV or TSV in UTF-8")
     require(text.strip(), f"{path} is empty; {LAYOUT}")
-    return text
+    return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")  # what looks alike must tokenise alike
 
 
 def to_number(cell: str) -> float | None:
@@ -175,7 +176,9 @@ def find_columns(cells: list[str]) -> tuple[int, int, bool] | None:
 
 def find_table(text: str, path: Path) -> tuple[list[Row], int, int]:
     """The rows of data, and the columns of the rating and the text. A few lines of title may come first."""
-    for delimiter in "\t" if "\t" in text.strip()[:2000] else ";,|":
+    lines = [line for line in text[:20000].splitlines() if line.strip()]
+    has_tabs = 2 * sum("\t" in line for line in lines) > len(lines)  # then a comma is in a text or a number
+    for delimiter in "\t" if has_tabs else "\t;,|":
         rows = split_cells(text, delimiter)
         title = []
         with contextlib.suppress(csv.Error):

@@ -729,6 +729,8 @@ def read_item(row: dict[str, Any], place: str, label_type: str | None, tokenizer
         query, *responses = (encode(tokenizer, require_text(text, place)) for text in (row["query"], *row["responses"]))
     require(query or all(responses), f"{place} has an empty query and an empty response; fill in one, or remove it")
     label, count = row[label_field], len(responses)
+    if isinstance(label, str) and re.fullmatch(r"-?[0-9]{1,9}(\.[0-9]+)?", label.strip()):  # exports quote numbers
+        label = float(label) if "." in label else int(label)
     is_number = type(label) in (int, float) and abs(label) < 1e9
     shown = f"{place} has `{label_field}` {json.dumps(label)[:40]}"
     if label_field == "best":

@@ -92,9 +92,10 @@ LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
         LINES.replace("\n", "\r\n\r\n").encode(),
         LINES.replace("\n", "\r").strip().encode(),
         json.dumps(ROWS, indent=2).encode(),
+        LINES.replace('"best": 0', '"best": "0"').encode(),
         json.dumps([{"prompt": "café", "chosen": " good\u2028", "rejected": " bad"}] * 2).encode(),
     ],
-    ids=["BOM", "UTF-16", "CRLF and blank lines", "CR", "array", "chosen and rejected"],
+    ids=["BOM", "UTF-16", "CRLF and blank lines", "CR", "array", "quoted number", "chosen and rejected"],
 )
 def test_a_saved_form_reads_like_the_clean_file(data):
     write_rows("clean.jsonl", ROWS)

@@ -87,7 +87,7 @@ def test_unreadable_files(refused, script, flag, data, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        *(({"best": best}, "out of range; give a whole number from 0 to 1") for best in (2, -1, 0.5, True, "0", None)),
+        *(({"best": best}, "out of range; give a whole number from 0 to 1") for best in (2, -1, 0.5, True, "2", None)),
         ({"responses": ["b"]}, "needs two or more"),
         ({"responses": ["b", "1" * 200]}, "line 2 takes 201 tokens"),
         ({"query": "", "responses": ["", "c"]}, "line 2 has an empty query and an empty response"),
