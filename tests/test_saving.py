@@ -26,7 +26,13 @@ def test_the_policy_opens_in_a_stock_pipeline(monkeypatch):
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_the_reward_model_scores_alike_in_a_stock_classifier(family, side, monkeypatch):
     save, trained = rm.save_reward_model, []
-    monkeypatch.setattr(rm, "save_reward_model", lambda *args: (trained.append(copy.deepcopy(args[0])), save(*args)))
+
+    def keep_and_save(model, *rest):
+        torch.nn.init.constant_(model.head.bias, 0.5)  # only scalar labels move it from 0
+        trained.append(copy.deepcopy(model))
+        save(model, *rest)
+
+    monkeypatch.setattr(rm, "save_reward_model", keep_and_save)
     run(rm, f"--base_model {family} --lr 1e-3 --save_path saved")
     classifier, tokenizer = (
         AutoModelForSequenceClassification.from_pretrained("saved"),
