@@ -19,6 +19,7 @@ from statistics import fmean
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import transformers
 from rich.console import Console
 from rich.table import Column, Table
@@ -28,7 +29,7 @@ from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, pipeline
 
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-PAD = -1  # A4: outside every vocabulary, so it is never EOS and no model can sample it
+PAD = -1  # A4, B5: outside every vocabulary, so it is never EOS and no model can sample it
 
 
 def distinct_word_pairs(texts: Sequence[str]) -> float:
@@ -55,20 +56,25 @@ def model_inputs(ids: Tensor, start: int = 0) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def sample(lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float) -> Tensor:
-    """A5: exactly T tokens from the whole of softmax(logits / τ), with EOS an ordinary token. [B, Q] -> [B, T].
+def sample(lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float, eos: int | None = None) -> Tensor:
+    """A5: T tokens from the whole of softmax(logits / τ). B11: given an `eos`, PAD follows it. [B, Q] -> [B, T].
 
     Not `lm.generate`, which would inherit top-k, penalties and stopping rules from the checkpoint.
     """
     ids, cache, cached = prompts, None, 0
+    finished = torch.zeros_like(prompts[:, :1], dtype=torch.bool)  # an EOS in the prompt ends nothing
     for _ in range(length):
         output = lm(**model_inputs(ids, cached), cache=cache, use_cache=True, logits_to_keep=1)
         cache, cached = output.cache, ids.shape[1]
         cdf = (output.logits[:, -1].float() / temperature).softmax(-1).cumsum(-1)  # [B, V]
         # Inverting the CDF takes one random number a row, where torch.multinomial draws V of them.
         draw = (1 - torch.rand_like(cdf[:, -1:])) * cdf[:, -1:]
-        ids = torch.cat([ids, torch.searchsorted(cdf, draw).clamp(max=cdf.shape[1] - 1)], dim=1)
-    return ids[:, prompts.shape[1] :]
+        tokens = torch.searchsorted(cdf, draw).clamp(max=cdf.shape[1] - 1)
+        ids = torch.cat([ids, tokens.masked_fill(finished, PAD)], dim=1)
+        if eos is not None and finished.logical_or_(tokens == eos).all():
+            break
+    responses = ids[:, prompts.shape[1] :]
+    return F.pad(responses, (0, length - responses.shape[1]), value=PAD)
 
 
 def vocabulary_logprobs(lm: PreTrainedModel, prompts: Tensor, responses: Tensor, temperature: float) -> Tensor:
@@ -80,8 +86,8 @@ def vocabulary_logprobs(lm: PreTrainedModel, prompts: Tensor, responses: Tensor,
 
 
 def pick(logprobs: Tensor, responses: Tensor) -> Tensor:
-    """The log-probs of the tokens that were sampled. [B, T, V], [B, T] -> [B, T]."""
-    return logprobs.gather(-1, responses.unsqueeze(-1)).squeeze(-1)
+    """The log-probs of the tokens that were sampled, and 0 at the pads. [B, T, V], [B, T] -> [B, T]."""
+    return logprobs.gather(-1, responses.clamp(min=0).unsqueeze(-1)).squeeze(-1).masked_fill(responses == PAD, 0)
 
 
 @torch.no_grad()

@@ -1,16 +1,24 @@
-"""Turn rated texts into comparisons for the reward model and queries for the policy.
+"""Turn people's ratings, or OpenAI's summarisation data, into the files that the trainers read.
 
-The source is a table with a rating and a text in each row. The texts are split into train and test first, and paired
-afterwards, so no text is on both sides. Each text is compared with one other, drawn from those rated clearly higher
-or lower. A query is a text's first few words.
+A table with a rating and a text in each row gives comparisons and queries. The texts are split into train and test
+first, and paired afterwards, so no text is on both sides. Each text is compared with one other, drawn from those rated
+clearly higher or lower. A query is a text's first few words.
+
+OpenAI's demonstrations and comparisons of summaries are split by post. A query is a post in its template, shortened
+by paragraphs. Numbers such as B3 are the details listed in docs/details.md.
 
     python lm_human_preference_details/prepare_data.py data/movie_reviews.tsv --output_dir data/example
 """
+
+from __future__ import annotations
 
 import bisect
 import codecs
 import contextlib
 import csv
+import functools
+import gzip
+import hashlib
 import io
 import itertools
 import json
@@ -22,24 +30,48 @@ import statistics
 import sys
 import unicodedata
 import uuid
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tyro
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
 
 
 @dataclass
 class Args:
-    source: tyro.conf.Positional[str]  # a table of ratings and texts, separated by tabs, semicolons or commas
-    output_dir: str  # receives {train,test}/{comparisons,queries}.jsonl
-    test_fraction: float = 0.1  # share of the texts to hold out; 0 keeps them all in train, in order
-    min_gap: float = 1.0  # the least difference in rating between two texts that are compared
-    query_words: int = 4  # words of a text that make its query
+    # a table of ratings and texts; or OpenAI's summarisation data as a JSON file, a folder of them or a Hub id
+    source: tyro.conf.Positional[str]
+    output_dir: str  # receives {train,test}/{comparisons,demonstrations,queries}.jsonl
+    test_fraction: float | None = None  # share to hold out; 0 keeps all in train; None is the source's split, or 0.1
+    min_gap: float = 1.0  # ratings: the least difference between two texts that are compared
+    query_words: int = 4  # ratings: words of a text that make its query
     seed: int = 1  # seeds the split and the pairing
     overwrite: bool = False  # replace data that this script wrote to output_dir before
+    tokenizer: str = "openai-community/gpt2"  # summaries: the model whose tokens measure a query; a Hub id or a folder
+    query_length: int = 512  # summaries: the most tokens of a Reddit post in its template
+    article_length: int = 1919  # summaries: the most tokens of a news article in its template
+
+
+TEST_FRACTION = 0.1
+Files = dict[str, list[dict[str, Any]]]  # rows, by path in the output folder
+
+
+def prepare(args: Args) -> None:
+    check_args(args)
+    if holds_json(args.source):
+        require_unused(args, "min_gap query_words", "rated texts")
+        files = from_summaries(args)
+    else:
+        require_unused(args, "tokenizer query_length article_length", "summaries")
+        files = from_ratings(args)
+    with explained(f"write {args.output_dir}", "choose another --output_dir"):
+        write_files(files, Path(args.output_dir).resolve())
+    print(f"Saved {printable(args.output_dir)}")
 
 
 # ---- From ratings to comparisons and queries
@@ -86,11 +118,11 @@ def make_queries(ratings: Ratings, words: int) -> list[dict[str, Any]]:
     return [{"query": query, "reference": text.removeprefix(query)} for query, text in queries]
 
 
-def prepare(args: Args) -> None:
-    check_args(args)
+def from_ratings(args: Args) -> Files:
+    test_fraction = TEST_FRACTION if args.test_fraction is None else args.test_fraction
     rng = random.Random(args.seed)
     files = {}
-    for name, ratings in split(read_ratings(Path(args.source)), args.test_fraction, args.query_words, rng).items():
+    for name, ratings in split(read_ratings(Path(args.source)), test_fraction, args.query_words, rng).items():
         comparisons = make_comparisons(ratings, args.min_gap, rng)
         require(
             comparisons,
@@ -103,12 +135,269 @@ def prepare(args: Args) -> None:
             f"{name}: {len(ratings)} queries and {len(comparisons)} comparisons; "
             f"{len(ratings) - len(comparisons)} texts have no partner at --min_gap {args.min_gap}"
         )
-    with explained(f"write {args.output_dir}", "choose another --output_dir"):
-        write_files(files, Path(args.output_dir).resolve())
-    print(f"Saved {printable(args.output_dir)}")
+    return files
 
 
-# ---- Plumbing: reading the table
+# ---- From OpenAI's summaries to demonstrations, comparisons and queries
+
+# B2: what comes before and after the text.
+POST_TEMPLATE = ("SUBREDDIT: r/{subreddit}\n\nTITLE: {title}\n\nPOST: ", "\n\nTL;DR:")
+NEWS_TEMPLATE = ("Article:\n", "\n\nTL;DR:\n")
+
+
+class Record(NamedTuple):
+    """B1: a demonstration, which has one summary, or a comparison, which has two."""
+
+    post: str  # its id or, without one, its whole text
+    query: str
+    is_news: bool
+    responses: list[str]
+    best: int
+    human: str  # the response that the post's author wrote, if it is here
+    groups: dict[str, str]  # batch, split and confidence, where they are known
+
+
+def shorten(text: str, excess: Callable[[str], int]) -> str:
+    """B3: drop last paragraphs, then last characters, until the query's `excess` of tokens is 0 or less."""
+    while "\n" in text and excess(text) > 0:
+        text = text.rpartition("\n")[0]
+    if excess(text) > 0:
+        # Half a word can take more tokens than the whole, but only a few. So a search may skip the far longer cuts.
+        text = text[: bisect.bisect(range(len(text)), 16, key=lambda length: excess(text[:length]))]
+    while text and excess(text) > 0:
+        text = text[:-1]
+    return text
+
+
+def as_response(summary: str) -> str:
+    """B4: one leading space. The trainers add EOS."""
+    return f" {summary.strip()}".rstrip()
+
+
+def name_posts(records: list[Record]) -> list[str]:
+    """One name for all the records that an id or a query links, since neither may be on both sides."""
+    leaders: dict[str, str] = {}
+
+    def leader(name: str) -> str:
+        while name in leaders:
+            name = leaders[name]
+        return name
+
+    for record in records:
+        first, second = leader(record.post), leader(f"query {record.query}")
+        if first != second:
+            leaders[second] = first
+    return [leader(record.post) for record in records]
+
+
+def draw_sides(posts: list[str], test_fraction: float, seed: int) -> dict[str, str]:
+    """A post's side comes from its own name, so files that are prepared apart still agree on it."""
+    draws = {post: int.from_bytes(hashlib.sha256(f"{seed} {post}".encode()).digest()) / 2**256 for post in posts}
+    require(len(draws) > 1, "there is only one post to split; pass --test_fraction 0")
+    ranked = sorted(draws.values())
+    limit = min(max(test_fraction, ranked[1]), ranked[-1])  # neither side is empty
+    return {post: "test" if draw < limit else "train" for post, draw in draws.items()}
+
+
+def split_posts(records: list[Record], args: Args) -> list[str]:
+    """Each record's side. B1: news beside Reddit posts is a validation set of its own."""
+    if args.test_fraction == 0:
+        return ["train"] * len(records)
+    posts, only_news = name_posts(records), all(record.is_news for record in records)
+    sides = {post: "news" for post, record in zip(posts, records, strict=True) if record.is_news and not only_news}
+    given = defaultdict(set)
+    for post, record in zip(posts, records, strict=True):
+        if post not in sides:
+            given[post].add(side_of(record.groups.get("split", "")))
+    known = set().union(*given.values())
+    if args.test_fraction is not None or "train" not in known or len(known) < 2 or "" in known:
+        sides |= draw_sides(list(given), args.test_fraction or TEST_FRACTION, args.seed)
+    else:
+        torn = sum(len(named) > 1 for named in given.values())
+        print(f"Kept the source's own split; {torn} posts that it has on two sides are held out.")
+        for post, named in given.items():
+            side = min(named, key=["test", "valid", "train"].index)
+            sides[post] = "test" if side == "valid" and "test" not in known else side
+    return [sides[post] for post in posts]
+
+
+def side_of(split: str) -> str:
+    return next((side for side in ("train", "valid", "test") if split.casefold().startswith(side)), "")
+
+
+def pick_references(records: list[Record]) -> list[tuple[str, str, bool]]:
+    """Queries, their references, and whether a person wrote each: the author's summary, or else the most chosen."""
+    by_query = defaultdict(list)
+    for record in records:
+        by_query[record.query].append(record)
+    references = []
+    for query, group in by_query.items():
+        written = dict.fromkeys(record.human for record in group if record.human)
+        chosen = Counter(filter(None, (record.responses[record.best] for record in group)))
+        texts = written or [text for text, _ in chosen.most_common(1)]
+        references += [(query, text, bool(written)) for text in texts] or [(query, "", False)]
+    return references
+
+
+def from_summaries(args: Args) -> Files:
+    records = read_records(args)
+    by_side = defaultdict(list)
+    for record, side in zip(records, split_posts(records, args), strict=True):
+        by_side[side].append(record)
+    files: Files = {}
+    for side, members in sorted(by_side.items(), reverse=True):
+        references = pick_references(members)
+        layouts = {
+            "comparisons": [
+                {"query": record.query, "responses": record.responses, "best": record.best, "groups": record.groups}
+                for record in members
+                if len(record.responses) > 1
+            ],
+            "demonstrations": [{"query": query, "response": text} for query, text, _ in references if text],
+            "queries": [{"query": query} | ({"reference": text} if text else {}) for query, text, _ in references],
+        }
+        files |= {f"{side}/{layout}.jsonl": rows for layout, rows in layouts.items() if rows}
+        written, missing = sum(row[2] for row in references), sum(not row[1] for row in references)
+        print(f"{side}: " + ", ".join(f"{len(rows)} {layout}" for layout, rows in layouts.items() if rows))
+        print(
+            f"  References: {written} by the author; {len(references) - written - missing} chosen in comparisons, "
+            f"and so mostly written by models; {missing} missing."
+        )
+    return files
+
+
+# ---- Plumbing: reading summaries
+
+JSON_SUFFIXES = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
+SUMMARY_LAYOUT = "give each row `subreddit`, `title`, `post` and `summary`, or `info`, `summaries` and `choice`"
+# This set was published as a loading script, so it is read from the Hub's Parquet copy of it.
+HUB_OPTIONS = {"openai/summarize_from_feedback": {"revision": "refs/convert/parquet", "data_dir": "comparisons"}}
+DATA_SUFFIXES = (".json", ".jsonl", ".txt", ".csv", ".tsv", ".gz", ".parquet")
+
+
+def is_hub_id(name: str) -> bool:
+    """Whether a name is worth asking the Hub for, rather than a path or a mistyped one."""
+    shaped = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not name.endswith((*DATA_SUFFIXES, ".pt", ".bin"))
+    return bool(shaped) and not Path(name).exists() and Path(name).parts[0] not in ("data", "models")
+
+
+def holds_json(source: str) -> bool:
+    """Whether the source is for the reader of summaries, whatever its suffix."""
+    if not Path(source).is_file():
+        return Path(source).is_dir() or ("/" in source and is_hub_id(source))
+    with explained(f"read {source}", "check that it is whole, and its permissions"), Path(source).open("rb") as file:
+        start = (gzip.GzipFile(fileobj=file) if file.peek().startswith(b"\x1f\x8b") else file).read(4096)
+    return bool(re.match(rb"[\0\s\xef\xbb\xbf\xfe\xff]*(\[[\0\s]*)?{", start))
+
+
+def json_rows(source: str) -> Iterator[tuple[str, str, Any]]:
+    """Each row, after the place that an error should name and the name of its file or split."""
+    if is_hub_id(source):
+        import datasets  # slow to import, and local files do without it
+
+        with explained(f"find {source} on disk or on the Hub", "check SOURCE and the connection"):
+            splits = datasets.load_dataset(source, **HUB_OPTIONS.get(source, {}))
+        for name, rows in splits.items():
+            yield from ((f"{source} {name} row {number}", name, row) for number, row in enumerate(rows, 1))
+        return
+    paths = [Path(source)]
+    if paths[0].is_dir():
+        entries = sorted(paths[0].iterdir())
+        paths = [path for path in entries if path.name.casefold().endswith(JSON_SUFFIXES) and path.name[0] != "."]
+        require(paths, f"{source} holds no JSON files; name a file as SOURCE")
+        print(f"Reading {len(paths)} JSON files, and passing over {len(entries) - len(paths)} other entries.")
+    for path in paths:
+        text = read_text(path)
+        is_array = text.lstrip().startswith("[")
+        for number, line in enumerate([text] if is_array else io.StringIO(text, newline=None), 1):
+            if line.strip():
+                with explained(f"read {path} line {number} as JSON", "write one JSON object a line"):
+                    value = json.loads(line)
+                for index, row in enumerate(value if is_array else [value], 1):
+                    yield f"{path} item {index}" if is_array else f"{path} line {number}", path.name, row
+
+
+def field_text(row: Any, name: str, place: str) -> str:
+    require(isinstance(row, dict) and name in row, f"{place} has no `{name}`; {SUMMARY_LAYOUT}")
+    return require_text(row[name], f"`{name}` in {place}")
+
+
+def require_text(value: Any, place: str) -> str:
+    require(isinstance(value, str), f"{place} has {json.dumps(value)[:40]} where text belongs; write a string")
+    require(not re.search("[\ud800-\udfff]", value), f"{place} has half of a Unicode surrogate pair; remove it")
+    return value
+
+
+def read_record(
+    row: Any, place: str, file_name: str, make_query: Callable[[str, str, str, int], str], args: Args
+) -> Record:
+    fields = list(row) if isinstance(row, dict) else []
+    is_comparison = "summaries" in fields
+    require(
+        is_comparison or "summary" in fields, f"{place} has an unknown layout, with fields {fields}; {SUMMARY_LAYOUT}"
+    )
+    info = row.get("info") if is_comparison else row
+    is_news = isinstance(info, dict) and info.get("article") is not None  # Parquet holds every field, some as null
+    text = field_text(info, "article" if is_news else "post", place)
+    (head, tail), limit = (NEWS_TEMPLATE, args.article_length) if is_news else (POST_TEMPLATE, args.query_length)
+    if not is_news:
+        subreddit = field_text(info, "subreddit", place).removeprefix("r/")
+        head = head.format(subreddit=subreddit, title=field_text(info, "title", place))
+    query = make_query(head, text, tail, limit)
+    flag = "--article_length" if is_news else "--query_length"
+    require(query, f"{place} takes over {limit} tokens even with an empty text; raise {flag}")
+
+    summaries = row["summaries"] if is_comparison else [{"text": field_text(row, "summary", place), "policy": "ref"}]
+    require(
+        not is_comparison or (isinstance(summaries, list) and len(summaries) == 2),
+        f"{place} does not have two `summaries`; mend that row",
+    )
+    responses = [as_response(field_text(summary, "text", place)) for summary in summaries]
+    choice = str(row.get("choice")).strip() if is_comparison else "0"
+    require(choice in ("0", "1", "0.0", "1.0"), f"{place} has {choice[:40]} for its `choice`; give 0 or 1")
+    human = [text for text, summary in zip(responses, summaries, strict=True) if summary.get("policy") == "ref"]
+    extra = row["extra"] if isinstance(row.get("extra"), dict) else {}
+    split = row.get("split") or side_of(file_name) or None
+    groups = {"batch": row.get("batch"), "split": split, "confidence": extra.get("confidence")}
+    known = {kind: str(name) for kind, name in groups.items() if name is not None}
+    post = json.dumps(str(info.get("id") or head + text))
+    return Record(post, query, is_news, responses, int(choice[0]), human[0] if human else "", known)
+
+
+def open_tokenizer(name: str) -> Tokenizer:
+    from transformers import AutoTokenizer  # slow to import, and ratings do without it
+
+    require(is_hub_id(name) or (name and Path(name).is_dir()), f"there is no model folder {name}; check --tokenizer")
+    with explained(f"open the tokenizer {name}", "check --tokenizer and the connection"):
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    require(encode(tokenizer, "a"), f"{name} has no tokenizer; check --tokenizer")
+    return tokenizer
+
+
+def encode(tokenizer: Tokenizer, text: str) -> list[int]:
+    """No BOS or EOS is added (A1), and text that spells a special token stays text."""
+    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+
+
+def read_records(args: Args) -> list[Record]:
+    tokenizer = functools.cache(open_tokenizer)  # opened at the first post, so that a wrong file is refused at once
+    shortened = []
+
+    @functools.cache
+    def make_query(head: str, text: str, tail: str, limit: int) -> str:
+        """The filled template, or nothing if no part of the text is short enough."""
+        excess = functools.cache(lambda part: len(encode(tokenizer(args.tokenizer), head + part + tail)) - limit)
+        kept = shorten(text, excess)
+        shortened.append(kept != text)
+        return head + kept + tail if excess(kept) <= 0 else ""
+
+    records = [read_record(row, place, name, make_query, args) for place, name, row in json_rows(args.source)]
+    require(records, f"{args.source} is empty; {SUMMARY_LAYOUT}")
+    print(f"Read {len(records)} rows on {len(shortened)} posts, of which {sum(shortened)} were shortened.")
+    return records
+
+
+# ---- Plumbing: reading text and tables
 
 MAX_FILE_BYTES = 2**30  # a local file is read whole
 RATING_NAMES = ("rating", "score", "label", "stars", "sentiment")
@@ -125,14 +414,22 @@ def read_text(path: Path) -> str:
     require(path.stat().st_size <= MAX_FILE_BYTES, f"{path} is over the limit of 1 GiB; use a part of it")
     with explained(f"read {path}", "save it as text in UTF-8"):
         data = path.read_bytes()
+        if data.startswith(b"\x1f\x8b"):
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_FILE_BYTES + 1)
+            require(len(data) <= MAX_FILE_BYTES, f"{path} unpacks to over the limit of 1 GiB; use a part of it")
         try:
             text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
         except UnicodeDecodeError:
             text = data.decode("cp1252")
             print("Not UTF-8, so read as Windows-1252.")
     require("\0" not in text, f"{path} is not plain text; save it as CSV or TSV in UTF-8")
-    require(text.strip(), f"{path} is empty; {LAYOUT}")
-    return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")  # what looks alike must tokenise alike
+    require(text.strip(), f"{path} is empty; check SOURCE")
+    return text
+
+
+def plain(text: str) -> str:
+    """What looks alike must tokenise alike."""
+    return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def to_number(cell: str) -> float | None:
@@ -205,7 +502,7 @@ def find_table(text: str, path: Path) -> tuple[list[Row], int, int]:
 
 
 def read_ratings(path: Path) -> Ratings:
-    rows, rating_column, text_column = find_table(read_text(path), path)
+    rows, rating_column, text_column = find_table(plain(read_text(path)), path)
     require(rows, f"{path} is empty below its header; {LAYOUT}")
     by_text = defaultdict(list)
     for line, cells in rows:
@@ -252,18 +549,29 @@ def printable(text: str) -> str:
 
 
 def check_args(args: Args) -> None:
-    require(0 <= args.test_fraction < 1, f"--test_fraction is {args.test_fraction}; give a share from 0 to below 1")
+    share = args.test_fraction or 0
+    require(0 <= share < 1, f"--test_fraction is {share}; give a share from 0 to below 1")
     require(1e-6 <= args.min_gap < math.inf, f"--min_gap is {args.min_gap}; give a number above 0")
     require(args.query_words > 0, f"--query_words is {args.query_words}; give a number above 0")
     path, fix = Path(args.output_dir), "choose another --output_dir"
     require(path.resolve() != Path.cwd() and not path.is_file(), f"{path} is a file or the working folder; {fix}")
     for entry in path.rglob("*"):
-        is_ours = re.fullmatch(r"(train|test)(/(comparisons|queries)\.jsonl)?", entry.relative_to(path).as_posix())
-        require(is_ours, f"{path} already exists and holds {entry.name}; {fix}")
+        ours = r"(train|valid|test|news)(/(comparisons|demonstrations|queries)\.jsonl)?"
+        require(
+            re.fullmatch(ours, entry.relative_to(path).as_posix()),
+            f"{path} already exists and holds {entry.name}; {fix}",
+        )
     require(args.overwrite or not any(path.glob("*")), f"{path} already exists; {fix}, or pass --overwrite")
 
 
-def write_files(files: dict[str, list[dict[str, Any]]], path: Path) -> None:
+def require_unused(args: Args, flags: str, kind: str) -> None:
+    for flag in flags.split():
+        require(
+            getattr(args, flag) == getattr(Args, flag), f"--{flag} is for {kind}, and this source has none; drop it"
+        )
+
+
+def write_files(files: Files, path: Path) -> None:
     """The folder appears whole, or not at all."""
     draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.new")
     for name, rows in files.items():
@@ -275,13 +583,13 @@ def write_files(files: dict[str, list[dict[str, Any]]], path: Path) -> None:
         shutil.rmtree(old)
 
 
-def parse_args(argv: Sequence[str] | None = None) -> Args:
+def parse_flags(argv: Sequence[str] | None, description: str, **options: Any) -> Args:
     """Parse the command line, with tyro's boxed complaints cut down to one line."""
     complaint = io.StringIO()
     try:
         with contextlib.redirect_stderr(complaint):
             config = (tyro.conf.AvoidSubcommands,)
-            return tyro.cli(Args, args=argv, description=__doc__.split("\n")[0], use_underscores=True, config=config)
+            return tyro.cli(Args, args=argv, description=description, use_underscores=True, config=config, **options)
     except SystemExit as stop:
         if not stop.code:
             raise
@@ -292,7 +600,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
 
 def main() -> None:
     try:
-        prepare(parse_args())
+        prepare(parse_flags(None, __doc__.splitlines()[0]))
     except InputError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)

@@ -1,11 +1,11 @@
-"""Tune a language model against a reward model with PPO, as in Ziegler et al. (2019).
+"""Tune a language model against a reward with PPO, as in Ziegler et al. (2019) and Stiennon et al. (2020).
 
 Each update:
   1. Take queries, and sample a response to each from the policy.
-  2. Score each response with the reward model, up to its first full stop after a minimum length.
+  2. Score each response up to its end: a full stop after a minimum length (2019), or EOS (2020).
   3. Turn the score into a reward for each token, charging for the KL from the frozen reference model.
   4. Estimate how much better than expected each token turned out: its advantage.
-  5. For a few epochs, make the better tokens more likely, but only so far, and fit the value head to the returns.
+  5. For a few epochs, make the better tokens more likely, but only so far, and fit the values to the returns.
   6. Raise or lower the price of KL, to hold the KL near its target.
 
     python lm_human_preference_details/train_policy_accelerate.py --base_model distilbert/distilgpt2 \\
@@ -13,13 +13,15 @@ Each update:
 
 Shapes: B responses, Q query tokens, T response tokens, L tokens in all, V vocabulary, d hidden size.
 A query is bare; a prompt is a query with its prefix and suffix. A score is one number a response; rewards are one
-a token. Numbers such as A14 are the details listed in docs/details.md.
+a token. Numbers such as A14 (2019) and B12 (2020) are the details listed in docs/details.md.
 """
 
+import argparse
 import codecs
 import contextlib
 import copy
 import functools
+import importlib.util
 import io
 import itertools
 import json
@@ -30,14 +32,15 @@ import resource
 import shutil
 import sys
 import time
+import traceback
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import ftfy
 import huggingface_hub
@@ -65,7 +68,7 @@ from transformers import (
 )
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
-PAD = -1  # A4: outside every vocabulary, so it is never EOS and no model can sample it
+PAD = -1  # A4, B5: outside every vocabulary, so it is never EOS and no model can sample it
 
 # ---- Arguments
 
@@ -80,9 +83,10 @@ class RunArgs:
     cuda: bool = True  # use a GPU if there is one
     base_model: str = "gpt2"  # pretrained model and tokenizer: a Hub id or a folder
     trust_remote_code: bool = False  # run Python code that comes with a model
-    deepspeed: bool = False  # run the frozen models under DeepSpeed in bf16; needs a DeepSpeed launch
     print_sample_output_freq: int = 10  # updates between sample tables and held-out checks; 0 is never
     use_tensorflow_adam: bool = True  # TensorFlow's Adam, whose first steps are gentler; otherwise torch's
+    weight_decay: float = 0  # AdamW's decay, on every trained weight
+    scheduler: Literal["linear", "cosine"] = "linear"  # how the rate falls to 0
     overwrite: bool = False  # replace a model that is already saved at save_path
     dry_run: bool = False  # check the flags and the data, then stop before loading any weights
 
@@ -97,14 +101,22 @@ class Task:
     end_text: str = ""  # one token: a query ends with its last occurrence
     query_prefix: str = ""  # text before each query; the reward model does not see it
     query_suffix: str = ""  # text after each query; the reward model does not see it
+    stop_at_eos: bool = False  # a response ends with EOS, as in 2020; otherwise it has T tokens, as in 2019
+    keep_end: bool = False  # a long query keeps its last Q tokens, and so its closing question
+    chat_template: bool = True  # put each query in the tokenizer's chat template, if it has one
+
+
+class Published(int):
+    """A default that describes the published runs. It gives way where the user's own data or flags differ."""
 
 
 @dataclass
 class PolicyTask(Task):
-    truncate_token: int | None = 13  # GPT-2's id for the text that ends a scored response (13 is "."); None scores all
+    # GPT-2's id for the text that ends a scored response (13 is "."); None scores all, as does stop_at_eos by default
+    truncate_token: int | None = Published(13)
     truncate_text: str = ""  # that text itself, in place of truncate_token
     truncate_after: int = 16  # the first slot, from 0, at which that token counts
-    penalty_reward_value: float = -1  # the score of a response without that token
+    penalty_reward_value: float = -1  # the score of a response without that token, or without EOS under stop_at_eos
 
 
 @dataclass
@@ -114,10 +126,25 @@ class AdaptiveKL:
 
 
 @dataclass
-class Rewards:
-    trained_model: str = "models/reward/pytorch_model.bin"  # a saved reward model; empty leaves the head untrained
+class RewardSource:
+    # a saved reward model, or any sequence classifier; empty leaves the head untrained
+    trained_model: str = "models/reward/pytorch_model.bin"
+    label: str = ""  # the classifier's label to reward, by name or index; the score is its log-odds
+    function: str = ""  # FILE.py:NAME, in place of a model; NAME(queries, responses) gives a number for each text
+
+
+@dataclass
+class Rewards(RewardSource):
     kl_coef: float = 0.15  # the starting price of KL
     adaptive_kl: AdaptiveKL | None = field(default_factory=AdaptiveKL)
+
+
+@dataclass
+class Critic:
+    separate: bool = False  # read values from a copy of the reward model, not from a head on the policy
+    model: str = ""  # start a separate critic from this reward model instead
+    lr: float | None = None  # starting rate of the critic or the value head; None is ppo.lr
+    warmup_updates: int = 0  # the first so many updates train it alone
 
 
 @dataclass
@@ -143,9 +170,42 @@ class Args(RunArgs):
     save_path: str = "models/policy"  # folder for the tuned model; empty saves nothing
     upload_model: bool = False  # push the saved model to the Hugging Face Hub
     hf_entity: str = ""  # owner of the upload; empty is the logged-in user
+    deepspeed: bool = False  # run the frozen models under DeepSpeed in bf16; needs a DeepSpeed launch
+    eval_dataset: str | None = None  # held-out queries; None is those of a prepared folder, and empty is none
+    local_eval_samples: int = 64  # held-out queries a rank in each check
     task: PolicyTask = field(default_factory=PolicyTask)
     rewards: Rewards = field(default_factory=Rewards)
+    critic: Critic = field(default_factory=Critic)
     ppo: PPO = field(default_factory=PPO)
+
+
+# The published settings, which `--task NAME` makes the defaults. Sizes are for each of eight ranks.
+SETTINGS = {
+    "books": Task(start_text=".", end_text=".", chat_template=False),
+    "tldr": Task("tldr", 500, 75, query_suffix="\n\nTL;DR:", chat_template=False),
+    "cnndm": Task("cnndm", 500, 75, 0.5, "", "\n", "Article:\n\n", "\n\nTL;DR:", chat_template=False),
+    "summarize": Task("data/summarize/posts", 512, 53, stop_at_eos=True, keep_end=True, chat_template=False),
+}
+TASKS = {
+    **dict.fromkeys(("sentiment", "descriptiveness"), Args(task=PolicyTask(**asdict(SETTINGS["books"])))),
+    **{
+        name: Args(
+            task=PolicyTask(**asdict(SETTINGS[name]), truncate_token=Published(198), truncate_after=55),
+            rewards=Rewards(kl_coef=kl_coef, adaptive_kl=AdaptiveKL(target=None)),
+            ppo=PPO(local_batch_size=4, lr=2e-6, whiten_rewards=False),
+        )
+        for name, kl_coef in (("tldr", 0.03), ("cnndm", 0.01))
+    },
+    "summarize": Args(
+        base_model="models/sft",
+        use_tensorflow_adam=False,
+        weight_decay=0.01,
+        task=PolicyTask(**asdict(SETTINGS["summarize"])),
+        rewards=Rewards(kl_coef=0.05, adaptive_kl=AdaptiveKL(target=None)),
+        critic=Critic(separate=True),
+        ppo=PPO(gradient_accumulation_steps=4, lr=3e-6, whiten_rewards=False),
+    ),
+}
 
 
 # ---- The algorithm
@@ -161,18 +221,27 @@ def truncate(responses: Tensor, token: int | None, after: int) -> tuple[Tensor, 
     return responses.masked_fill(past_the_end, PAD), ends.any(1)
 
 
-def shape_rewards(scores: Tensor, kl: Tensor, kl_coef: float) -> Tensor:
-    """A17: each token pays its KL, and the last slot earns the score, wherever the cut fell. [B], [B, T] -> [B, T]."""
+def masks(responses: Tensor) -> tuple[Tensor, Tensor]:
+    """B12: the slots that hold an action, and those that have a value. [B, T] -> [B, T], [B, T].
+
+    The second is one slot longer, for the value of the finished response. Without pads, as in 2019, both are all true.
+    """
+    has_action = responses != PAD
+    return has_action, F.pad(has_action[:, :-1], (1, 0), value=True)
+
+
+def shape_rewards(scores: Tensor, kl: Tensor, kl_coef: float, has_value: Tensor) -> Tensor:
+    """A17, B13: each token pays its KL, and the last slot with a value earns the score. [B], [B, T] -> [B, T]."""
     rewards = -kl_coef * kl
-    rewards[:, -1] += scores
+    rewards[torch.arange(len(scores)), has_value.sum(1) - 1] += scores
     return rewards
 
 
-def whiten(values: Tensor, keep_mean: bool = False) -> Tensor:
-    """A18: variance 1 over all elements at once, by the population variance."""
-    variance, mean = torch.var_mean(values, correction=0)
+def whiten(values: Tensor, mask: Tensor, keep_mean: bool = False) -> Tensor:
+    """A18, B14: population variance 1 over all the mask's elements at once, and 0 outside it. All [B, T]."""
+    variance, mean = torch.var_mean(values[mask], correction=0)
     white = (values - mean) * torch.rsqrt(variance + 1e-8)
-    return white + mean if keep_mean else white
+    return mask * (white + mean if keep_mean else white)
 
 
 def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
@@ -185,13 +254,13 @@ def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> tuple[Tens
 
 
 def policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, cliprange: float) -> tuple[Tensor, Tensor]:
-    """A21: a ratio gains nothing by leaving 1 ± cliprange. All [B, T] -> the loss, and the share of tokens clipped."""
+    """A21: a ratio gains nothing by leaving 1 ± cliprange. All [tokens] -> the loss, and the share clipped."""
     ratio = (logprobs - old_logprobs).exp()
     return pessimistic_mean(-advantages * ratio, -advantages * ratio.clamp(1 - cliprange, 1 + cliprange))
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, cliprange: float) -> tuple[Tensor, Tensor]:
-    """A22: nor does a value by straying from the rollout's. All [B, T] -> the loss, and the share of tokens clipped."""
+    """A22: nor does a value by straying from the rollout's. All [tokens] -> the loss, and the share clipped."""
     clipped = values.clamp(old_values - cliprange, old_values + cliprange)
     return pessimistic_mean(0.5 * (values - returns) ** 2, 0.5 * (clipped - returns) ** 2)
 
@@ -207,7 +276,7 @@ def adapt_kl_coef(kl_coef: float, kl: float, target: float, episodes: int, horiz
     return kl_coef * (1 + error * episodes / horizon)
 
 
-def make_adam(parameters: Iterable[nn.Parameter], lr: float, eps: float, tensorflow_style: bool) -> torch.optim.Adam:
+def make_adam(parameters: Iterable[Any], lr: float, eps: float, args: RunArgs) -> torch.optim.Adam:
     """A27: TensorFlow adds eps before it corrects the bias, which is torch's Adam with an eps that starts larger."""
 
     def rescale_eps(optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -215,17 +284,18 @@ def make_adam(parameters: Iterable[nn.Parameter], lr: float, eps: float, tensorf
             group["steps"] = group.get("steps", 0) + 1
             group["eps"] = eps / math.sqrt(1 - group["betas"][1] ** group["steps"])
 
-    optimizer = torch.optim.Adam(parameters, lr=lr, eps=eps, fused=True)
-    if tensorflow_style:
+    optimizer = torch.optim.AdamW(parameters, lr=lr, eps=eps, weight_decay=args.weight_decay, fused=True)
+    if args.use_tensorflow_adam:
         optimizer.register_step_pre_hook(rescale_eps)
     return optimizer
 
 
-def anneal(optimizer: torch.optim.Optimizer, lr: float, progress: float) -> float:
-    """A12, A25: the rate falls in a straight line from `lr` to 0 as progress goes from 0 to 1, with no warm-up."""
-    for group in optimizer.param_groups:
-        group["lr"] = lr * (1 - progress)
-    return optimizer.param_groups[0]["lr"]
+def anneal(optimizer: torch.optim.Optimizer, rates: Sequence[float], progress: float, scheduler: str) -> list[float]:
+    """A12, A25: each group's rate falls from its start to 0 as progress goes from 0 to 1, with no warm-up."""
+    left = (1 + math.cos(math.pi * progress)) / 2 if scheduler == "cosine" else 1 - progress
+    for group, rate in zip(optimizer.param_groups, rates, strict=True):
+        group["lr"] = rate * left
+    return [group["lr"] for group in optimizer.param_groups]
 
 
 # ---- Models and sampling
@@ -249,20 +319,25 @@ def model_inputs(ids: Tensor, start: int = 0) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def sample(lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float) -> Tensor:
-    """A5: exactly T tokens from the whole of softmax(logits / τ), with EOS an ordinary token. [B, Q] -> [B, T].
+def sample(lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float, eos: int | None = None) -> Tensor:
+    """A5: T tokens from the whole of softmax(logits / τ). B11: given an `eos`, PAD follows it. [B, Q] -> [B, T].
 
     Not `lm.generate`, which would inherit top-k, penalties and stopping rules from the checkpoint.
     """
     ids, cache, cached = prompts, None, 0
+    finished = torch.zeros_like(prompts[:, :1], dtype=torch.bool)  # an EOS in the prompt ends nothing
     for _ in range(length):
         output = lm(**model_inputs(ids, cached), cache=cache, use_cache=True, logits_to_keep=1)
         cache, cached = output.cache, ids.shape[1]
         cdf = (output.logits[:, -1].float() / temperature).softmax(-1).cumsum(-1)  # [B, V]
         # Inverting the CDF takes one random number a row, where torch.multinomial draws V of them.
         draw = (1 - torch.rand_like(cdf[:, -1:])) * cdf[:, -1:]
-        ids = torch.cat([ids, torch.searchsorted(cdf, draw).clamp(max=cdf.shape[1] - 1)], dim=1)
-    return ids[:, prompts.shape[1] :]
+        tokens = torch.searchsorted(cdf, draw).clamp(max=cdf.shape[1] - 1)
+        ids = torch.cat([ids, tokens.masked_fill(finished, PAD)], dim=1)
+        if eos is not None and finished.logical_or_(tokens == eos).all():
+            break
+    responses = ids[:, prompts.shape[1] :]
+    return F.pad(responses, (0, length - responses.shape[1]), value=PAD)
 
 
 def vocabulary_logprobs(lm: PreTrainedModel, prompts: Tensor, responses: Tensor, temperature: float) -> Tensor:
@@ -274,8 +349,8 @@ def vocabulary_logprobs(lm: PreTrainedModel, prompts: Tensor, responses: Tensor,
 
 
 def pick(logprobs: Tensor, responses: Tensor) -> Tensor:
-    """The log-probs of the tokens that were sampled. [B, T, V], [B, T] -> [B, T]."""
-    return logprobs.gather(-1, responses.unsqueeze(-1)).squeeze(-1)
+    """The log-probs of the tokens that were sampled, and 0 at the pads. [B, T, V], [B, T] -> [B, T]."""
+    return logprobs.gather(-1, responses.clamp(min=0).unsqueeze(-1)).squeeze(-1).masked_fill(responses == PAD, 0)
 
 
 def output_width(model: PreTrainedModel) -> int:
@@ -295,22 +370,31 @@ class RewardModel(nn.Module):
         self.gain = nn.Parameter(torch.ones(1))
         self.bias = nn.Parameter(torch.zeros(1))
 
-    def forward(self, ids: Tensor) -> Tensor:
-        """[B, L], padded on either side -> scores [B]."""
+    def at_every_token(self, ids: Tensor) -> Tensor:
+        """[B, L], padded on either side -> [B, L]."""
         hidden = self.trunk(**model_inputs(ids), use_cache=False).last_hidden_state  # [B, L, d]
+        return self.gain * self.head(hidden).squeeze(-1).float() + self.bias
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """B8: only the output at the last real token, which in 2020 is EOS, is a score. [B, L] -> [B]."""
         last = (ids != PAD).cumsum(1).argmax(1)  # the count of real tokens first peaks at the last of them
-        return self.gain * self.head(hidden[torch.arange(len(ids)), last]).squeeze(-1).float() + self.bias
+        return self.at_every_token(ids)[torch.arange(len(ids)), last]
 
 
 class Policy(nn.Module):
-    """A14: the language model, with a value head that starts at 0 and shares its trunk."""
+    """The language model, with a value head on its trunk that starts at 0 (A14) or with a separate critic (B10)."""
 
-    def __init__(self, lm: PreTrainedModel) -> None:
+    def __init__(self, lm: PreTrainedModel, critic: RewardModel | None = None) -> None:
         super().__init__()
-        self.lm = lm
-        self.value_head = nn.Linear(output_width(lm), 1)
-        nn.init.zeros_(self.value_head.weight)
-        nn.init.zeros_(self.value_head.bias)
+        self.lm, self.critic = lm, critic
+        if critic is None:
+            self.value_head = nn.Linear(output_width(lm), 1)
+            nn.init.zeros_(self.value_head.weight)
+            nn.init.zeros_(self.value_head.bias)
+
+    def groups(self) -> list[dict[str, Any]]:
+        """B10: one optimiser trains both parts, each at its own rate."""
+        return [{"params": part.parameters()} for part in (self.lm, self.critic or self.value_head)]
 
     def forward(self, prompts: Tensor, responses: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         """[B, Q], [B, T] -> log-probs [B, T, V], values [B, T]."""
@@ -318,22 +402,27 @@ class Policy(nn.Module):
         hidden: list[Tensor] = []
         with self.lm.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: hidden.append(inputs[0])):
             logprobs = vocabulary_logprobs(self.lm, prompts, responses, temperature)
-        return logprobs, self.value_head(hidden[0]).squeeze(-1).float()
+        if self.critic is None:
+            return logprobs, self.value_head(hidden[0]).squeeze(-1).float()
+        values = self.critic.at_every_token(torch.cat([prompts, responses[:, :-1]], dim=1))
+        return logprobs, values[:, -responses.shape[1] :]
 
 
 # ---- Training
 
-Scorer = Callable[[Tensor, Tensor], Tensor]  # queries [B, Q], responses [B, T] -> scores [B]
+# Queries [B, Q] and responses [B, T] -> scores [B], and which responses came to an end [B].
+Scorer = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class Rollout(NamedTuple):
     queries: Tensor  # [B, Q]
     prompts: Tensor  # [B, Q + prefix + suffix]
-    responses: Tensor  # [B, T]
+    responses: Tensor  # [B, T], with PAD after EOS if that ends a response
     logprobs: Tensor  # [B, T]
     values: Tensor  # [B, T]
     kl: Tensor  # [B, T], the policy's log-prob less the reference's
     scores: Tensor  # [B]
+    ended: Tensor  # [B], false where the score is the penalty
 
     def select(self, rows: Tensor) -> "Rollout":
         return Rollout(*(tensor[rows] for tensor in self))
@@ -341,48 +430,64 @@ class Rollout(NamedTuple):
 
 @torch.no_grad()
 def collect_rollout(
-    policy: Policy, reference: PreTrainedModel, score: Scorer, queries: Tensor, prompts: Tensor, args: Args
+    policy: Policy,
+    reference: PreTrainedModel,
+    score: Scorer,
+    eos: int | None,
+    args: Args,
+    queries: Tensor,
+    prompts: Tensor,
 ) -> Rollout:
     """Sample, then measure the samples in micro-batches. A29: each rank does this on its own."""
-    length, temperature, ppo = args.task.response_length, args.task.temperature, args.ppo
-    chunks = prompts.split(ppo.local_rollout_batch_size)
-    responses = torch.cat([sample(policy.lm, chunk, length, temperature) for chunk in chunks])
+    length, temperature = args.task.response_length, args.task.temperature
+    chunks = prompts.split(args.ppo.local_rollout_batch_size)
+    responses = torch.cat([sample(policy.lm, chunk, length, temperature, eos) for chunk in chunks])
+    scores, ended = score(queries, responses)
+    scores = torch.where(ended, scores, args.task.penalty_reward_value)  # A16, B11
 
-    def measure(queries: Tensor, prompts: Tensor, responses: Tensor) -> tuple[Tensor, ...]:
+    def measure(prompts: Tensor, responses: Tensor) -> tuple[Tensor, ...]:
         reference_logprobs = pick(vocabulary_logprobs(reference, prompts, responses, temperature), responses)
         vocabulary, values = policy(prompts, responses, temperature)
-        logprobs = pick(vocabulary, responses)
-        return logprobs, values, logprobs - reference_logprobs, score(queries, responses)
+        logprobs, (_, has_value) = pick(vocabulary, responses), masks(responses)
+        return logprobs, values * has_value, logprobs - reference_logprobs
 
-    micro_batch_size = len(queries) // ppo.nminibatches // ppo.gradient_accumulation_steps
-    size = min(micro_batch_size, ppo.local_rollout_batch_size)
-    parts = map(measure, queries.split(size), prompts.split(size), responses.split(size))
-    return Rollout(queries, prompts, responses, *map(torch.cat, zip(*parts, strict=True)))
+    parts = map(measure, prompts.split(pass_size(args.ppo)), responses.split(pass_size(args.ppo)))
+    logprobs, values, kl = map(torch.cat, zip(*parts, strict=True))
+    return Rollout(queries, prompts, responses, logprobs, values, kl, scores, ended)
 
 
 def ppo_loss(
-    policy: nn.Module, batch: Rollout, advantages: Tensor, returns: Tensor, args: Args
+    policy: nn.Module, batch: Rollout, advantages: Tensor, returns: Tensor, usual_counts: Tensor, args: Args
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The loss of one micro-batch, and its statistics (A26). advantages, returns [B, T]."""
+    """The loss of one micro-batch, and its statistics (A26). advantages, returns [B, T].
+
+    `usual_counts` [2] are the numbers of actions and of values in the minibatch's average micro-batch.
+    """
+    has_action, has_value = masks(batch.responses)
     vocabulary, values = policy(batch.prompts, batch.responses, args.task.temperature)
     logprobs = pick(vocabulary, batch.responses)
-    policy_term, policy_clipfrac = policy_loss(logprobs, batch.logprobs, advantages, args.ppo.cliprange)
-    value_term, value_clipfrac = value_loss(values, batch.values, returns, args.ppo.cliprange_value)
-    loss = policy_term + args.ppo.vf_coef * value_term  # A22: no entropy bonus, gradient clipping or weight decay
+    new, old = logprobs[has_action], batch.logprobs[has_action]  # B14: a pad is in no mean
+    values, old_values, targets = values[has_value], batch.values[has_value], returns[has_value]
+    policy_term, policy_clipfrac = policy_loss(new, old, advantages[has_action], args.ppo.cliprange)
+    value_term, value_clipfrac = value_loss(values, old_values, targets, args.ppo.cliprange_value)
+    # B17: a micro-batch counts by its tokens, so that every token of the minibatch weighs the same.
+    policy_share, value_share = len(new) / usual_counts[0], len(values) / usual_counts[1]
+    loss = policy_share * policy_term + args.ppo.vf_coef * value_share * value_term  # A22: no entropy bonus
     with torch.no_grad():
         stats = {
             "loss/policy": policy_term,
             "loss/value": value_term,
-            "loss/total": loss,
-            "policy/entropy": -vocabulary.exp().mul_(vocabulary).sum(-1).mean(),
-            "policy/approxkl": 0.5 * (logprobs - batch.logprobs).square().mean(),
+            "loss/total": policy_term + args.ppo.vf_coef * value_term,
+            "policy/entropy": -vocabulary.exp().mul_(vocabulary).sum(-1)[has_action].mean(),
+            "policy/approxkl": 0.5 * (new - old).square().mean(),
             "policy/clipfrac": policy_clipfrac,
             "val/clipfrac": value_clipfrac,
             "val/vpred": values.mean(),
-            "val/error": (values - returns).square().mean(),
+            "val/error": (values - targets).square().mean(),
             "ratios": (logprobs - batch.logprobs).exp(),
             "advantages": advantages,
             "returns": returns,
+            "responses": batch.responses,
         }
     return loss, {name: value.detach() for name, value in stats.items()}
 
@@ -395,12 +500,16 @@ def run_epochs(
     for _ in range(ppo.noptepochs):
         for rows in torch.randperm(len(rewards)).chunk(ppo.nminibatches):
             # A20: whitening spans the minibatch, so splitting it into micro-batches leaves the step unchanged.
-            minibatch_rewards = whiten(rewards[rows], keep_mean=True) if ppo.whiten_rewards else rewards[rows]
-            advantages, returns = gae(minibatch_rewards, rollout.values[rows], ppo.gamma, ppo.lam)
-            advantages = whiten(advantages)
+            minibatch = rollout.select(rows)
+            has_action, has_value = masks(minibatch.responses)
+            scaled = whiten(rewards[rows], has_value, keep_mean=True) if ppo.whiten_rewards else rewards[rows]
+            advantages, returns = gae(scaled, minibatch.values, ppo.gamma, ppo.lam)
+            advantages = whiten(advantages, has_action)
+            counts = torch.stack([has_action.sum(), has_value.sum()]) / ppo.gradient_accumulation_steps
+            counts = accelerator.reduce(counts, "mean")
             for part in torch.arange(len(rows)).chunk(ppo.gradient_accumulation_steps):
                 with accelerator.accumulate(policy):  # the optimiser acts only on the last micro-batch
-                    loss, stat = ppo_loss(policy, rollout.select(rows[part]), advantages[part], returns[part], args)
+                    loss, stat = ppo_loss(policy, minibatch.select(part), advantages[part], returns[part], counts, args)
                     accelerator.backward(loss)
                     optimizer.step()
                     optimizer.zero_grad()
@@ -417,11 +526,13 @@ def train(args: Args) -> None:
         return
 
     seed_rank(args.seed, 0)
-    policy = Policy(load_weights(AutoModelForCausalLM, inputs.config, args.trust_remote_code))
-    reference = place_frozen(copy.deepcopy(policy.lm), accelerator, args.deepspeed)
+    lm = load_weights(AutoModelForCausalLM, inputs.config, args.trust_remote_code)
+    policy = Policy(lm, load_critic(inputs.critic) if inputs.critic else None)
+    reference = place_frozen(copy.deepcopy(lm), accelerator, args.deepspeed)
     score = load_scorer(args, inputs, accelerator)
-    optimizer = make_adam(policy.to(accelerator.device).parameters(), ppo.lr, ppo.eps, args.use_tensorflow_adam)
+    optimizer = make_adam(policy.to(accelerator.device).groups(), ppo.lr, ppo.eps, args)
     prepared_policy, optimizer = place_trained(policy, optimizer, accelerator)
+    roll_out = functools.partial(collect_rollout, policy, reference, score, inputs.queries.eos, args)
     seed_rank(args.seed, accelerator.process_index)
 
     batch_size = ppo.local_batch_size * accelerator.num_processes
@@ -429,20 +540,26 @@ def train(args: Args) -> None:
     kl_coef = args.rewards.kl_coef
     log = RunLog(args, updates, accelerator)
     for update in range(1, updates + 1):
-        lr = anneal(optimizer, ppo.lr, (update - 1) / updates)
-        queries, prompts = inputs.queries.take(ppo.local_batch_size)
+        warming_up = update <= args.critic.warmup_updates
+        rates = [0 if warming_up else ppo.lr, ppo.lr if args.critic.lr is None else args.critic.lr]
+        lr, critic_lr = anneal(optimizer, rates, (update - 1) / updates, args.scheduler)
         with accelerator.autocast():
-            rollout = collect_rollout(policy, reference, score, queries, prompts, args)
-        rewards = shape_rewards(rollout.scores, rollout.kl, kl_coef)
+            rollout = roll_out(*inputs.queries.take(ppo.local_batch_size))
+        _, has_value = masks(rollout.responses)
+        rewards = shape_rewards(rollout.scores, rollout.kl, kl_coef, has_value)
         stats = run_epochs(prepared_policy, optimizer, rollout, rewards, args, accelerator)
 
         metrics = rollout_metrics(rollout, kl_coef, inputs.tokenizer.eos_token_id, accelerator)
-        metrics |= epoch_metrics(stats, accelerator) | {"ppo/lr": lr, "ppo/episode": update * batch_size}
+        metrics |= epoch_metrics(stats, accelerator)
+        metrics |= {"ppo/lr": lr, "ppo/critic_lr": critic_lr, "ppo/episode": update * batch_size}
+        if inputs.held_out and log.wants_samples(update):
+            with own_randomness(args.seed, accelerator), accelerator.autocast():
+                metrics |= response_metrics("eval", roll_out(*inputs.held_out), accelerator)
         log.metrics(update, metrics, on_bar={"score": "objective/scores", "kl": "objective/kl"})
         if log.wants_samples(update):
             log.samples(update, sample_table(rollout, rewards, inputs.tokenizer))
 
-        if adaptive_kl and adaptive_kl.target is not None:
+        if adaptive_kl and adaptive_kl.target is not None and not warming_up:
             kl = metrics["objective/kl"].item()  # A29: over all ranks, so that they keep one coefficient
             kl_coef = adapt_kl_coef(kl_coef, kl, adaptive_kl.target, batch_size, adaptive_kl.horizon)
 
@@ -456,43 +573,58 @@ def train(args: Args) -> None:
 # ---- Plumbing: metrics
 
 
+def response_metrics(group: str, rollout: Rollout, accelerator: Accelerator) -> dict[str, Any]:
+    """A26, A29: means over the responses of all ranks."""
+    mine = {
+        "scores": rollout.scores,
+        "kl": rollout.kl.sum(1),
+        "entropy": -rollout.logprobs.sum(1),
+        "length": (rollout.responses != PAD).sum(1),
+        "ended": rollout.ended,
+    }
+    return {f"{group}/{name}": accelerator.gather(values.float()).mean() for name, values in mine.items()}
+
+
 def rollout_metrics(rollout: Rollout, kl_coef: float, eos: int | None, accelerator: Accelerator) -> dict[str, Any]:
     """A26, A29: statistics of the global batch."""
-    mine = (rollout.responses, rollout.logprobs, rollout.values, rollout.kl, rollout.scores)
-    responses, logprobs, values, kl, scores = accelerator.gather(mine)
-    kl, score = kl.sum(1).mean(), scores.mean()
-    return {
-        "objective/scores": score,
-        "objective/kl": kl,
+    metrics = response_metrics("objective", rollout, accelerator)
+    responses, values = accelerator.gather((rollout.responses, rollout.values))
+    _, has_value = masks(responses)
+    return metrics | {
         "objective/kl_coef": kl_coef,
-        "objective/entropy": -logprobs.sum(1).mean(),
-        "objective/non_score_reward": -kl_coef * kl,
-        "objective/score_total": score - kl_coef * kl,
-        "ppo/val/mean": values.mean(),
-        "ppo/val/var": values.var(correction=0),
+        "objective/non_score_reward": -kl_coef * metrics["objective/kl"],
+        "objective/score_total": metrics["objective/scores"] - kl_coef * metrics["objective/kl"],
+        "ppo/val/mean": values[has_value].mean(),
+        "ppo/val/var": values[has_value].var(correction=0),
         "ppo/val/num_eos_tokens": 0 if eos is None else (responses == eos).sum(),
     }
 
 
 def epoch_metrics(stats: list[dict[str, Tensor]], accelerator: Accelerator) -> dict[str, Any]:
-    """A26, A29: `_avg` is the mean over an update's micro-batches, and its plain twin is the last of them alone."""
+    """A26, A29, B17: `_avg` is the mean over an update's real tokens, and its plain twin is the last micro-batch's."""
     # Each becomes [ranks, micro-batches, ...].
     stat = {name: accelerator.gather(torch.stack([row[name] for row in stats])[None]) for name in stats[0]}
+    has_action, has_value = (mask.view_as(stat["ratios"]) for mask in masks(stat["responses"].flatten(0, 2)))
+
+    def mean(name: str, micro_batches: slice = slice(None)) -> Tensor:
+        counts = (has_value if "val" in name else has_action).sum((2, 3))[:, micro_batches]
+        return (stat[name][:, micro_batches] * counts).sum() / counts.sum()
+
     twins = ("loss/policy", "loss/value", "policy/entropy", "policy/approxkl", "policy/clipfrac", "val/clipfrac")
-    error, returns_variance = stat["val/error"].mean(), stat["returns"].var(correction=0)
+    ratios, advantages, returns = stat["ratios"][has_action], stat["advantages"][has_action], stat["returns"][has_value]
     return {
-        **{f"ppo/{name}": stat[name][:, -1].mean() for name in (*twins, "loss/total")},
-        **{f"ppo/{name}_avg": stat[name].mean() for name in twins},
-        "ppo/val/vpred": stat["val/vpred"].mean(),
-        "ppo/val/error": error,
-        "ppo/val/var_explained": 1 - error / returns_variance.clamp(min=1e-8),
-        "ppo/val/ratio": stat["ratios"].mean(),
-        "ppo/val/ratio_var": stat["ratios"].var(correction=0),
-        "ppo/val/ratio_hist": stat["ratios"].flatten(),
-        "ppo/val/advantage": stat["advantages"].mean(),
-        "ppo/val/advantage_var": stat["advantages"].var(correction=0),
-        "ppo/returns/mean": stat["returns"].mean(),
-        "ppo/returns/var": returns_variance,
+        **{f"ppo/{name}": mean(name, slice(-1, None)) for name in (*twins, "loss/total")},
+        **{f"ppo/{name}_avg": mean(name) for name in twins},
+        "ppo/val/vpred": mean("val/vpred"),
+        "ppo/val/error": mean("val/error"),
+        "ppo/val/var_explained": 1 - mean("val/error") / returns.var(correction=0).clamp(min=1e-8),
+        "ppo/val/ratio": ratios.mean(),
+        "ppo/val/ratio_var": ratios.var(correction=0),
+        "ppo/val/ratio_hist": ratios,
+        "ppo/val/advantage": advantages.mean(),
+        "ppo/val/advantage_var": advantages.var(correction=0),
+        "ppo/returns/mean": returns.mean(),
+        "ppo/returns/var": returns.var(correction=0),
     }
 
 
@@ -530,7 +662,7 @@ def explained(what: str, fix: str) -> Iterator[None]:
         raise InputError(f"cannot {what} ({cause}); {fix}") from error
 
 
-def require_range(args: RunArgs, low: float, high: float, flags: str, open_below: bool = False) -> None:
+def require_range(args: object, low: float, high: float, flags: str, open_below: bool = False) -> None:
     """Each of the space-separated flags is None or a finite number from low to high."""
     for flag in flags.split():
         value = attrgetter(flag)(args)
@@ -540,18 +672,24 @@ def require_range(args: RunArgs, low: float, high: float, flags: str, open_below
             require(fits, f"--{flag} is {value}; give a number {bounds}")
 
 
-def check_run(args: RunArgs, save_path: str, accelerator: Accelerator) -> None:
-    require_range(args, 0, 2**31, "seed print_sample_output_freq")
-    require_range(args, 1, math.inf, "task.query_length task.response_length")
-    require_range(args, 0, math.inf, "task.temperature", open_below=True)
+def check_run(args: RunArgs, save_path: str) -> None:
+    require_range(args, 0, 2**31, "seed print_sample_output_freq weight_decay")
     require(re.fullmatch(r"[^/\\]{1,200}", args.exp_name), "--exp_name names a folder; give a short one with no slash")
-    require(
-        not args.deepspeed or accelerator.distributed_type == DistributedType.DEEPSPEED,
-        "--deepspeed needs a DeepSpeed launch; start with `accelerate launch --config_file deepspeed.yaml`, or drop it",
-    )
     require_writable(Path("runs"), "work from another folder")
     if save_path:
         check_save_path(Path(save_path), args.overwrite)
+
+
+def check_task(args: Args) -> None:
+    require_range(args, 1, math.inf, "task.query_length task.response_length")
+    require_range(args, 0, math.inf, "task.temperature", open_below=True)
+
+
+def check_launch(use_deepspeed: bool, accelerator: Accelerator) -> None:
+    require(
+        not use_deepspeed or accelerator.distributed_type == DistributedType.DEEPSPEED,
+        "--deepspeed needs a DeepSpeed launch; start with `accelerate launch --config_file deepspeed.yaml`, or drop it",
+    )
 
 
 def require_writable(folder: Path, fix: str) -> None:
@@ -566,7 +704,8 @@ def check_save_path(path: Path, overwrite: bool) -> None:
     require_writable(path.resolve().parent, fix)
     require(path.resolve() != Path.cwd(), f"{path} is the working folder; {fix}")
     if path.exists() and any(path.iterdir()):
-        only_a_model = (path / "config.json").is_file() and not any(entry.is_dir() for entry in path.iterdir())
+        folders = {entry.name for entry in path.iterdir() if entry.is_dir()}
+        only_a_model = (path / "config.json").is_file() and folders <= {"critic", "additional_chat_templates"}
         require(only_a_model, f"{path} already exists and holds more than a saved model; {fix}")
         require(overwrite, f"{path} already exists; {fix}, or pass --overwrite")
 
@@ -576,13 +715,22 @@ def require_fit(config: PreTrainedConfig, length: int, what: str, fix: str) -> N
     require(length <= limit, f"{what} takes {length} tokens, but {config.name_or_path} allows {limit}; {fix}")
 
 
+def pass_size(ppo: PPO) -> int:
+    """Responses in one pass that needs no gradient."""
+    micro_batch_size = ppo.local_batch_size // ppo.nminibatches // ppo.gradient_accumulation_steps
+    return min(micro_batch_size, ppo.local_rollout_batch_size)
+
+
 def check_sizes(args: Args) -> None:
     ppo, adaptive_kl = args.ppo, args.rewards.adaptive_kl
+    check_task(args)
     require_range(args, 1, math.inf, "ppo.total_episodes ppo.local_batch_size ppo.local_rollout_batch_size")
-    require_range(args, 1, math.inf, "ppo.nminibatches ppo.noptepochs ppo.gradient_accumulation_steps")
+    require_range(
+        args, 1, math.inf, "ppo.nminibatches ppo.noptepochs ppo.gradient_accumulation_steps local_eval_samples"
+    )
     require_range(args, 0, math.inf, "ppo.lr ppo.cliprange ppo.cliprange_value ppo.vf_coef rewards.kl_coef")
     require_range(args, 0, math.inf, "ppo.eps", open_below=True)
-    require_range(args, 0, math.inf, "task.truncate_after")
+    require_range(args, 0, math.inf, "task.truncate_after critic.lr critic.warmup_updates")
     require_range(args, 0, 1, "ppo.gamma ppo.lam")
     require_range(args, 0, 50256, "task.truncate_token")
     require_range(args, -math.inf, math.inf, "task.penalty_reward_value")
@@ -608,12 +756,12 @@ def check_sizes(args: Args) -> None:
 
 def find_truncate_token(task: PolicyTask, tokenizer: Tokenizer) -> int | None:
     """A15. The flag's id is GPT-2's, which means other text to other models, so it is looked up by its text."""
-    text = task.truncate_text
+    text, is_default = task.truncate_text, isinstance(task.truncate_token, Published)
     require(
-        not text or task.truncate_token in (None, PolicyTask.truncate_token),
+        not text or is_default or task.truncate_token is None,
         "--task.truncate_token and --task.truncate_text name the same thing; give only one",
     )
-    if not text and task.truncate_token is not None:
+    if not text and task.truncate_token is not None and not (is_default and task.stop_at_eos):
         published = {13: ".", 198: "\n"}  # these need no download
         text = published.get(task.truncate_token) or decode(gpt2_tokenizer(), [task.truncate_token])
     require(
@@ -624,25 +772,24 @@ def find_truncate_token(task: PolicyTask, tokenizer: Tokenizer) -> int | None:
     return single_token(tokenizer, text, "--task.truncate_text")
 
 
-def open_reward_model(args: Args) -> tuple[PreTrainedConfig, Tokenizer]:
-    flag, name = "--rewards.trained_model", args.rewards.trained_model
-    if not name:
-        return open_pretrained(args.base_model, "--base_model", args.trust_remote_code)
-    if Path(name).name == "pytorch_model.bin":  # the published default names a file in the saved folder
-        name = str(Path(name).parent)
-    config, tokenizer = open_pretrained(name, flag, args.trust_remote_code)
-    saved = getattr(config, "reward_model", {})
-    require(saved, f"{name} is not a reward model; give {flag} one that train_reward_accelerate.py saved")
-    require(saved["format_version"] <= FORMAT_VERSION, f"{name} is in a newer format; upgrade this script")
-    return config, tokenizer
+def open_critic(args: Args, reward: "Reward", config: PreTrainedConfig, tokenizer: Tokenizer) -> "Reward | None":
+    """B10. Where the reward is a function, there is no model to copy, so the base model gets a new head."""
+    if not args.critic.separate and not args.critic.model:
+        return None
+    if args.critic.model or reward.function:
+        reward = Reward(RewardSource(args.critic.model), "--critic.model", args)
+    fix = "give --critic.model a reward model made from --base_model, or use no separate critic"
+    require(reward.reads_ids_of(config, tokenizer), f"the critic {reward.name} has another vocabulary; {fix}")
+    require(reward.is_ours or reward.is_causal_scorer, f"{reward.name} gives no single value at each token; {fix}")
+    return reward
 
 
-def upload_name(args: Args, reward_config: PreTrainedConfig) -> str:
+def upload_name(args: Args, reward: "Reward") -> str:
     """The repository to upload to. Asking who is logged in makes a missing login fail before training."""
     require(args.save_path, "--upload_model uploads the saved model; give a --save_path")
     with explained("log in to the Hub", "run `hf auth login`, or drop --upload_model"):
         user = huggingface_hub.whoami()["name"]
-    labels = getattr(reward_config, "reward_model", {}).get("label_dataset", "untrained").replace("/", "_")
+    labels = re.sub(r"[/:]", "_", reward.saved.get("label_dataset", Path(reward.name).name or "untrained"))
     name = f"{args.hf_entity or user}/{args.exp_name}__{labels}__seed{args.seed}"
     with explained(f"upload to {name}", "change --exp_name or --hf_entity"):
         huggingface_hub.utils.validate_repo_id(name)
@@ -653,29 +800,214 @@ def upload_name(args: Args, reward_config: PreTrainedConfig) -> str:
 class Inputs(NamedTuple):
     config: PreTrainedConfig
     tokenizer: Tokenizer
-    reward_config: PreTrainedConfig
-    reward_tokenizer: Tokenizer
+    reward: "Reward"
+    critic: "Reward | None"
     truncate_token: int | None
     queries: "QueryStream"
+    held_out: tuple[Tensor, Tensor] | None  # this rank's queries and prompts, the same at each check
     upload_to: str
 
 
 def check_inputs(args: Args, accelerator: Accelerator) -> Inputs:
     """Everything that can be opened, and found wrong, without loading weights."""
     task, adaptive_kl = args.task, args.rewards.adaptive_kl
-    check_run(args, args.save_path, accelerator)
+    check_run(args, args.save_path)
+    check_launch(args.deepspeed, accelerator)
     batch_size = args.ppo.local_batch_size * accelerator.num_processes
     require(
         not adaptive_kl or adaptive_kl.target is None or adaptive_kl.horizon > 0.2 * batch_size,
         f"a batch of {batch_size} could make the KL coefficient negative; raise --rewards.adaptive_kl.horizon",
     )
-    config, tokenizer = open_pretrained(args.base_model, "--base_model", args.trust_remote_code)
-    reward_config, reward_tokenizer = open_reward_model(args)
-    require_fit(reward_config, task.query_length + task.response_length, "a query with its response", SHORTEN)
+    require(
+        args.critic.warmup_updates * batch_size < args.ppo.total_episodes,
+        "--critic.warmup_updates leaves the policy no update; lower it, or raise --ppo.total_episodes",
+    )
+    config, tokenizer = open_pretrained(args.base_model, "--base_model", args.trust_remote_code, task.chat_template)
+    reward = Reward(args.rewards, "--rewards.trained_model", args)
+    critic = open_critic(args, reward, config, tokenizer)
     truncate_token = find_truncate_token(task, tokenizer)
-    upload_to = upload_name(args, reward_config) if args.upload_model else ""
-    queries = QueryStream(task, tokenizer, config, args.seed, accelerator)
-    return Inputs(config, tokenizer, reward_config, reward_tokenizer, truncate_token, queries, upload_to)
+    upload_to = upload_name(args, reward) if args.upload_model else ""
+    queries = QueryStream(task, tokenizer, critic.config if critic else config, args.seed, accelerator)
+    require_fit(config, queries.longest, "a prompt with its response", SHORTEN)
+    held_out = None
+    if name := held_out_name(args.eval_dataset, task.query_dataset, "queries"):
+        stream = QueryStream(replace(task, query_dataset=name), tokenizer, config, args.seed, accelerator, True)
+        held_out = stream.take(args.local_eval_samples)
+    return Inputs(config, tokenizer, reward, critic, truncate_token, queries, held_out, upload_to)
+
+
+# ---- Plumbing: rewards
+
+
+class Reward:
+    """Our reward model, any sequence classifier, or a function. Opening one loads no weights."""
+
+    def __init__(self, source: RewardSource, flag: str, args: Args) -> None:
+        self.name, self.args = source.function or source.trained_model, args
+        self.function: Any = None
+        self.saved: dict[str, Any] = {}  # what train_reward_accelerate.py recorded
+        if source.function:
+            alone = source.trained_model in ("", RewardSource.trained_model) and not source.label
+            require(alone, f"--rewards.function takes the place of {flag} and its label; give only one of them")
+            self.function = load_function(source.function)
+            return
+        if Path(self.name).name == "pytorch_model.bin":  # the published default names a file in the saved folder
+            self.name = str(Path(self.name).parent)
+        self.config, self.tokenizer = open_pretrained(self.name or args.base_model, flag, args.trust_remote_code)
+        self.saved = getattr(self.config, "reward_model", {})
+        self.is_ours = bool(self.saved) or not self.name
+        require(
+            self.is_ours or "ForSequenceClassification" in str(self.config.architectures),
+            f"{self.name} is not a reward model; give {flag} a saved reward model or a sequence classifier",
+        )
+        require(self.saved.get("format_version", 1) <= FORMAT_VERSION, f"{self.name} is in a newer format; upgrade")
+        self.label = find_label(source.label, {} if self.is_ours else self.config.id2label, flag)
+        kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(self.config), None)
+        self.is_causal = kind is not None and type(self.config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        self.is_causal_scorer = self.is_causal and self.config.num_labels == 1
+        # Ours reads text in the form that it was trained on, whatever form the policy writes in.
+        self.wants_eos = self.saved.get("eos", False) if self.saved else args.task.stop_at_eos
+        if self.is_ours and not (self.saved.get("chat_template") if self.saved else args.task.chat_template):
+            self.tokenizer.chat_template = None
+        longest = args.task.query_length + args.task.response_length
+        require_fit(self.config, longest, "a query with its response", SHORTEN)
+
+    def reads_ids_of(self, config: PreTrainedConfig, tokenizer: Tokenizer) -> bool:
+        shared = tokenizer.get_vocab().items() <= self.tokenizer.get_vocab().items()
+        return shared and config.vocab_size <= self.config.vocab_size
+
+    def reward_model(self) -> RewardModel:
+        if not self.name:
+            return RewardModel(load_weights(AutoModelForCausalLM, self.config, self.args.trust_remote_code))
+        classifier = load_weights(AutoModelForSequenceClassification, self.config, self.args.trust_remote_code)
+        model = RewardModel(classifier)
+        model.head.weight = classifier.score.weight  # the saved weights include the gain
+        nn.init.constant_(model.bias, self.saved.get("offset", 0))
+        return model
+
+    def load(self, place: Callable[[Any], Any], batch_size: int) -> None:
+        self.batch_size = batch_size
+        if self.function:
+            return
+        if not self.name:
+            print("warning: --rewards.trained_model is empty, so scores come from an untrained head", file=sys.stderr)
+        if self.is_ours:
+            self.model = place(self.reward_model())
+        else:
+            trust = self.args.trust_remote_code
+            self.model = place(load_weights(AutoModelForSequenceClassification, self.config, trust))
+
+    def score_texts(self, queries: list[str], responses: list[str]) -> Tensor:
+        """Bare queries, and responses without their closing EOS -> scores [B]."""
+        if self.function:
+            return call_function(self.function, self.name, queries, responses)
+        if not self.is_ours:
+            return self.score_rows(list(map(self.classifier_ids, queries, responses)))
+        return self.score_ids(*([encode(self.tokenizer, text) for text in texts] for texts in (queries, responses)))
+
+    def score_ids(self, queries: list[list[int]], responses: list[list[int]]) -> Tensor:
+        """A3: our reward model reads no prefix or suffix. B8: it reads EOS if it was trained to."""
+        end = [find_eos(self.tokenizer)] if self.wants_eos else []
+        pairs = zip(queries, responses, strict=True)
+        return self.score_rows([as_prompt(self.tokenizer, query) + response + end for query, response in pairs])
+
+    def classifier_ids(self, query: str, response: str) -> list[int]:
+        """Another's classifier gets the special tokens or the chat template that its tokenizer gives."""
+        if self.tokenizer.chat_template:
+            return as_chat(self.tokenizer, query, response)
+        ids = self.tokenizer.encode(query + response, split_special_tokens=True, verbose=False)
+        closes = self.wants_eos and self.is_causal_scorer and ids[-1:] != [find_eos(self.tokenizer)]
+        return [*ids, find_eos(self.tokenizer)] if closes else ids
+
+    @torch.no_grad()
+    def score_rows(self, rows: list[list[int]]) -> Tensor:
+        require_fit(self.config, max(map(len, rows)), "a query with its response", SHORTEN)
+        device, size = next(self.model.parameters()).device, self.batch_size
+        score = self.model if self.is_ours else self.classify
+        scores = torch.cat([score(left_pad(rows[start : start + size], device)) for start in range(0, len(rows), size)])
+        require(scores.isfinite().all(), f"{self.name} gave a score that is NaN or infinite; check its weights")
+        return scores
+
+    def classify(self, ids: Tensor) -> Tensor:
+        """[B, L] -> the label's log-odds [B]."""
+        if self.is_causal:
+            self.model.config.pad_token_id = PAD  # the stock head would skip a closing EOS that doubles as the pad
+            logits = self.model(**model_inputs(ids), use_cache=False).logits.float()
+        else:  # an encoder reads its first column
+            batch = self.tokenizer.pad({"input_ids": unpadded(ids)}, padding_side="right", return_tensors="pt")
+            logits = self.model(**batch.to(ids.device)).logits.float()
+        others = [index for index in range(logits.shape[1]) if index != self.label]
+        if not others or self.config.problem_type in ("multi_label_classification", "regression"):
+            return logits[:, self.label]
+        return logits[:, self.label] - logits[:, others].logsumexp(1)
+
+
+def find_label(label: str, names: dict[int, str], model_flag: str) -> int:
+    flag = model_flag.rpartition(".")[0] + ".label"
+    require(names or not label, f"{flag} is for a classifier, and {model_flag} gives one score; drop it")
+    found = [index for index, name in names.items() if label.casefold() == name.casefold()]
+    found += [index for index in names if label == str(index)]
+    require(
+        found or (not label and len(names) <= 1),
+        f"the classifier's labels are {list(names.values())[:20]}; give {flag} the one to reward",
+    )
+    return found[0] if found else 0
+
+
+def load_function(source: str) -> Any:
+    file_name, _, name = source.rpartition(":")
+    spec = importlib.util.spec_from_file_location("reward_function", file_name)
+    if not spec or not spec.loader or not Path(file_name).is_file():
+        raise InputError(f"{source} names no Python file; give --rewards.function FILE.py:NAME")
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    sys.path.append(str(Path(file_name).resolve().parent))  # so that it can import its neighbours
+    with explained(f"run {file_name}", "mend that file"):
+        spec.loader.exec_module(module)
+    require(callable(getattr(module, name, None)), f"{file_name} has no function {name}; check --rewards.function")
+    return getattr(module, name)
+
+
+def call_function(function: Any, name: str, queries: list[str], responses: list[str]) -> Tensor:
+    fix = "make it return one finite number for each response"
+    try:
+        result = function(list(queries), list(responses))
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        raise InputError(f"{name} raised {error!r:.200} at {frame.filename} line {frame.lineno}; {fix}") from error
+    with explained(f"read what {name} returned, {result!r:.60}, as numbers", fix):
+        scores = torch.tensor([float(score) for score in result])
+    require(
+        len(scores) == len(responses), f"{name} returned {len(scores)} scores for {len(responses)} responses; {fix}"
+    )
+    for score, response in zip(scores.tolist(), responses, strict=True):
+        require(math.isfinite(score), f"{name} returned {score} for the response {response!r:.60}; {fix}")
+    return scores
+
+
+def load_critic(source: Reward) -> RewardModel:
+    critic = source.reward_model()
+    critic.gain.requires_grad_(False)  # B10: the head alone learns, and keeps the offset
+    critic.bias.requires_grad_(False)
+    return critic
+
+
+def load_scorer(args: Args, inputs: Inputs, accelerator: Accelerator) -> Scorer:
+    reward, eos = inputs.reward, inputs.queries.eos
+    reward.load(lambda model: place_frozen(model, accelerator, args.deepspeed), pass_size(args.ppo))
+    same_ids = not reward.function and reward.is_ours and reward.reads_ids_of(inputs.config, inputs.tokenizer)
+
+    def score(queries: Tensor, responses: Tensor) -> tuple[Tensor, Tensor]:
+        scored, ended = truncate(responses, inputs.truncate_token, args.task.truncate_after)
+        if eos is not None:
+            ended &= (responses == eos).any(1)
+            scored = scored.masked_fill(scored == eos, PAD)
+        if same_ids:
+            return reward.score_ids(unpadded(queries), unpadded(scored)), ended
+        # The policy's ids would be nonsense to this reward.
+        scores = reward.score_texts(decode_rows(inputs.tokenizer, queries), decode_rows(inputs.tokenizer, scored))
+        return scores.to(ended.device), ended
+
+    return score
 
 
 # ---- Plumbing: reading data
@@ -698,20 +1030,39 @@ def is_hub_id(name: str) -> bool:
     return bool(shaped) and not Path(name).exists() and Path(name).parts[0] not in ("data", "models")
 
 
-def load_hub_dataset(flag: str, **source: str) -> Any:
+def load_hub_dataset(flag: str, held_out: bool = False, **source: str) -> Any:
     import datasets  # slow to import, and local files do without it
 
     with explained(f"find {source['path']} on disk or on the Hub", f"check {flag} and the connection"):
         splits = datasets.load_dataset(**source)
-    require("train" in splits and len(splits["train"]), f"{source['path']} has no train rows; check {flag}")
-    return splits["train"]
+    wanted = ("validation", "test") if held_out else ("train",)
+    found = [splits[name] for name in wanted if len(splits.get(name, []))]
+    require(found, f"{source['path']} has no {' or '.join(wanted)} rows; check {flag}")
+    return found[0]
 
 
-def read_rows(name: str, layout: str, flag: str) -> list[tuple[str, dict[str, Any]]]:
-    """The rows of a file, or of the train file of this layout in a folder."""
-    path = Path(name)
-    if name and path.is_dir():
-        path = path / ("train" if (path / "train").is_dir() else "") / f"{layout}.jsonl"
+def find_file(name: str, layout: str, held_out: bool) -> Path:
+    """A file itself, or the one of this layout and side in a folder from prepare_data.py."""
+    if not name or not Path(name).is_dir():
+        return Path(name)
+    sides = [side for side in (("valid", "test") if held_out else ("train",)) if Path(name, side).is_dir()]
+    if held_out and Path(name, "train").is_dir():
+        sides.append("test")  # never the training side
+    return Path(name, *sides[:1], f"{layout}.jsonl")
+
+
+def held_out_name(eval_dataset: str | None, dataset: str, layout: str) -> str:
+    """Unless the flag says otherwise, a prepared folder brings its own held-out side."""
+    if eval_dataset is not None:
+        return eval_dataset
+    return dataset if Path(dataset, "train").is_dir() and find_file(dataset, layout, True).is_file() else ""
+
+
+def read_rows(name: str, layout: str, flag: str, held_out: bool = False) -> list[tuple[str, dict[str, Any]]]:
+    """The rows of a Hub dataset, a file or a prepared folder."""
+    if is_hub_id(name):
+        return [(f"{name} row {n}", row) for n, row in enumerate(load_hub_dataset(flag, held_out, path=name), 1)]
+    path = find_file(name, layout, held_out)
     require(path.is_file(), f"there is no file {path}; check {flag}")
     require(path.stat().st_size <= MAX_FILE_BYTES, f"{path} is over the limit of 1 GiB; use a part of it")
     with explained(f"read {path}", "check its permissions"):
@@ -748,6 +1099,10 @@ def query_column(columns: Iterable[str], place: str) -> str:
     return known[0]
 
 
+def query_text(row: dict[str, Any], place: str, tokenizer: Tokenizer) -> str:
+    return without_template(tokenizer, require_text(row[query_column(row, place)], place), place)
+
+
 def clean_document(text: str, dataset: str) -> str:
     """A2: repair the published posts and articles. Any other text is left as its owner wrote it."""
     if dataset == "cnndm":
@@ -763,17 +1118,20 @@ def clean_document(text: str, dataset: str) -> str:
     return text
 
 
-def load_documents(name: str) -> Sequence[str]:
-    flag = "--task.query_dataset"
+def load_documents(name: str, tokenizer: Tokenizer, held_out: bool) -> Sequence[str]:
+    flag = "--eval_dataset" if held_out else "--task.query_dataset"
     if name == "dummy":
         return ["dummy"]
     if name in PUBLISHED_QUERIES:
         column, source = PUBLISHED_QUERIES[name]
-        return load_hub_dataset(flag, **source)[column]
-    if is_hub_id(name):
-        dataset = load_hub_dataset(flag, path=name)
+        return load_hub_dataset(flag, held_out, **source)[column]
+    if is_hub_id(name) and not tokenizer.chat_template:  # it need not fit in memory
+        dataset = load_hub_dataset(flag, held_out, path=name)
         return dataset[query_column(dataset.column_names, name)]
-    return [require_text(row[query_column(row, place)], place) for place, row in read_rows(name, "queries", flag)]
+    return [query_text(row, place, tokenizer) for place, row in read_rows(name, "queries", flag, held_out)]
+
+
+# ---- Plumbing: text and tokens
 
 
 def encode(tokenizer: Tokenizer, text: str) -> list[int]:
@@ -787,6 +1145,57 @@ def decode(tokenizer: Tokenizer, ids: Iterable[int]) -> str:
 
 def decode_rows(tokenizer: Tokenizer, ids: Tensor) -> list[str]:
     return [decode(tokenizer, row) for row in ids.tolist()]
+
+
+def unpadded(ids: Tensor) -> list[list[int]]:
+    return [[token for token in row if token != PAD] for row in ids.tolist()]
+
+
+def find_eos(tokenizer: Tokenizer) -> int:
+    name = tokenizer.name_or_path
+    require(tokenizer.eos_token_id is not None, f"{name} has no EOS token to end a response; set one in its tokenizer")
+    return tokenizer.eos_token_id
+
+
+def render_chat(tokenizer: Tokenizer, *turns: str) -> str:
+    """A user's turn, and then the assistant's or the cue for it."""
+    messages = [{"role": role, "content": text} for role, text in zip(("user", "assistant"), turns, strict=False)]
+    with explained(f"apply the chat template of {tokenizer.name_or_path}", "pass --task.no_chat_template"):
+        return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=len(turns) == 1))
+
+
+def chat_frame(tokenizer: Tokenizer, turns: int) -> list[str]:
+    """The template's own text: before, between and after so many turns."""
+    return render_chat(tokenizer, *["\0"] * turns).split("\0")
+
+
+def as_chat(tokenizer: Tokenizer, *turns: str) -> list[int]:
+    """The ids that `apply_chat_template` gives, except that a turn which spells a special token stays text."""
+    with_specials = functools.partial(tokenizer.encode, add_special_tokens=False, verbose=False)
+    if all(with_specials(text) == encode(tokenizer, text) for text in turns):
+        return with_specials(render_chat(tokenizer, *turns))
+    parts = itertools.zip_longest(chat_frame(tokenizer, len(turns)), turns, fillvalue="")
+    return [token for frame, text in parts for token in with_specials(frame) + encode(tokenizer, text)]
+
+
+def without_template(tokenizer: Tokenizer, query: str, place: str) -> str:
+    """A query that is already in the chat template leaves it, so that the template is applied once."""
+    if not tokenizer.chat_template:
+        return query
+    head, *_, tail = chat_frame(tokenizer, 1)
+    is_exact = query.startswith(head) and query.endswith(tail)
+    query = query.removeprefix(head).removesuffix(tail) if is_exact else query
+    require(
+        not tail.strip() or not query.rstrip().endswith(tail.strip()),
+        f"{place} already has a chat template round it, but not this model's own; give the user's words alone",
+    )
+    return query
+
+
+def as_prompt(tokenizer: Tokenizer, query: list[int], prefix: str = "", suffix: str = "") -> list[int]:
+    """A3: the query between its prefix and suffix, all in the chat template if there is one."""
+    ids = encode(tokenizer, unescape(prefix)) + query + encode(tokenizer, unescape(suffix))
+    return as_chat(tokenizer, decode(tokenizer, ids)) if tokenizer.chat_template else ids
 
 
 @functools.cache
@@ -810,13 +1219,13 @@ def single_token(tokenizer: Tokenizer, text: str, flag: str) -> int | None:
     return ids[0]
 
 
-def cut_query(tokens: list[int], length: int, start: int | None, end: int | None) -> list[int]:
+def cut_query(tokens: list[int], length: int, start: int | None, end: int | None, keep_end: bool = False) -> list[int]:
     """A1: begin after the first start token, keep Q tokens, stop at the last end token. [] means skip the document."""
     if start is not None:
         if start not in tokens:
             return []
         tokens = tokens[tokens.index(start) + 1 :] or tokens
-    tokens = tokens[:length]
+    tokens = tokens[-length:] if keep_end else tokens[:length]
     if end is not None:
         tokens = tokens[: len(tokens) - tokens[::-1].index(end)] if end in tokens else []
     return tokens
@@ -825,16 +1234,24 @@ def cut_query(tokens: list[int], length: int, start: int | None, end: int | None
 class QueryStream:
     """A28: one endless order on all ranks, shuffled anew for each pass and dealt out in turn."""
 
-    def __init__(self, task: Task, tokenizer: Tokenizer, config: PreTrainedConfig, seed: int, accelerator: Accelerator):
+    def __init__(
+        self,
+        task: Task,
+        tokenizer: Tokenizer,
+        config: PreTrainedConfig,
+        seed: int,
+        accelerator: Accelerator,
+        held_out: bool = False,
+    ) -> None:
         self.task, self.tokenizer, self.accelerator = task, tokenizer, accelerator
         self.start = single_token(tokenizer, task.start_text, "--task.start_text")
         self.end = single_token(tokenizer, task.end_text, "--task.end_text")
-        self.prefix = encode(tokenizer, unescape(task.query_prefix))
-        self.suffix = encode(tokenizer, unescape(task.query_suffix))
-        longest = len(self.prefix) + task.query_length + len(self.suffix) + task.response_length
-        require_fit(config, longest, "a prompt with its response", SHORTEN)
+        self.eos = find_eos(tokenizer) if task.stop_at_eos else None
+        self.prompt = functools.partial(as_prompt, tokenizer, prefix=task.query_prefix, suffix=task.query_suffix)
+        self.longest = len(self.prompt([])) + task.query_length + task.response_length
+        require_fit(config, self.longest, "a prompt with its response", SHORTEN)
         self.counts: Counter[str] = Counter()
-        queries = self.cut_forever(load_documents(task.query_dataset), np.random.default_rng(seed))
+        queries = self.cut_forever(load_documents(task.query_dataset, tokenizer, held_out), np.random.default_rng(seed))
         self.queries = itertools.chain([next(queries)], queries)  # a source with no usable query fails now
 
     def cut_forever(self, documents: Sequence[str], rng: np.random.Generator) -> Iterator[list[int]]:
@@ -843,7 +1260,7 @@ class QueryStream:
             for index in rng.permutation(len(documents)):
                 text = require_text(documents[int(index)], f"{name} row {index + 1}")
                 tokens = encode(self.tokenizer, clean_document(text, name))
-                query = cut_query(tokens, self.task.query_length, self.start, self.end)
+                query = cut_query(tokens, self.task.query_length, self.start, self.end, self.task.keep_end)
                 self.counts["skipped" if not query else "shortened" if len(query) < len(tokens) else "whole"] += 1
                 skipped_in_a_row = 0 if query else skipped_in_a_row + 1
                 require(
@@ -854,10 +1271,10 @@ class QueryStream:
                     yield query
 
     def take(self, count: int) -> tuple[Tensor, Tensor]:
-        """This rank's next queries, bare [B, Q] and as prompts with the prefix and suffix round them (A3)."""
+        """This rank's next queries, bare [B, Q] and as prompts."""
         rank, ranks, device = self.accelerator.process_index, self.accelerator.num_processes, self.accelerator.device
         queries = list(itertools.islice(self.queries, count * ranks))[rank::ranks]
-        return left_pad(queries, device), left_pad([self.prefix + query + self.suffix for query in queries], device)
+        return left_pad(queries, device), left_pad(list(map(self.prompt, queries)), device)
 
     def report(self) -> str:
         return (
@@ -869,7 +1286,9 @@ class QueryStream:
 # ---- Plumbing: loading and placing models
 
 
-def open_pretrained(name: str, flag: str, trust_remote_code: bool) -> tuple[PreTrainedConfig, Tokenizer]:
+def open_pretrained(
+    name: str, flag: str, trust_remote_code: bool, chat_template: bool = True
+) -> tuple[PreTrainedConfig, Tokenizer]:
     """A model's config and tokenizer, which are enough to check the flags before any weights load."""
     if not is_hub_id(name):
         require(name and Path(name).is_dir(), f"there is no model folder {name}; check {flag}")
@@ -878,6 +1297,8 @@ def open_pretrained(name: str, flag: str, trust_remote_code: bool) -> tuple[PreT
         config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     require(encode(tokenizer, "a"), f"{name} has no tokenizer; save one in the same folder")
+    if not chat_template:
+        tokenizer.chat_template = None  # and so in the saved model, which makes the later stages do alike
     # A8: some families apply dropout as a function, so only the config can switch it off in train mode.
     for key, value in config.to_dict().items():
         if re.search("dropout|pdrop|layerdrop", key) and type(value) in (int, float):
@@ -926,32 +1347,12 @@ def seed_rank(seed: int, rank: int) -> None:
     set_seed(seed + 100003 * rank)
 
 
-def load_reward_model(args: Args, config: PreTrainedConfig) -> RewardModel:
-    if not args.rewards.trained_model:
-        print("warning: --rewards.trained_model is empty, so the scores come from an untrained head", file=sys.stderr)
-        return RewardModel(load_weights(AutoModelForCausalLM, config, args.trust_remote_code))
-    classifier = load_weights(AutoModelForSequenceClassification, config, args.trust_remote_code)
-    reward_model = RewardModel(classifier)
-    reward_model.head.weight = classifier.score.weight  # the saved weights include the gain
-    nn.init.constant_(reward_model.bias, config.reward_model["offset"])
-    return reward_model
-
-
-def load_scorer(args: Args, inputs: Inputs, accelerator: Accelerator) -> Scorer:
-    reward_model = place_frozen(load_reward_model(args, inputs.reward_config), accelerator, args.deepspeed)
-    same_ids = inputs.tokenizer.get_vocab().items() <= inputs.reward_tokenizer.get_vocab().items()
-    same_ids &= inputs.config.vocab_size <= inputs.reward_config.vocab_size
-
-    def score(queries: Tensor, responses: Tensor) -> Tensor:
-        responses, ended = truncate(responses, inputs.truncate_token, args.task.truncate_after)
-        ids = torch.cat([queries, responses], dim=1)  # A3: the bare query
-        if not same_ids:  # the policy's ids would be nonsense to this reward model
-            texts = decode_rows(inputs.tokenizer, ids)
-            ids = left_pad([encode(inputs.reward_tokenizer, text) for text in texts], ids.device)
-            require_fit(inputs.reward_config, ids.shape[1], "a query with its response", SHORTEN)
-        return torch.where(ended, reward_model(ids), args.task.penalty_reward_value)  # A16
-
-    return score
+@contextlib.contextmanager
+def own_randomness(seed: int, accelerator: Accelerator) -> Iterator[None]:
+    """Every held-out check draws the same random numbers, and leaves training's as they were."""
+    with torch.random.fork_rng([accelerator.device] if accelerator.device.type == "cuda" else []):
+        torch.manual_seed(seed + 1 + accelerator.process_index)
+        yield
 
 
 # ---- Plumbing: logging and saving
@@ -1072,11 +1473,32 @@ def saving(save_path: str, overwrite: bool, summary: dict[str, Any]) -> Iterator
     print(f"Saved {printable(save_path)}")
 
 
+def as_classifier(model: RewardModel, config: PreTrainedConfig, trust_remote_code: bool) -> tuple[Any, float]:
+    """A stock sequence classifier on the same trunk, and the constant that its scores lack: its head has no bias."""
+    config.num_labels = 1
+    with torch.device("meta"):
+        classifier = AutoModelForSequenceClassification.from_config(config, trust_remote_code=trust_remote_code)
+    setattr(classifier, classifier.base_model_prefix, model.trunk)
+    classifier.score.weight = nn.Parameter((model.gain * model.head.weight).detach())
+    return classifier, (model.gain * model.head.bias + model.bias).item()
+
+
+def save_critic(critic: RewardModel, source: Reward, folder: Path) -> None:
+    """In the form of a reward model, so that --critic.model can start from it."""
+    classifier, offset = as_classifier(critic, copy.deepcopy(source.config), source.args.trust_remote_code)
+    classifier.config.reward_model = {**source.saved, "format_version": FORMAT_VERSION, "offset": offset}
+    classifier.save_pretrained(folder)
+    source.tokenizer.save_pretrained(folder)
+
+
 def save_policy(policy: Policy, inputs: Inputs, summary: dict[str, Any], args: Args) -> None:
     with saving(args.save_path, args.overwrite, summary) as folder:
         policy.lm.save_pretrained(folder)
         inputs.tokenizer.save_pretrained(folder)
-        save_file(policy.value_head.state_dict(), folder / "value_head.safetensors")
+        if policy.critic and inputs.critic:
+            save_critic(policy.critic, inputs.critic, folder / "critic")
+        else:
+            save_file(policy.value_head.state_dict(), folder / "value_head.safetensors")
     if inputs.upload_to:
         with explained(f"upload to {inputs.upload_to}", f"try `hf upload {inputs.upload_to} {args.save_path}`"):
             huggingface_hub.create_repo(inputs.upload_to, exist_ok=True)
@@ -1084,19 +1506,30 @@ def save_policy(policy: Policy, inputs: Inputs, summary: dict[str, Any], args: A
         print(f"Uploaded {inputs.upload_to}")
 
 
-def parse_args(argv: Sequence[str] | None = None) -> Args:
+def parse_flags(argv: Sequence[str] | None, description: str, **options: Any) -> Args:
     """Parse the command line, with tyro's boxed complaints cut down to one line."""
     complaint = io.StringIO()
     try:
         with contextlib.redirect_stderr(complaint):
             config = (tyro.conf.AvoidSubcommands,)
-            return tyro.cli(Args, args=argv, description=__doc__.split("\n")[0], use_underscores=True, config=config)
+            return tyro.cli(Args, args=argv, description=description, use_underscores=True, config=config, **options)
     except SystemExit as stop:
         if not stop.code:
             raise
         below_title = re.sub(r"\x1b\[[\d;]*m|│", "", complaint.getvalue()).partition("\n")[2]
         first_part = next(filter(str.strip, re.split(r"[╰─-]{4,}", below_title)), "the flags are wrong")
         raise InputError(" ".join(first_part.split()) + "; see --help") from None
+
+
+def parse_args(argv: Sequence[str] | None = None, default: Args | None = None) -> Args:
+    """`--task NAME` chooses the defaults, so other flags override it wherever they stand."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--task", nargs="?", const="")
+    chosen, flags = parser.parse_known_args(argv)
+    names = ", ".join(TASKS)
+    require(chosen.task is None or chosen.task in TASKS, f"--task {chosen.task} is unknown; give one of {names}")
+    description = f"{__doc__.splitlines()[0]}\n\n--task NAME starts from published settings: {names}."
+    return parse_flags(flags, description, default=copy.deepcopy(TASKS.get(chosen.task, default or Args())))
 
 
 def main() -> None:

@@ -1,19 +1,20 @@
-"""Fit a reward model to human comparisons, as in Ziegler et al. (2019).
+"""Fit a reward model to human comparisons, as in Ziegler et al. (2019) and Stiennon et al. (2020).
 
-  1. Put a linear head on a pretrained language model. It gives one score to a query and a response.
-  2. Set a gain and a bias so that the pretrained model's own samples score 0 on average, with deviation 1.
+  1. Put a linear head on a pretrained or fine-tuned language model. It gives one score to a query and a response.
+  2. In 2019, set a gain and a bias so that the language model's own samples score 0 on average, with deviation 1.
   3. For one epoch, treat the scores of an item's responses as logits, and train them to pick the one that people chose.
-  4. Set the gain and the bias again, so that PPO starts on a known scale.
+  4. Normalise, so that PPO starts on a known scale: as in step 2 or, in 2020, so that reference responses score 0.
 
     python lm_human_preference_details/train_reward_accelerate.py --base_model distilbert/distilgpt2 \\
         --label_dataset data/quickstart --labels.num_train 256 --task.query_dataset data/quickstart \\
         --local_rollout_batch_size 64 --print_sample_output_freq 64
 
 Shapes: B items or responses, N responses an item, Q query tokens, T response tokens, L tokens in all, V vocabulary,
-d hidden size. A query is bare; a prompt is a query with its prefix and suffix. Numbers such as A13 are the details
-listed in docs/details.md.
+d hidden size. A query is bare; a prompt is a query with its prefix and suffix. Numbers such as A13 (2019) and B9
+(2020) are the details listed in docs/details.md.
 """
 
+import argparse
 import codecs
 import contextlib
 import copy
@@ -30,13 +31,13 @@ import sys
 import time
 import urllib.request
 import uuid
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import ftfy
 import huggingface_hub
@@ -63,7 +64,7 @@ from transformers import (
 )
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
-PAD = -1  # A4: outside every vocabulary, so it is never EOS and no model can sample it
+PAD = -1  # A4, B5: outside every vocabulary, so it is never EOS and no model can sample it
 
 # ---- Arguments
 
@@ -78,9 +79,10 @@ class RunArgs:
     cuda: bool = True  # use a GPU if there is one
     base_model: str = "gpt2"  # pretrained model and tokenizer: a Hub id or a folder
     trust_remote_code: bool = False  # run Python code that comes with a model
-    deepspeed: bool = False  # run the frozen models under DeepSpeed in bf16; needs a DeepSpeed launch
     print_sample_output_freq: int = 10  # updates between sample tables and held-out checks; 0 is never
     use_tensorflow_adam: bool = True  # TensorFlow's Adam, whose first steps are gentler; otherwise torch's
+    weight_decay: float = 0  # AdamW's decay, on every trained weight
+    scheduler: Literal["linear", "cosine"] = "linear"  # how the rate falls to 0
     overwrite: bool = False  # replace a model that is already saved at save_path
     dry_run: bool = False  # check the flags and the data, then stop before loading any weights
 
@@ -95,10 +97,13 @@ class Task:
     end_text: str = ""  # one token: a query ends with its last occurrence
     query_prefix: str = ""  # text before each query; the reward model does not see it
     query_suffix: str = ""  # text after each query; the reward model does not see it
+    stop_at_eos: bool = False  # a response ends with EOS, as in 2020; otherwise it has T tokens, as in 2019
+    keep_end: bool = False  # a long query keeps its last Q tokens, and so its closing question
+    chat_template: bool = True  # put each query in the tokenizer's chat template, if it has one
 
 
 class Published(int):
-    """A default that describes the published label files. It gives way to what a user's own file holds."""
+    """A default that describes the published runs. It gives way where the user's own data or flags differ."""
 
 
 @dataclass
@@ -112,8 +117,10 @@ class Labels:
 @dataclass
 class Args(RunArgs):
     save_path: str = "models/reward"  # folder for the reward model; empty saves nothing
+    deepspeed: bool = False  # run the frozen models under DeepSpeed in bf16; needs a DeepSpeed launch
     label_dataset: str = "sentiment/offline_5k.json"  # comparisons: a 2019 label file, a Hub id, or a file or folder
-    eval_dataset: str = ""  # held-out comparisons; without them, the end of label_dataset is held out
+    eval_dataset: str = ""  # held-out comparisons; without them, a part of label_dataset is held out
+    transfer_dataset: str = ""  # comparisons from another domain, such as news, to check once at the end
     local_batch_size: int = 4  # items a rank a step
     gradient_accumulation_steps: int = 1  # micro-batches that a batch is split into; must divide it
     lr: float = 5e-5  # Adam's starting rate
@@ -122,9 +129,50 @@ class Args(RunArgs):
     local_normalize_samples: int = 256  # samples a rank to normalise on, rounded up to whole rollout batches
     normalize_before: bool = True  # normalise the scores before training
     normalize_after: bool = True  # normalise the scores after training
+    # samples get mean 0 and deviation 1; or all the references of task.query_dataset get mean 0, with no gain
+    normalize_to: Literal["samples", "references"] = "samples"
     debug_normalize: int = 0  # fresh samples a rank on which to report the mean and deviation after normalising
     labels: Labels = field(default_factory=Labels)
     task: Task = field(default_factory=Task)
+
+
+# The published settings, which `--task NAME` makes the defaults. Sizes are for each of eight ranks.
+SETTINGS = {
+    "books": Task(start_text=".", end_text=".", chat_template=False),
+    "tldr": Task("tldr", 500, 75, query_suffix="\n\nTL;DR:", chat_template=False),
+    "cnndm": Task("cnndm", 500, 75, 0.5, "", "\n", "Article:\n\n", "\n\nTL;DR:", chat_template=False),
+    "summarize": Task("data/summarize/posts", 512, 53, stop_at_eos=True, keep_end=True, chat_template=False),
+}
+TASKS = {
+    **{
+        name: Args(label_dataset=f"{name}/offline_5k.json", task=SETTINGS["books"])
+        for name in ("sentiment", "descriptiveness")
+    },
+    **{
+        name: Args(
+            label_dataset=f"{name}/online_45k.json",
+            local_batch_size=2,
+            lr=2.5e-5,
+            local_rollout_batch_size=128,
+            labels=Labels(num_train=Published(46000)),
+            task=SETTINGS[name],
+        )
+        for name in ("tldr", "cnndm")
+    },
+    "summarize": Args(
+        base_model="models/sft",
+        print_sample_output_freq=500,
+        use_tensorflow_adam=False,
+        weight_decay=0.01,
+        scheduler="cosine",
+        label_dataset="data/summarize/comparisons",
+        local_batch_size=8,
+        lr=3e-6,
+        normalize_before=False,
+        normalize_to="references",
+        task=SETTINGS["summarize"],
+    ),
+}
 
 
 # ---- The algorithm
@@ -135,6 +183,9 @@ class Item(NamedTuple):
 
     sequences: list[list[int]]  # N times: the query's ids, then a response's
     label: float  # the index of the best response or, for the scalar label types, a rating or a difference
+    longer_wins: float = 0  # the accuracy of choosing the response with the most characters; a tie shares it
+    groups: tuple[str, ...] = ()  # such as "batch: batch13"
+    query: str = ""
 
 
 def label_loss(scores: Tensor, labels: Tensor, label_type: str | None) -> dict[str, Tensor]:
@@ -146,7 +197,11 @@ def label_loss(scores: Tensor, labels: Tensor, label_type: str | None) -> dict[s
         return {"loss": (difference - labels) ** 2, "accuracy": (difference.sign() == labels.sign()).float()}
     best = labels.long()
     as_good = (scores >= scores.gather(1, best[:, None])).sum(1)  # a tie is no win
-    return {"loss": F.cross_entropy(scores, best, reduction="none"), "accuracy": (as_good == 1).float()}
+    return {
+        "loss": F.cross_entropy(scores, best, reduction="none"),  # B7: for a pair, -log sigmoid(chosen - rejected)
+        "accuracy": (as_good == 1).float(),
+        "confidence": scores.softmax(1).amax(1),  # the accuracy that the model expects
+    }
 
 
 def gain_and_bias(scores: Tensor) -> tuple[float, float]:
@@ -161,7 +216,7 @@ def deal_batches(count: int, local_batch_size: int, seed: int, rank: int, ranks:
     return order.reshape(-1, local_batch_size * ranks)[:, rank::ranks].tolist()
 
 
-def make_adam(parameters: Iterable[nn.Parameter], lr: float, eps: float, tensorflow_style: bool) -> torch.optim.Adam:
+def make_adam(parameters: Iterable[Any], lr: float, eps: float, args: RunArgs) -> torch.optim.Adam:
     """A27: TensorFlow adds eps before it corrects the bias, which is torch's Adam with an eps that starts larger."""
 
     def rescale_eps(optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -169,17 +224,18 @@ def make_adam(parameters: Iterable[nn.Parameter], lr: float, eps: float, tensorf
             group["steps"] = group.get("steps", 0) + 1
             group["eps"] = eps / math.sqrt(1 - group["betas"][1] ** group["steps"])
 
-    optimizer = torch.optim.Adam(parameters, lr=lr, eps=eps, fused=True)
-    if tensorflow_style:
+    optimizer = torch.optim.AdamW(parameters, lr=lr, eps=eps, weight_decay=args.weight_decay, fused=True)
+    if args.use_tensorflow_adam:
         optimizer.register_step_pre_hook(rescale_eps)
     return optimizer
 
 
-def anneal(optimizer: torch.optim.Optimizer, lr: float, progress: float) -> float:
-    """A12, A25: the rate falls in a straight line from `lr` to 0 as progress goes from 0 to 1, with no warm-up."""
-    for group in optimizer.param_groups:
-        group["lr"] = lr * (1 - progress)
-    return optimizer.param_groups[0]["lr"]
+def anneal(optimizer: torch.optim.Optimizer, rates: Sequence[float], progress: float, scheduler: str) -> list[float]:
+    """A12, A25: each group's rate falls from its start to 0 as progress goes from 0 to 1, with no warm-up."""
+    left = (1 + math.cos(math.pi * progress)) / 2 if scheduler == "cosine" else 1 - progress
+    for group, rate in zip(optimizer.param_groups, rates, strict=True):
+        group["lr"] = rate * left
+    return [group["lr"] for group in optimizer.param_groups]
 
 
 # ---- Models and sampling
@@ -203,20 +259,25 @@ def model_inputs(ids: Tensor, start: int = 0) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def sample(lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float) -> Tensor:
-    """A5: exactly T tokens from the whole of softmax(logits / τ), with EOS an ordinary token. [B, Q] -> [B, T].
+def sample(lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float, eos: int | None = None) -> Tensor:
+    """A5: T tokens from the whole of softmax(logits / τ). B11: given an `eos`, PAD follows it. [B, Q] -> [B, T].
 
     Not `lm.generate`, which would inherit top-k, penalties and stopping rules from the checkpoint.
     """
     ids, cache, cached = prompts, None, 0
+    finished = torch.zeros_like(prompts[:, :1], dtype=torch.bool)  # an EOS in the prompt ends nothing
     for _ in range(length):
         output = lm(**model_inputs(ids, cached), cache=cache, use_cache=True, logits_to_keep=1)
         cache, cached = output.cache, ids.shape[1]
         cdf = (output.logits[:, -1].float() / temperature).softmax(-1).cumsum(-1)  # [B, V]
         # Inverting the CDF takes one random number a row, where torch.multinomial draws V of them.
         draw = (1 - torch.rand_like(cdf[:, -1:])) * cdf[:, -1:]
-        ids = torch.cat([ids, torch.searchsorted(cdf, draw).clamp(max=cdf.shape[1] - 1)], dim=1)
-    return ids[:, prompts.shape[1] :]
+        tokens = torch.searchsorted(cdf, draw).clamp(max=cdf.shape[1] - 1)
+        ids = torch.cat([ids, tokens.masked_fill(finished, PAD)], dim=1)
+        if eos is not None and finished.logical_or_(tokens == eos).all():
+            break
+    responses = ids[:, prompts.shape[1] :]
+    return F.pad(responses, (0, length - responses.shape[1]), value=PAD)
 
 
 def vocabulary_logprobs(lm: PreTrainedModel, prompts: Tensor, responses: Tensor, temperature: float) -> Tensor:
@@ -228,8 +289,8 @@ def vocabulary_logprobs(lm: PreTrainedModel, prompts: Tensor, responses: Tensor,
 
 
 def pick(logprobs: Tensor, responses: Tensor) -> Tensor:
-    """The log-probs of the tokens that were sampled. [B, T, V], [B, T] -> [B, T]."""
-    return logprobs.gather(-1, responses.unsqueeze(-1)).squeeze(-1)
+    """The log-probs of the tokens that were sampled, and 0 at the pads. [B, T, V], [B, T] -> [B, T]."""
+    return logprobs.gather(-1, responses.clamp(min=0).unsqueeze(-1)).squeeze(-1).masked_fill(responses == PAD, 0)
 
 
 def output_width(model: PreTrainedModel) -> int:
@@ -249,11 +310,15 @@ class RewardModel(nn.Module):
         self.gain = nn.Parameter(torch.ones(1))
         self.bias = nn.Parameter(torch.zeros(1))
 
-    def forward(self, ids: Tensor) -> Tensor:
-        """[B, L], padded on either side -> scores [B]."""
+    def at_every_token(self, ids: Tensor) -> Tensor:
+        """[B, L], padded on either side -> [B, L]."""
         hidden = self.trunk(**model_inputs(ids), use_cache=False).last_hidden_state  # [B, L, d]
+        return self.gain * self.head(hidden).squeeze(-1).float() + self.bias
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """B8: only the output at the last real token, which in 2020 is EOS, is a score. [B, L] -> [B]."""
         last = (ids != PAD).cumsum(1).argmax(1)  # the count of real tokens first peaks at the last of them
-        return self.gain * self.head(hidden[torch.arange(len(ids)), last]).squeeze(-1).float() + self.bias
+        return self.at_every_token(ids)[torch.arange(len(ids)), last]
 
 
 # ---- Training
@@ -277,16 +342,33 @@ def train_step(
             accelerator.backward(results[-1]["loss"].mean())
             optimizer.step()
             optimizer.zero_grad()
-    return global_means("train", results)
+    return {f"train/{name}": values.mean() for name, values in gather_results(results).items()}
 
 
 @torch.no_grad()
-def evaluate(reward_model: nn.Module, items: Sequence[Item], args: Args, accelerator: Accelerator) -> dict[str, float]:
-    """Every held-out item counts once, however few there are."""
+def evaluate(reward_model: nn.Module, items: Sequence[Item], args: Args, accelerator: Accelerator) -> dict[str, Any]:
+    """B15. Every held-out item counts once, however few there are."""
     by_length = sorted(items, key=lambda item: max(map(len, item.sequences)))  # neighbours need little padding
-    batches = in_micro_batches(by_length[accelerator.process_index :: accelerator.num_processes], args)
-    progress = tqdm(batches, desc="held-out check", leave=False, disable=not accelerator.is_main_process)
-    return global_means("test", [judge(reward_model, batch, args, accelerator.device) for batch in progress])
+    mine = by_length[accelerator.process_index :: accelerator.num_processes]
+    batches = progress(in_micro_batches(mine, args), "held-out check", accelerator)
+    results = gather_results([judge(reward_model, batch, args, accelerator.device) for batch in batches])
+    report: dict[str, Any] = {name: values.mean() for name, values in results.items()}
+    if "confidence" in results:
+        report |= accuracy_report(gather_object(mine), results["accuracy"], results["confidence"])
+    return report
+
+
+@torch.no_grad()
+def center(reward_model: RewardModel, references: list[list[int]], args: Args, accelerator: Accelerator) -> None:
+    """B9: the reference responses get mean 0, and the scale is left alone."""
+    mine = sorted(references, key=len)[accelerator.process_index :: accelerator.num_processes]
+    scores = []
+    for batch in progress(in_micro_batches(mine, args), "normalising", accelerator):
+        with accelerator.autocast():
+            scores += reward_model(left_pad(batch, accelerator.device)).tolist()
+    reward_model.bias -= np.mean(gather_object(scores))
+    with tqdm.external_write_mode():
+        accelerator.print(f"Normalised to {len(references)} references: bias {reward_model.bias.item():.4f}")
 
 
 @torch.no_grad()
@@ -294,14 +376,17 @@ def normalize(
     reward_model: RewardModel, reference: PreTrainedModel, stream: "QueryStream", args: Args, accelerator: Accelerator
 ) -> None:
     """A13: the reference's samples, scored whole, get mean 0 and deviation 1 over all ranks."""
+    task, tokenizer, eos = args.task, stream.tokenizer, stream.eos
 
     def sample_scores(count: int) -> Tensor:
         scores, size = [], args.local_rollout_batch_size
-        for _ in tqdm(range(0, count, size), desc="normalising", leave=False, disable=not accelerator.is_main_process):
+        for _ in progress(range(0, count, size), "normalising", accelerator):
             queries, prompts = stream.take(size)
             with accelerator.autocast():
-                responses = sample(reference, prompts, args.task.response_length, args.task.temperature)
-                scores.append(reward_model(torch.cat([queries, responses], dim=1)))  # A3: the bare query
+                responses = sample(reference, prompts, task.response_length, task.temperature, eos)
+                texts = unpadded(responses if eos is None else responses.masked_fill(responses == eos, PAD))
+                rows = [as_sequence(tokenizer, *pair, task) for pair in zip(unpadded(queries), texts, strict=True)]
+                scores.append(reward_model(left_pad(rows, accelerator.device)))
         return torch.cat(scores)
 
     reward_model.gain.fill_(1)
@@ -322,7 +407,7 @@ def normalize(
 def drift(lm: PreTrainedModel, reference: PreTrainedModel, stream: "QueryStream", args: Args) -> dict[str, list[Any]]:
     """Samples from the reward model's trunk, used as a language model, with their KL from the reference."""
     queries, prompts = stream.take(min(args.local_batch_size, args.local_rollout_batch_size))
-    responses = sample(lm, prompts, args.task.response_length, args.task.temperature)
+    responses = sample(lm, prompts, args.task.response_length, args.task.temperature, stream.eos)
     own, original = (
         pick(vocabulary_logprobs(model, prompts, responses, args.task.temperature), responses)
         for model in (lm, reference)
@@ -338,66 +423,137 @@ def train(args: Args) -> None:
     check_sizes(args)
     accelerator = Accelerator(cpu=not args.cuda, gradient_accumulation_steps=args.gradient_accumulation_steps)
     rank, ranks = accelerator.process_index, accelerator.num_processes
-    check_run(args, args.save_path, accelerator)
-    config, tokenizer = open_pretrained(args.base_model, "--base_model", args.trust_remote_code)
+    check_run(args, args.save_path)
+    check_launch(args.deepspeed, accelerator)
+    trust = args.trust_remote_code
+    config, tokenizer = open_pretrained(args.base_model, "--base_model", trust, args.task.chat_template)
     require(
-        type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or args.trust_remote_code,
+        type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or trust,
         f"transformers has no sequence classifier to save a {config.model_type} model as; choose another --base_model",
     )
-    train_items, held_out = load_labels(args, tokenizer, config, accelerator)
-    samples = args.normalize_before or args.normalize_after or args.print_sample_output_freq
+    train_items, held_out, transfer = load_labels(args, tokenizer, config, accelerator)
+    references = load_references(args, tokenizer, config) if args.normalize_to == "references" else []
+    samples = (args.normalize_before or args.normalize_after) and not references or args.print_sample_output_freq
     stream = QueryStream(args.task if samples else Task("dummy", 1, 1), tokenizer, config, args.seed, accelerator)
     if args.dry_run:
         return
 
     seed_rank(args.seed, 0)
-    lm = load_weights(AutoModelForCausalLM, config, args.trust_remote_code)
-    reference = place_frozen(copy.deepcopy(lm), accelerator, args.deepspeed)
+    lm = load_weights(AutoModelForCausalLM, config, trust)
+    reference = place_frozen(copy.deepcopy(lm), accelerator, args.deepspeed) if samples else None
     reward_model = RewardModel(lm.to(accelerator.device)).to(accelerator.device)  # it shares its trunk with `lm`
+    reward_model.gain.requires_grad_(not references)  # B7: 2020 has no gain
+    set_scale = functools.partial(normalize, reward_model, reference, stream)
+    if references:
+        set_scale = functools.partial(center, reward_model, references)
     seed_rank(args.seed, rank)
     batches = deal_batches(len(train_items), args.local_batch_size, args.seed, rank, ranks)
-    log = RunLog(args, len(batches), accelerator)
+    log, report = RunLog(args, len(batches), accelerator), {}
 
     if args.normalize_before:
-        normalize(reward_model, reference, stream, args, accelerator)
-    optimizer = make_adam(reward_model.parameters(), args.lr, args.eps, args.use_tensorflow_adam)
+        set_scale(args, accelerator)
+    optimizer = make_adam(reward_model.parameters(), args.lr, args.eps, args)
     prepared_model, optimizer = place_trained(reward_model, optimizer, accelerator)
     for step, batch in enumerate(batches, 1):
-        metrics = {"train/lr": anneal(optimizer, args.lr, (step - 1) / len(batches))}
+        metrics = {"train/lr": anneal(optimizer, [args.lr], (step - 1) / len(batches), args.scheduler)[0]}
         metrics |= train_step(prepared_model, optimizer, [train_items[index] for index in batch], args, accelerator)
         if log.wants_samples(step):
-            metrics |= evaluate(reward_model, held_out, args, accelerator)
+            report = evaluate(reward_model, held_out, args, accelerator)
+            metrics |= {f"test/{name}": value for name, value in report.items() if isinstance(value, float)}
             with accelerator.autocast():
                 table = drift(lm, reference, stream, args)
             metrics["train/kl"] = float(np.mean(gather_object(table["kl"])))
             log.samples(step, table)
         log.metrics(step, metrics, on_bar={"loss": "train/loss"})
     if args.normalize_after:
-        normalize(reward_model, reference, stream, args, accelerator)
+        set_scale(args, accelerator)
+    reports = {"held_out": report, "transfer": evaluate(reward_model, transfer, args, accelerator) if transfer else {}}
 
-    summary = log.finish()
-    if samples:
-        accelerator.print(stream.report())
-    if "test/accuracy" in log.last:
-        accelerator.print(f"Held-out accuracy: {log.last['test/accuracy']:.1%} of {len(held_out)} items")
-    if args.save_path and accelerator.is_main_process:
-        save_reward_model(reward_model, config, tokenizer, summary, args)
+    summary = log.finish() | reports
+    if accelerator.is_main_process:
+        if samples:
+            print(stream.report())
+        show_accuracy(reports)
+        if args.save_path:
+            save_reward_model(reward_model, config, tokenizer, summary, args)
     accelerator.end_training()
 
 
 # ---- Plumbing: batches and metrics
 
 
-def in_micro_batches(items: Sequence[Item], args: Args) -> list[Sequence[Item]]:
+def in_micro_batches(items: Sequence[Any], args: Args) -> list[Sequence[Any]]:
     size = args.local_batch_size // args.gradient_accumulation_steps
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def global_means(group: str, results: list[dict[str, Tensor]]) -> dict[str, float]:
-    """A29: means over the items of all ranks, which may hold different numbers of them, or none."""
+def progress(steps: Iterable[Any], label: str, accelerator: Accelerator) -> Iterable[Any]:
+    return tqdm(steps, desc=label, leave=False, disable=not accelerator.is_main_process)
+
+
+def gather_results(results: list[dict[str, Tensor]]) -> dict[str, np.ndarray]:
+    """A29: the results for the items of all ranks, which may hold different numbers of them, or none."""
     everyone = gather_object([{name: values.tolist() for name, values in result.items()} for result in results])
-    names = everyone[0] if everyone else []
-    return {f"{group}/{name}": float(np.concatenate([result[name] for result in everyone]).mean()) for name in names}
+    return {name: np.concatenate([result[name] for result in everyone]) for name in (everyone[0] if everyone else [])}
+
+
+def wilson(share: float, count: float) -> tuple[float, float]:
+    """Wilson's 95% interval for a share of so many independent trials."""
+    pull = 1.96**2 / count
+    middle, radius = share + pull / 2, math.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    return max((middle - radius) / (1 + pull), 0.0), min((middle + radius) / (1 + pull), 1.0)
+
+
+def accuracy_interval(items: Sequence[Item], hits: np.ndarray) -> dict[str, Any]:
+    """Items that share a query tend to go alike, so together they count for less than their number."""
+    _, clusters = np.unique([hash(item.query or index) for index, item in enumerate(items)], return_inverse=True)
+    errors = hits - hits.mean()
+    inflation = np.square(np.bincount(clusters, errors)).sum() / max(np.square(errors).sum(), 1e-9)
+    low, high = wilson(hits.mean(), len(hits) / max(inflation, 1))
+    longer = np.mean([item.longer_wins for item in items])
+    return {
+        "items": len(hits),
+        "accuracy": hits.mean(),
+        "accuracy_low": low,
+        "accuracy_high": high,
+        "longer_wins": longer,
+    }
+
+
+def accuracy_report(items: Sequence[Item], hits: np.ndarray, confidence: np.ndarray) -> dict[str, Any]:
+    """B15: accuracy overall, by group, and by the model's own confidence. hits, confidence [items]."""
+    members = defaultdict(list)
+    for index, item in enumerate(items):
+        for group in item.groups:
+            members[group].append(index)
+    tenths = np.minimum(np.nan_to_num(confidence) * 10 // 1, 9)
+    calibration = [
+        {"items": int(rows.sum()), "confidence": confidence[rows].mean(), "accuracy": hits[rows].mean()}
+        for rows in (tenths == tenth for tenth in np.unique(tenths))
+    ]
+    gaps = (row["items"] * abs(row["confidence"] - row["accuracy"]) for row in calibration)
+    groups = {name: accuracy_interval([items[i] for i in rows], hits[rows]) for name, rows in sorted(members.items())}
+    return accuracy_interval(items, hits) | {
+        "calibration_error": sum(gaps) / len(items),
+        "calibration": calibration,
+        "groups": groups,
+    }
+
+
+def show_accuracy(reports: dict[str, dict[str, Any]]) -> None:
+    for name, report in reports.items():
+        title = name.replace("_", "-").capitalize()
+        if "accuracy" in report:
+            print(f"{title} accuracy: {report['accuracy']:.1%}")
+        if "groups" in report:
+            groups = Table("group", "items", "accuracy", "95% interval", "longer wins")
+            for group, row in {"all": report, **report["groups"]}.items():
+                shares = "{accuracy:.1%}|{accuracy_low:.1%} to {accuracy_high:.1%}|{longer_wins:.1%}".format(**row)
+                groups.add_row(Text(printable(group)), str(row["items"]), *shares.split("|"))
+            calibration = Table("model's confidence", "items", "accuracy")
+            for row in report["calibration"]:
+                calibration.add_row(f"{row['confidence']:.1%}", str(row["items"]), f"{row['accuracy']:.1%}")
+            Console().print(groups, calibration)
 
 
 # ---- Plumbing: checking the inputs
@@ -424,7 +580,7 @@ def explained(what: str, fix: str) -> Iterator[None]:
         raise InputError(f"cannot {what} ({cause}); {fix}") from error
 
 
-def require_range(args: RunArgs, low: float, high: float, flags: str, open_below: bool = False) -> None:
+def require_range(args: object, low: float, high: float, flags: str, open_below: bool = False) -> None:
     """Each of the space-separated flags is None or a finite number from low to high."""
     for flag in flags.split():
         value = attrgetter(flag)(args)
@@ -434,18 +590,24 @@ def require_range(args: RunArgs, low: float, high: float, flags: str, open_below
             require(fits, f"--{flag} is {value}; give a number {bounds}")
 
 
-def check_run(args: RunArgs, save_path: str, accelerator: Accelerator) -> None:
-    require_range(args, 0, 2**31, "seed print_sample_output_freq")
-    require_range(args, 1, math.inf, "task.query_length task.response_length")
-    require_range(args, 0, math.inf, "task.temperature", open_below=True)
+def check_run(args: RunArgs, save_path: str) -> None:
+    require_range(args, 0, 2**31, "seed print_sample_output_freq weight_decay")
     require(re.fullmatch(r"[^/\\]{1,200}", args.exp_name), "--exp_name names a folder; give a short one with no slash")
-    require(
-        not args.deepspeed or accelerator.distributed_type == DistributedType.DEEPSPEED,
-        "--deepspeed needs a DeepSpeed launch; start with `accelerate launch --config_file deepspeed.yaml`, or drop it",
-    )
     require_writable(Path("runs"), "work from another folder")
     if save_path:
         check_save_path(Path(save_path), args.overwrite)
+
+
+def check_task(args: Args) -> None:
+    require_range(args, 1, math.inf, "task.query_length task.response_length")
+    require_range(args, 0, math.inf, "task.temperature", open_below=True)
+
+
+def check_launch(use_deepspeed: bool, accelerator: Accelerator) -> None:
+    require(
+        not use_deepspeed or accelerator.distributed_type == DistributedType.DEEPSPEED,
+        "--deepspeed needs a DeepSpeed launch; start with `accelerate launch --config_file deepspeed.yaml`, or drop it",
+    )
 
 
 def require_writable(folder: Path, fix: str) -> None:
@@ -460,7 +622,8 @@ def check_save_path(path: Path, overwrite: bool) -> None:
     require_writable(path.resolve().parent, fix)
     require(path.resolve() != Path.cwd(), f"{path} is the working folder; {fix}")
     if path.exists() and any(path.iterdir()):
-        only_a_model = (path / "config.json").is_file() and not any(entry.is_dir() for entry in path.iterdir())
+        folders = {entry.name for entry in path.iterdir() if entry.is_dir()}
+        only_a_model = (path / "config.json").is_file() and folders <= {"critic", "additional_chat_templates"}
         require(only_a_model, f"{path} already exists and holds more than a saved model; {fix}")
         require(overwrite, f"{path} already exists; {fix}, or pass --overwrite")
 
@@ -471,18 +634,29 @@ def require_fit(config: PreTrainedConfig, length: int, what: str, fix: str) -> N
 
 
 def check_sizes(args: Args) -> None:
-    require_range(args, 1, math.inf, "local_batch_size gradient_accumulation_steps labels.num_train labels.num_labels")
+    check_task(args)
+    check_steps(args)
+    require_range(args, 1, math.inf, "labels.num_train labels.num_labels")
     require_range(args, 1, math.inf, "local_rollout_batch_size local_normalize_samples")
-    require_range(args, 0, math.inf, "lr debug_normalize")
+    require_range(args, 0, math.inf, "debug_normalize")
+    require(
+        args.normalize_to == "samples" or not args.debug_normalize,
+        "--debug_normalize checks a scale that was set on samples; drop it, or pass --normalize_to samples",
+    )
+    require(
+        args.labels.type in (None, *SCALAR_LABELS) or re.fullmatch(r"best_of_[0-9]{1,4}", str(args.labels.type)),
+        f"--labels.type {args.labels.type} is unknown; give one like best_of_4, {' or '.join(SCALAR_LABELS)}",
+    )
+
+
+def check_steps(args: Args) -> None:
+    require_range(args, 1, math.inf, "local_batch_size gradient_accumulation_steps")
+    require_range(args, 0, math.inf, "lr")
     require_range(args, 0, math.inf, "eps", open_below=True)
     require(
         args.local_batch_size % args.gradient_accumulation_steps == 0,
         f"--gradient_accumulation_steps {args.gradient_accumulation_steps} does not divide "
         f"--local_batch_size {args.local_batch_size}; change one of them",
-    )
-    require(
-        args.labels.type in (None, *SCALAR_LABELS) or re.fullmatch(r"best_of_[0-9]{1,4}", str(args.labels.type)),
-        f"--labels.type {args.labels.type} is unknown; give one like best_of_4, {' or '.join(SCALAR_LABELS)}",
     )
 
 
@@ -506,20 +680,39 @@ def is_hub_id(name: str) -> bool:
     return bool(shaped) and not Path(name).exists() and Path(name).parts[0] not in ("data", "models")
 
 
-def load_hub_dataset(flag: str, **source: str) -> Any:
+def load_hub_dataset(flag: str, held_out: bool = False, **source: str) -> Any:
     import datasets  # slow to import, and local files do without it
 
     with explained(f"find {source['path']} on disk or on the Hub", f"check {flag} and the connection"):
         splits = datasets.load_dataset(**source)
-    require("train" in splits and len(splits["train"]), f"{source['path']} has no train rows; check {flag}")
-    return splits["train"]
+    wanted = ("validation", "test") if held_out else ("train",)
+    found = [splits[name] for name in wanted if len(splits.get(name, []))]
+    require(found, f"{source['path']} has no {' or '.join(wanted)} rows; check {flag}")
+    return found[0]
 
 
-def read_rows(name: str, layout: str, flag: str) -> list[tuple[str, dict[str, Any]]]:
-    """The rows of a file, or of the train file of this layout in a folder."""
-    path = Path(name)
-    if name and path.is_dir():
-        path = path / ("train" if (path / "train").is_dir() else "") / f"{layout}.jsonl"
+def find_file(name: str, layout: str, held_out: bool) -> Path:
+    """A file itself, or the one of this layout and side in a folder from prepare_data.py."""
+    if not name or not Path(name).is_dir():
+        return Path(name)
+    sides = [side for side in (("valid", "test") if held_out else ("train",)) if Path(name, side).is_dir()]
+    if held_out and Path(name, "train").is_dir():
+        sides.append("test")  # never the training side
+    return Path(name, *sides[:1], f"{layout}.jsonl")
+
+
+def held_out_name(eval_dataset: str | None, dataset: str, layout: str) -> str:
+    """Unless the flag says otherwise, a prepared folder brings its own held-out side."""
+    if eval_dataset is not None:
+        return eval_dataset
+    return dataset if Path(dataset, "train").is_dir() and find_file(dataset, layout, True).is_file() else ""
+
+
+def read_rows(name: str, layout: str, flag: str, held_out: bool = False) -> list[tuple[str, dict[str, Any]]]:
+    """The rows of a Hub dataset, a file or a prepared folder."""
+    if is_hub_id(name):
+        return [(f"{name} row {n}", row) for n, row in enumerate(load_hub_dataset(flag, held_out, path=name), 1)]
+    path = find_file(name, layout, held_out)
     require(path.is_file(), f"there is no file {path}; check {flag}")
     require(path.stat().st_size <= MAX_FILE_BYTES, f"{path} is over the limit of 1 GiB; use a part of it")
     with explained(f"read {path}", "check its permissions"):
@@ -556,6 +749,10 @@ def query_column(columns: Iterable[str], place: str) -> str:
     return known[0]
 
 
+def query_text(row: dict[str, Any], place: str, tokenizer: Tokenizer) -> str:
+    return without_template(tokenizer, require_text(row[query_column(row, place)], place), place)
+
+
 def clean_document(text: str, dataset: str) -> str:
     """A2: repair the published posts and articles. Any other text is left as its owner wrote it."""
     if dataset == "cnndm":
@@ -571,17 +768,20 @@ def clean_document(text: str, dataset: str) -> str:
     return text
 
 
-def load_documents(name: str) -> Sequence[str]:
-    flag = "--task.query_dataset"
+def load_documents(name: str, tokenizer: Tokenizer, held_out: bool) -> Sequence[str]:
+    flag = "--eval_dataset" if held_out else "--task.query_dataset"
     if name == "dummy":
         return ["dummy"]
     if name in PUBLISHED_QUERIES:
         column, source = PUBLISHED_QUERIES[name]
-        return load_hub_dataset(flag, **source)[column]
-    if is_hub_id(name):
-        dataset = load_hub_dataset(flag, path=name)
+        return load_hub_dataset(flag, held_out, **source)[column]
+    if is_hub_id(name) and not tokenizer.chat_template:  # it need not fit in memory
+        dataset = load_hub_dataset(flag, held_out, path=name)
         return dataset[query_column(dataset.column_names, name)]
-    return [require_text(row[query_column(row, place)], place) for place, row in read_rows(name, "queries", flag)]
+    return [query_text(row, place, tokenizer) for place, row in read_rows(name, "queries", flag, held_out)]
+
+
+# ---- Plumbing: text and tokens
 
 
 def encode(tokenizer: Tokenizer, text: str) -> list[int]:
@@ -595,6 +795,57 @@ def decode(tokenizer: Tokenizer, ids: Iterable[int]) -> str:
 
 def decode_rows(tokenizer: Tokenizer, ids: Tensor) -> list[str]:
     return [decode(tokenizer, row) for row in ids.tolist()]
+
+
+def unpadded(ids: Tensor) -> list[list[int]]:
+    return [[token for token in row if token != PAD] for row in ids.tolist()]
+
+
+def find_eos(tokenizer: Tokenizer) -> int:
+    name = tokenizer.name_or_path
+    require(tokenizer.eos_token_id is not None, f"{name} has no EOS token to end a response; set one in its tokenizer")
+    return tokenizer.eos_token_id
+
+
+def render_chat(tokenizer: Tokenizer, *turns: str) -> str:
+    """A user's turn, and then the assistant's or the cue for it."""
+    messages = [{"role": role, "content": text} for role, text in zip(("user", "assistant"), turns, strict=False)]
+    with explained(f"apply the chat template of {tokenizer.name_or_path}", "pass --task.no_chat_template"):
+        return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=len(turns) == 1))
+
+
+def chat_frame(tokenizer: Tokenizer, turns: int) -> list[str]:
+    """The template's own text: before, between and after so many turns."""
+    return render_chat(tokenizer, *["\0"] * turns).split("\0")
+
+
+def as_chat(tokenizer: Tokenizer, *turns: str) -> list[int]:
+    """The ids that `apply_chat_template` gives, except that a turn which spells a special token stays text."""
+    with_specials = functools.partial(tokenizer.encode, add_special_tokens=False, verbose=False)
+    if all(with_specials(text) == encode(tokenizer, text) for text in turns):
+        return with_specials(render_chat(tokenizer, *turns))
+    parts = itertools.zip_longest(chat_frame(tokenizer, len(turns)), turns, fillvalue="")
+    return [token for frame, text in parts for token in with_specials(frame) + encode(tokenizer, text)]
+
+
+def without_template(tokenizer: Tokenizer, query: str, place: str) -> str:
+    """A query that is already in the chat template leaves it, so that the template is applied once."""
+    if not tokenizer.chat_template:
+        return query
+    head, *_, tail = chat_frame(tokenizer, 1)
+    is_exact = query.startswith(head) and query.endswith(tail)
+    query = query.removeprefix(head).removesuffix(tail) if is_exact else query
+    require(
+        not tail.strip() or not query.rstrip().endswith(tail.strip()),
+        f"{place} already has a chat template round it, but not this model's own; give the user's words alone",
+    )
+    return query
+
+
+def as_prompt(tokenizer: Tokenizer, query: list[int], prefix: str = "", suffix: str = "") -> list[int]:
+    """A3: the query between its prefix and suffix, all in the chat template if there is one."""
+    ids = encode(tokenizer, unescape(prefix)) + query + encode(tokenizer, unescape(suffix))
+    return as_chat(tokenizer, decode(tokenizer, ids)) if tokenizer.chat_template else ids
 
 
 @functools.cache
@@ -618,13 +869,13 @@ def single_token(tokenizer: Tokenizer, text: str, flag: str) -> int | None:
     return ids[0]
 
 
-def cut_query(tokens: list[int], length: int, start: int | None, end: int | None) -> list[int]:
+def cut_query(tokens: list[int], length: int, start: int | None, end: int | None, keep_end: bool = False) -> list[int]:
     """A1: begin after the first start token, keep Q tokens, stop at the last end token. [] means skip the document."""
     if start is not None:
         if start not in tokens:
             return []
         tokens = tokens[tokens.index(start) + 1 :] or tokens
-    tokens = tokens[:length]
+    tokens = tokens[-length:] if keep_end else tokens[:length]
     if end is not None:
         tokens = tokens[: len(tokens) - tokens[::-1].index(end)] if end in tokens else []
     return tokens
@@ -633,16 +884,24 @@ def cut_query(tokens: list[int], length: int, start: int | None, end: int | None
 class QueryStream:
     """A28: one endless order on all ranks, shuffled anew for each pass and dealt out in turn."""
 
-    def __init__(self, task: Task, tokenizer: Tokenizer, config: PreTrainedConfig, seed: int, accelerator: Accelerator):
+    def __init__(
+        self,
+        task: Task,
+        tokenizer: Tokenizer,
+        config: PreTrainedConfig,
+        seed: int,
+        accelerator: Accelerator,
+        held_out: bool = False,
+    ) -> None:
         self.task, self.tokenizer, self.accelerator = task, tokenizer, accelerator
         self.start = single_token(tokenizer, task.start_text, "--task.start_text")
         self.end = single_token(tokenizer, task.end_text, "--task.end_text")
-        self.prefix = encode(tokenizer, unescape(task.query_prefix))
-        self.suffix = encode(tokenizer, unescape(task.query_suffix))
-        longest = len(self.prefix) + task.query_length + len(self.suffix) + task.response_length
-        require_fit(config, longest, "a prompt with its response", SHORTEN)
+        self.eos = find_eos(tokenizer) if task.stop_at_eos else None
+        self.prompt = functools.partial(as_prompt, tokenizer, prefix=task.query_prefix, suffix=task.query_suffix)
+        self.longest = len(self.prompt([])) + task.query_length + task.response_length
+        require_fit(config, self.longest, "a prompt with its response", SHORTEN)
         self.counts: Counter[str] = Counter()
-        queries = self.cut_forever(load_documents(task.query_dataset), np.random.default_rng(seed))
+        queries = self.cut_forever(load_documents(task.query_dataset, tokenizer, held_out), np.random.default_rng(seed))
         self.queries = itertools.chain([next(queries)], queries)  # a source with no usable query fails now
 
     def cut_forever(self, documents: Sequence[str], rng: np.random.Generator) -> Iterator[list[int]]:
@@ -651,7 +910,7 @@ class QueryStream:
             for index in rng.permutation(len(documents)):
                 text = require_text(documents[int(index)], f"{name} row {index + 1}")
                 tokens = encode(self.tokenizer, clean_document(text, name))
-                query = cut_query(tokens, self.task.query_length, self.start, self.end)
+                query = cut_query(tokens, self.task.query_length, self.start, self.end, self.task.keep_end)
                 self.counts["skipped" if not query else "shortened" if len(query) < len(tokens) else "whole"] += 1
                 skipped_in_a_row = 0 if query else skipped_in_a_row + 1
                 require(
@@ -662,10 +921,10 @@ class QueryStream:
                     yield query
 
     def take(self, count: int) -> tuple[Tensor, Tensor]:
-        """This rank's next queries, bare [B, Q] and as prompts with the prefix and suffix round them (A3)."""
+        """This rank's next queries, bare [B, Q] and as prompts."""
         rank, ranks, device = self.accelerator.process_index, self.accelerator.num_processes, self.accelerator.device
         queries = list(itertools.islice(self.queries, count * ranks))[rank::ranks]
-        return left_pad(queries, device), left_pad([self.prefix + query + self.suffix for query in queries], device)
+        return left_pad(queries, device), left_pad(list(map(self.prompt, queries)), device)
 
     def report(self) -> str:
         return (
@@ -687,8 +946,6 @@ def is_published(name: str) -> bool:
 
 
 def label_rows(name: str, flag: str) -> list[tuple[str, dict[str, Any]]]:
-    if is_hub_id(name):
-        return [(f"{name} row {n}", row) for n, row in enumerate(load_hub_dataset(flag, path=name), 1)]
     with explained(f"download {name}", f"check {flag} and the connection"):
         if is_published(name):
             name = huggingface_hub.hf_hub_download(LABEL_REPOSITORY, name, repo_type="dataset")
@@ -697,7 +954,12 @@ def label_rows(name: str, flag: str) -> list[tuple[str, dict[str, Any]]]:
                 data = response.read(MAX_FILE_BYTES + 1)
             require(len(data) <= MAX_FILE_BYTES, f"{name} is over the limit of 1 GiB; use a part of it")
             return parse_rows(data, name, "comparisons", flag)
-    return read_rows(name, "comparisons", flag)
+    return read_rows(name, "comparisons", flag, held_out=flag in ("--eval_dataset", "--transfer_dataset"))
+
+
+def as_sequence(tokenizer: Tokenizer, query: list[int], response: list[int], task: Task) -> list[int]:
+    """What the reward model reads: no prefix or suffix (A3), and in 2020 a closing EOS (B4)."""
+    return as_prompt(tokenizer, query) + response + ([find_eos(tokenizer)] if task.stop_at_eos else [])
 
 
 def from_gpt2_ids(ids: Any, tokenizer: Tokenizer, place: str) -> list[int]:
@@ -713,10 +975,12 @@ def from_gpt2_ids(ids: Any, tokenizer: Tokenizer, place: str) -> list[int]:
     return tokens
 
 
-def read_item(row: dict[str, Any], place: str, label_type: str | None, tokenizer: Tokenizer) -> Item:
+def read_item(row: dict[str, Any], place: str, args: Args, tokenizer: Tokenizer) -> Item:
+    label_type = args.labels.type
     label_field = SCALAR_LABELS[label_type][0] if label_type in SCALAR_LABELS else "best"
     if label_field == "best" and {"chosen", "rejected"} <= row.keys() and row.keys() & {"prompt", "query"}:
-        row = {"query": row.get("prompt", row.get("query")), "responses": [row["chosen"], row["rejected"]], "best": 0}
+        pair = [row["chosen"], row["rejected"]]
+        row = row | {"query": row.get("prompt", row.get("query")), "responses": pair, "best": 0}
     samples = ["sample"] if "sample" in row else list(itertools.takewhile(row.__contains__, numbered("sample")))
     require(
         {"query", label_field} <= row.keys() and (samples or isinstance(row.get("responses"), list)),
@@ -725,8 +989,10 @@ def read_item(row: dict[str, Any], place: str, label_type: str | None, tokenizer
     )
     if samples:
         query, *responses = (from_gpt2_ids(row[name], tokenizer, place) for name in ("query", *samples))
+        texts = [decode(tokenizer, ids) for ids in (query, *responses)]
     else:
-        query, *responses = (encode(tokenizer, require_text(text, place)) for text in (row["query"], *row["responses"]))
+        texts = [query_text(row, place, tokenizer), *(require_text(text, place) for text in row["responses"])]
+        query, *responses = (encode(tokenizer, text) for text in texts)
     require(query or all(responses), f"{place} has an empty query and an empty response; fill in one, or remove it")
     label, count = row[label_field], len(responses)
     if isinstance(label, str) and re.fullmatch(r"-?[0-9]{1,9}(\.[0-9]+)?", label.strip()):  # exports quote numbers
@@ -739,15 +1005,25 @@ def read_item(row: dict[str, Any], place: str, label_type: str | None, tokenizer
             is_number and label in range(count), f"{shown}, out of range; give a whole number from 0 to {count - 1}"
         )
     require(is_number, f"{shown}; give a number")
-    return Item([query + response for response in responses], float(label))
+    sequences = [as_sequence(tokenizer, query, response, args.task) for response in responses]
+    lengths = [len(text.strip()) for text in texts[1:]]
+    longest = [index for index, length in enumerate(lengths) if length == max(lengths)]
+    return Item(sequences, float(label), (label in longest) / max(len(longest), 1), read_groups(row, place), texts[0])
+
+
+def read_groups(row: dict[str, Any], place: str) -> tuple[str, ...]:
+    groups = row.get("groups") or {}
+    require(isinstance(groups, dict), f'{place} has `groups` that are no object; write them like {{"batch": "first"}}')
+    return tuple(f"{kind}: {name}" for kind, name in groups.items() if name is not None)
 
 
 def numbered(stem: str) -> Iterator[str]:
     return (f"{stem}{n}" for n in itertools.count())
 
 
-def read_items(name: str, flag: str, labels: Labels, tokenizer: Tokenizer, config: PreTrainedConfig) -> list[Item]:
-    """Comparisons are never cut: what people judged is what the model reads."""
+def read_items(name: str, flag: str, args: Args, tokenizer: Tokenizer, config: PreTrainedConfig) -> list[Item]:
+    """B4: comparisons are never cut, since what people judged is what the model must read."""
+    labels = args.labels
     counts = {}  # responses an item, by the flag that asks for so many
     if is_published(name) or not isinstance(labels.num_labels, Published):
         counts["--labels.num_labels"] = labels.num_labels
@@ -756,7 +1032,7 @@ def read_items(name: str, flag: str, labels: Labels, tokenizer: Tokenizer, confi
         counts["--labels.type"] = SCALAR_LABELS[labels.type][1] if is_scalar else int(labels.type.split("_")[-1])
     items = []
     for place, row in label_rows(name, flag):
-        items.append(item := read_item(row, place, labels.type, tokenizer))
+        items.append(item := read_item(row, place, args, tokenizer))
         for source, count in counts.items():
             found = len(item.sequences)
             require(found == count, f"{place} has {found} responses, but {source} asks for {count}; change that flag")
@@ -766,15 +1042,16 @@ def read_items(name: str, flag: str, labels: Labels, tokenizer: Tokenizer, confi
 
 def load_labels(
     args: Args, tokenizer: Tokenizer, config: PreTrainedConfig, accelerator: Accelerator
-) -> tuple[list[Item], list[Item]]:
-    """A10: the first num_train items train, and that count divides by the batch size. Returns them and the held-out."""
+) -> tuple[list[Item], list[Item], list[Item]]:
+    """The items to train on, to hold out and to transfer to. A10: the first num_train train, in whole batches."""
     name, flag = (
         (args.labels.source, "--labels.source") if args.labels.source else (args.label_dataset, "--label_dataset")
     )
-    items = read_items(name, flag, args.labels, tokenizer, config)
+    read = functools.partial(read_items, args=args, tokenizer=tokenizer, config=config)
+    items, eval_name = read(name, flag), held_out_name(args.eval_dataset or None, name, "comparisons")
     batch_size, count = args.local_batch_size * accelerator.num_processes, args.labels.num_train
     if isinstance(count, Published) and not is_published(name):
-        available = len(items) if args.eval_dataset else len(items) * 9 // 10
+        available = len(items) if eval_name else len(items) * 9 // 10
         count = available - available % batch_size
         require(
             count, f"{name} has {available} items to train on, under a batch of {batch_size}; lower --local_batch_size"
@@ -783,21 +1060,34 @@ def load_labels(
     require(
         count % batch_size == 0, f"the batch of {batch_size} does not divide --labels.num_train {count}; change one"
     )
-    held_out, unused = items[count:], 0
-    if args.eval_dataset:
-        prepared = Path(args.eval_dataset, "test")  # of a folder from prepare_data.py, the held-out part is meant
-        source = str(prepared) if prepared.is_dir() else args.eval_dataset
-        held_out, unused = read_items(source, "--eval_dataset", args.labels, tokenizer, config), len(held_out)
+    held_out, unused = (read(eval_name, "--eval_dataset"), len(items) - count) if eval_name else (items[count:], 0)
+    transfer = read(args.transfer_dataset, "--transfer_dataset") if args.transfer_dataset else []
     accelerator.print(
         f"Comparisons: {count} train, {len(held_out)} held out, {unused} unused (past the first {count})."
     )
-    return items[:count], held_out
+    return items[:count], held_out, transfer
+
+
+def load_references(args: Args, tokenizer: Tokenizer, config: PreTrainedConfig) -> list[list[int]]:
+    """B9: each training query with its reference response, uncut like a comparison."""
+    sequences = []
+    for place, row in read_rows(args.task.query_dataset, "queries", "--task.query_dataset"):
+        reference = row.get("reference", row.get("response"))
+        require(reference is not None, f"{place} has no `reference`; add it, or pass --normalize_to samples")
+        texts = query_text(row, place, tokenizer), require_text(reference, place)
+        query, response = (encode(tokenizer, text) for text in texts)
+        require(query or response, f"{place} has an empty query and an empty reference; fill in one, or remove it")
+        sequences.append(as_sequence(tokenizer, query, response, args.task))
+        require_fit(config, len(sequences[-1]), place, "shorten it, or choose another --base_model")
+    return sequences
 
 
 # ---- Plumbing: loading and placing models
 
 
-def open_pretrained(name: str, flag: str, trust_remote_code: bool) -> tuple[PreTrainedConfig, Tokenizer]:
+def open_pretrained(
+    name: str, flag: str, trust_remote_code: bool, chat_template: bool = True
+) -> tuple[PreTrainedConfig, Tokenizer]:
     """A model's config and tokenizer, which are enough to check the flags before any weights load."""
     if not is_hub_id(name):
         require(name and Path(name).is_dir(), f"there is no model folder {name}; check {flag}")
@@ -806,6 +1096,8 @@ def open_pretrained(name: str, flag: str, trust_remote_code: bool) -> tuple[PreT
         config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     require(encode(tokenizer, "a"), f"{name} has no tokenizer; save one in the same folder")
+    if not chat_template:
+        tokenizer.chat_template = None  # and so in the saved model, which makes the later stages do alike
     # A8: some families apply dropout as a function, so only the config can switch it off in train mode.
     for key, value in config.to_dict().items():
         if re.search("dropout|pdrop|layerdrop", key) and type(value) in (int, float):
@@ -972,6 +1264,16 @@ def saving(save_path: str, overwrite: bool, summary: dict[str, Any]) -> Iterator
     print(f"Saved {printable(save_path)}")
 
 
+def as_classifier(model: RewardModel, config: PreTrainedConfig, trust_remote_code: bool) -> tuple[Any, float]:
+    """A stock sequence classifier on the same trunk, and the constant that its scores lack: its head has no bias."""
+    config.num_labels = 1
+    with torch.device("meta"):
+        classifier = AutoModelForSequenceClassification.from_config(config, trust_remote_code=trust_remote_code)
+    setattr(classifier, classifier.base_model_prefix, model.trunk)
+    classifier.score.weight = nn.Parameter((model.gain * model.head.weight).detach())
+    return classifier, (model.gain * model.head.bias + model.bias).item()
+
+
 def fold_offset(classifier: PreTrainedModel, offset: float) -> float:
     """Add a constant to a stock classifier's scores, and return what could not be added.
 
@@ -1003,13 +1305,9 @@ def save_reward_model(
     reward_model: RewardModel, config: PreTrainedConfig, tokenizer: Tokenizer, summary: dict[str, Any], args: Args
 ) -> None:
     """Save a stock sequence classifier that gives the same scores. It takes over the trunk, and changes it."""
-    config, gain, bias = copy.deepcopy(config), reward_model.gain.item(), reward_model.bias.item()
-    config.num_labels = 1
-    with torch.device("meta"):
-        classifier = AutoModelForSequenceClassification.from_config(config, trust_remote_code=args.trust_remote_code)
-    setattr(classifier, classifier.base_model_prefix, reward_model.trunk)
-    classifier.score.weight = nn.Parameter(gain * reward_model.head.weight.detach())
-    offset = fold_offset(classifier, gain * reward_model.head.bias.item() + bias)
+    config = copy.deepcopy(config)
+    classifier, constant = as_classifier(reward_model, config, args.trust_remote_code)
+    offset = fold_offset(classifier, constant)
     if offset:
         print(f"This model has no place for a bias: add {offset:.4f} to AutoModelForSequenceClassification's scores.")
     # The stock head reads the last token that is not the pad, so the pad must not be EOS.
@@ -1023,28 +1321,41 @@ def save_reward_model(
         "format_version": FORMAT_VERSION,
         "base_model": args.base_model,
         "label_dataset": labels if is_published(labels) or is_hub_id(labels) else Path(labels).name,
-        "gain": gain,
-        "bias": bias,
+        "gain": reward_model.gain.item(),
+        "bias": reward_model.bias.item(),
         "offset": offset,
+        "eos": args.task.stop_at_eos,
+        "chat_template": bool(tokenizer.chat_template),
     }
     with saving(args.save_path, args.overwrite, summary) as folder:
         classifier.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
 
 
-def parse_args(argv: Sequence[str] | None = None) -> Args:
+def parse_flags(argv: Sequence[str] | None, description: str, **options: Any) -> Args:
     """Parse the command line, with tyro's boxed complaints cut down to one line."""
     complaint = io.StringIO()
     try:
         with contextlib.redirect_stderr(complaint):
             config = (tyro.conf.AvoidSubcommands,)
-            return tyro.cli(Args, args=argv, description=__doc__.split("\n")[0], use_underscores=True, config=config)
+            return tyro.cli(Args, args=argv, description=description, use_underscores=True, config=config, **options)
     except SystemExit as stop:
         if not stop.code:
             raise
         below_title = re.sub(r"\x1b\[[\d;]*m|│", "", complaint.getvalue()).partition("\n")[2]
         first_part = next(filter(str.strip, re.split(r"[╰─-]{4,}", below_title)), "the flags are wrong")
         raise InputError(" ".join(first_part.split()) + "; see --help") from None
+
+
+def parse_args(argv: Sequence[str] | None = None, default: Args | None = None) -> Args:
+    """`--task NAME` chooses the defaults, so other flags override it wherever they stand."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--task", nargs="?", const="")
+    chosen, flags = parser.parse_known_args(argv)
+    names = ", ".join(TASKS)
+    require(chosen.task is None or chosen.task in TASKS, f"--task {chosen.task} is unknown; give one of {names}")
+    description = f"{__doc__.splitlines()[0]}\n\n--task NAME starts from published settings: {names}."
+    return parse_flags(flags, description, default=copy.deepcopy(TASKS.get(chosen.task, default or Args())))
 
 
 def main() -> None:
