@@ -183,16 +183,17 @@ def name_posts(records: list[Record]) -> list[str]:
             name = leaders[name]
         return name
 
+    first_post: dict[str, str] = {}  # by query
     for record in records:
-        first, second = leader(record.post), leader(f"query {record.query}")
-        if first != second:
-            leaders[second] = first
+        own, earlier = leader(record.post), leader(first_post.setdefault(record.query, record.post))
+        if own != earlier:
+            leaders[own] = earlier
     return [leader(record.post) for record in records]
 
 
 def draw_sides(posts: list[str], test_fraction: float, seed: int) -> dict[str, str]:
     """A post's side comes from its own name, so files that are prepared apart still agree on it."""
-    draws = {post: int.from_bytes(hashlib.sha256(f"{seed} {post}".encode()).digest()) / 2**256 for post in posts}
+    draws = {post: int.from_bytes(hashlib.sha256(f"{seed} {post!a}".encode()).digest()) / 2**256 for post in posts}
     require(len(draws) > 1, "there is only one post to split; pass --test_fraction 0")
     ranked = sorted(draws.values())
     limit = min(max(test_fraction, ranked[1]), ranked[-1])  # neither side is empty
@@ -247,7 +248,7 @@ def from_summaries(args: Args) -> Files:
     files: Files = {}
     for side, members in sorted(by_side.items(), reverse=True):
         references = pick_references(members)
-        layouts = {
+        layouts: Files = {
             "comparisons": [
                 {"query": record.query, "responses": record.responses, "best": record.best, "groups": record.groups}
                 for record in members
@@ -360,7 +361,7 @@ def read_record(
     split = row.get("split") or side_of(file_name) or None
     groups = {"batch": row.get("batch"), "split": split, "confidence": extra.get("confidence")}
     known = {kind: str(name) for kind, name in groups.items() if name is not None}
-    post = json.dumps(str(info.get("id") or head + text))
+    post = str(info.get("id") or head + text)
     return Record(post, query, is_news, responses, int(choice[0]), human[0] if human else "", known)
 
 

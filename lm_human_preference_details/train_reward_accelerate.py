@@ -366,7 +366,7 @@ def center(reward_model: RewardModel, references: list[list[int]], args: Args, a
     for batch in progress(in_micro_batches(mine, args), "normalising", accelerator):
         with accelerator.autocast():
             scores += reward_model(left_pad(batch, accelerator.device)).tolist()
-    reward_model.bias -= np.mean(gather_object(scores))
+    reward_model.bias.sub_(np.mean(gather_object(scores)))
     with tqdm.external_write_mode():
         accelerator.print(f"Normalised to {len(references)} references: bias {reward_model.bias.item():.4f}")
 

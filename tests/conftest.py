@@ -2,10 +2,12 @@ import contextlib
 import os
 import re
 import shutil
+from pathlib import Path
 
+import datasets
 import pytest
 import torch
-from support import FAMILIES, ROOT, call, comparisons, rm, save_model, snapshot, write_rows
+from support import FAMILIES, ROOT, call, comparisons, ppo, rm, save_model, snapshot, spy, write_data
 
 
 @pytest.fixture(scope="session")
@@ -15,8 +17,9 @@ def template(tmp_path_factory):
     folder = tmp_path_factory.mktemp("template")
     with contextlib.chdir(folder):
         save_model("base")
-        write_rows("data/train/comparisons.jsonl", comparisons(22))
-        write_rows("data/train/queries.jsonl", [{"query": row["query"]} for row in comparisons(40)])
+        write_data("more", comparisons(40))
+        write_data("data/train", comparisons(22))
+        shutil.copy("more/queries.jsonl", "data/train")
         call(rm, "--save_path reward")
         shutil.rmtree("runs")
     return folder
@@ -68,3 +71,39 @@ def movie_ratings():
     if not path.exists():
         pytest.skip("the real ratings are absent; `make data/movie_reviews.tsv` fetches them")
     return path
+
+
+@pytest.fixture
+def real_summaries():
+    folder = Path(os.environ.get("SUMMARY_DATA", ROOT.parent / "shared/data/summarize_from_feedback"))
+    if not folder.exists():
+        pytest.skip("OpenAI's comparisons are absent; set SUMMARY_DATA to a folder that holds batch13.jsonl.gz")
+    return folder
+
+
+@pytest.fixture
+def held_out():
+    """Give data/ a held-out side."""
+    rows = comparisons(33)[22:]
+    write_data("data/test", rows)
+    return rows
+
+
+@pytest.fixture
+def rollouts(monkeypatch):
+    calls = spy(monkeypatch, ppo, "collect_rollout")
+    return lambda: [rollout for _, rollout in calls]
+
+
+@pytest.fixture
+def local_hub(monkeypatch):
+    """Serve rows as a Hub dataset, from Parquet files."""
+    load = datasets.load_dataset
+
+    def serve(train, **others):
+        for split, rows in {"train": train, **others}.items():
+            datasets.Dataset.from_list(rows).to_parquet(f"copy/{split}.parquet")
+        monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: load("./copy", cache_dir="cache"))
+
+    Path("copy").mkdir()
+    return serve

@@ -10,15 +10,18 @@ from unittest import mock
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
+from lm_human_preference_details import evaluate_policy as report
 from lm_human_preference_details import train_policy_accelerate as ppo
 from lm_human_preference_details import train_reward_accelerate as rm
+from lm_human_preference_details import train_sft_accelerate as sft
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = ROOT / "lm_human_preference_details"
 CPU = torch.device("cpu")
-PAD = ppo.PAD
+PAD, EOS = ppo.PAD, 0
+unpadded = ppo.unpadded
 WORDS = ["the", "film", "plot", "cast", "was", "is", "very", "quite", "and", "long", "new", "story"]
 SIZE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 LLAMA = {"intermediate_size": 64, "num_key_value_heads": 2, "attention_dropout": 0.5}
@@ -37,7 +40,14 @@ SMALL = {
     rm: f"{TASK} --label_dataset data --local_rollout_batch_size 8 --local_normalize_samples 8",
     ppo: f"{TASK} --rewards.trained_model reward --task.truncate_token None --ppo.local_batch_size 16 "
     "--ppo.total_episodes 32 --ppo.noptepochs 2 --ppo.lr 1e-2",
+    sft: "--base_model base --dataset data --task.response_length 6 --local_batch_size 8 --lr 1e-2",
+    report: "--models base --rewards.trained_model reward --eval_dataset data/train --count 12 --output_dir out "
+    "--task.query_length 8 --task.response_length 6",
 }
+CHAT = (
+    "{% for m in messages %}{{ eos_token }}{{ m.role }}:\n{{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}{{ eos_token }}assistant:\n{% endif %}"
+)
 
 
 def sentence(rng):
@@ -53,6 +63,29 @@ def comparisons(count):
         responses = [f" {sentence(rng)} {'good' if index == best else 'bad'}" for index in range(2)]
         rows.append({"query": sentence(rng), "responses": responses, "best": best})
     return rows
+
+
+def summary_rows(count):
+    """Comparisons in OpenAI's layout, two to a post."""
+    return [
+        {
+            "info": {"id": f"t3_{n // 2}", "subreddit": "a", "title": str(n // 2), "post": "the film\nwas long"},
+            "summaries": [{"text": text, "policy": "model"} for text in row["responses"]],
+            "choice": row["best"],
+            "batch": "batch3",
+            "split": "valid1",
+            "extra": {"confidence": 7},
+        }
+        for n, row in enumerate(comparisons(count))
+    ]
+
+
+def write_data(folder, rows):
+    """All three layouts, with the chosen response as the reference."""
+    pairs = [(row["query"], row["responses"][row["best"]]) for row in rows]
+    write_rows(f"{folder}/comparisons.jsonl", rows)
+    write_rows(f"{folder}/queries.jsonl", [{"query": query, "reference": text} for query, text in pairs])
+    write_rows(f"{folder}/demonstrations.jsonl", [{"query": query, "response": text} for query, text in pairs])
 
 
 def save_model(folder, family="gpt2", vocabulary=300, dtype=torch.float32):
@@ -84,17 +117,51 @@ def load_lm(name="base"):
     return ppo.load_weights(AutoModelForCausalLM, open_model(name)[0], False)
 
 
+def open_reward(name):
+    return ppo.Reward(ppo.RewardSource(name), "--rewards.trained_model", ppo.Args())
+
+
 def load_reward_model(name):
-    args = ppo.Args(rewards=ppo.Rewards(trained_model=name))
-    return ppo.load_reward_model(args, ppo.open_reward_model(args)[0])
+    return open_reward(name).reward_model()
+
+
+def edit_json(path, **changes):
+    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
+
+
+def save_classifier(folder, family, labels, **settings):
+    """Another's sequence classifier, with the tokenizer of base/."""
+    tokenizer = open_model()[1]
+    tokenizer.pad_token = tokenizer.eos_token
+    tokenizer.save_pretrained(folder)
+    names = dict(enumerate(labels))
+    config = AutoConfig.for_model(family, vocab_size=300, pad_token_id=EOS, id2label=names, **SIZE, **settings)
+    config.initializer_range = 0.3
+    model = AutoModelForSequenceClassification.from_config(config).eval()
+    model.save_pretrained(folder)
+    return model
+
+
+def swap_two_ids(folder):
+    """A vocabulary of the same size, whose ids mean other text."""
+    path = Path(folder, "tokenizer.json")
+    model = json.loads(path.read_text())["model"]
+    model["vocab"]["the"], model["vocab"]["Ġfilm"] = model["vocab"]["Ġfilm"], model["vocab"]["the"]
+    edit_json(path, model=model)
+
+
+def write_function(body):
+    Path("reward.py").write_text(f"def score(queries, responses):\n    {body}\n")
+    return "--rewards.trained_model= --rewards.function reward.py:score"
+
+
+def evaluate(flags="", *words):
+    call(report, f"--overwrite {flags}", *words)
+    return json.loads(Path("out/report.json").read_text())
 
 
 def random_ids(lengths):
     return ppo.left_pad([torch.randint(300, (length,)).tolist() for length in lengths], CPU)
-
-
-def unpadded(ids):
-    return [[token for token in row if token != PAD] for row in ids.tolist()]
 
 
 def as_rank(rank, ranks):
@@ -150,12 +217,16 @@ def spy(monkeypatch, owner, name):
     return calls
 
 
+def gradient(weights):
+    return torch.cat([weight.grad.flatten() for weight in weights if weight.grad is not None])
+
+
 def record_gradients(monkeypatch, script):
     """The list that gathers the gradient of each optimiser step, as one vector."""
     original, steps = script.make_adam, []
 
     def record(optimizer, *_):
-        steps.append(torch.cat([weight.grad.flatten() for weight in optimizer.param_groups[0]["params"]]))
+        steps.append(gradient(weight for group in optimizer.param_groups for weight in group["params"]))
 
     def make_adam(*args):
         optimizer = original(*args)
@@ -173,3 +244,7 @@ def close(actual, expected, tolerance=1e-4):
 
 def both_trainers(test):
     return pytest.mark.parametrize("script", [rm, ppo], ids=["reward", "policy"])(test)
+
+
+def all_trainers(test):
+    return pytest.mark.parametrize("script", [sft, rm, ppo], ids=["sft", "reward", "policy"])(test)

@@ -6,7 +6,6 @@ import json
 import threading
 from pathlib import Path
 
-import datasets
 import huggingface_hub
 import pytest
 from support import as_rank, call, comparisons, open_model, ppo, rm, spy, write_rows
@@ -14,7 +13,7 @@ from support import as_rank, call, comparisons, open_model, ppo, rm, spy, write_
 
 def read_items(name):
     config, tokenizer = open_model()
-    return rm.read_items(name, "--label_dataset", rm.Labels(), tokenizer, config)
+    return rm.read_items(name, "--label_dataset", rm.Args(), tokenizer, config)
 
 
 def draw_queries(task, count=1):
@@ -45,19 +44,6 @@ def test_queries_are_cut_to_q_and_counted():
     assert set(queries) == {"1234567", "12"}
     assert "20 whole, 20 shortened" in report
     assert "19 skipped" in report or "20 skipped" in report  # the last pass may end before it meets the empty one
-
-
-@pytest.fixture
-def local_hub(monkeypatch):
-    """Serve rows as a Hub dataset, from a Parquet file."""
-    load = datasets.load_dataset
-
-    def serve(rows):
-        datasets.Dataset.from_list(rows).to_parquet("copy/train.parquet")
-        monkeypatch.setattr(datasets, "load_dataset", lambda **_: load("./copy", cache_dir="cache"))
-
-    Path("copy").mkdir()
-    return serve
 
 
 @pytest.mark.parametrize(

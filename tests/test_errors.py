@@ -4,14 +4,14 @@ import json
 from pathlib import Path
 
 import pytest
-from support import both_trainers, ppo, rm
+from support import both_trainers, edit_json, ppo, report, rm, sft
 
 GOOD = {"query": "a", "responses": ["b", "c"], "best": 0}
 
 
 @pytest.fixture(autouse=True)
 def no_weights(workspace, monkeypatch):
-    for script in (rm, ppo):
+    for script in (sft, rm, ppo, report):
         monkeypatch.setattr(script, "load_weights", lambda *_: pytest.fail("weights were loaded"))
 
 
@@ -59,9 +59,33 @@ def test_flags_of_both_trainers(refused, script, flags, message):
         (ppo, "--rewards.adaptive_kl.horizon 1", "could make the KL coefficient negative"),
         (ppo, "--rewards.trained_model models/absent", "there is no model folder models/absent"),
         (ppo, "--rewards.trained_model base", "is not a reward model"),
+        (ppo, "--rewards.label POSITIVE", "--rewards.label is for a classifier"),
+        (ppo, "--rewards.function reward.py:score", "takes the place of --rewards.trained_model"),
+        (ppo, "--rewards.trained_model= --rewards.function absent.py:score", "names no Python file"),
+        (ppo, "--critic.warmup_updates 2", "leaves the policy no update"),
+        (ppo, "--critic.model base", "give --critic.model a saved reward model"),
+        (ppo, "--eval_dataset data", "there is no file data/test/queries.jsonl"),
+        (ppo, "--task summarise", "give one of sentiment, descriptiveness, tldr, cnndm, summarize"),
+        (rm, "--normalize_to references --debug_normalize 4", "--debug_normalize checks a scale"),
+        (rm, "--normalize_to references --task.query_dataset data/train/comparisons.jsonl", "has no `reference`"),
+        (sft, "--dataset data/train/comparisons.jsonl", "name one `response`"),
+        (sft, "--local_batch_size 32", "has 22 rows, under a batch of 32"),
+        (sft, "--gradient_accumulation_steps 3", "3 does not divide --local_batch_size 8"),
+        (sft, "--eval_dataset data/train --task.response_length 128", "but base allows 128"),
+        (sft, "--epochs 0", "--epochs is 0"),
+        (report, "--models base base", "name each model once"),
+        (report, "--models reward", "writes no text"),
+        (report, "--against other", "--against other is unknown"),
+        (report, "--against references --eval_dataset data/train/comparisons.jsonl", "have no `reference`"),
+        (report, "--against references --rewards.trained_model=", "needs a judge"),
+        (report, "--eval_dataset None --task.query_dataset data", "give them to --eval_dataset"),
+        (report, "--judge.url http://127.0.0.1", "give --judge.model"),
+        (report, "--judge.model base --judge.reward_model reward", "two judges"),
+        (report, "--judge.model base", "a question to the judge takes"),
+        (report, "--judge.workers 2", "does nothing alone"),
     ],
 )
-def test_flags_of_one_trainer(refused, script, flags, message):
+def test_flags_of_one_script(refused, script, flags, message):
     refused(script, flags, message)
 
 
@@ -99,6 +123,11 @@ def test_bad_comparisons(refused, change, message):
     refused(rm, "--label_dataset file.jsonl", message)
 
 
+def test_a_reference_that_the_reward_cannot_read(refused):
+    Path("file.jsonl").write_text(json.dumps({"query": "a", "reference": "1" * 200}))
+    refused(report, "--eval_dataset file.jsonl", "takes 202 tokens, but reward allows 128")
+
+
 def test_a_file_over_the_limit(refused, monkeypatch):
     monkeypatch.setattr(rm, "MAX_FILE_BYTES", 10)
     refused(rm, "", "over the limit")
@@ -117,6 +146,5 @@ def test_a_pickled_model_is_not_opened(refused):
     ],
 )
 def test_unusable_configs(refused, change, message):
-    config = Path("reward/config.json")
-    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    edit_json("reward/config.json", **change)
     refused(ppo, "", message)

@@ -1,11 +1,12 @@
 """The published command line: each flag has its default, parses in each spelling, and acts."""
 
 import json
+from dataclasses import astuple
 from operator import attrgetter
 from pathlib import Path
 
 import pytest
-from support import both_trainers, call, ppo, rm, run, save_model, series, spy, write_rows
+from support import all_trainers, both_trainers, call, ppo, report, rm, run, save_model, series, sft, spy, write_rows
 
 SHARED_DEFAULTS = {
     "seed": 1,
@@ -70,14 +71,15 @@ DEFAULTS = {
 }
 SHARED_CHANGES = """--seed=2 --no_use_tensorflow_adam --base_model=other --task.query_length=1 --task.response_length=5
     --task.query_dataset=dummy --task.temperature=1 --task.query_prefix=a --task.query_suffix=a --task.start_text=,
-    --task.end_text=,"""
+    --task.end_text=, --weight_decay=1 --task.stop_at_eos"""
 CHANGES = {
     rm: """--labels.num_train=8 --local_batch_size=2 --lr=1e-3 --eps=1 --local_rollout_batch_size=4
-        --local_normalize_samples=16 --no_normalize_before""",
+        --local_normalize_samples=16 --no_normalize_before --normalize_to=references""",
     ppo: """--rewards.trained_model= --rewards.kl_coef=1 --rewards.adaptive_kl.target=None
         --rewards.adaptive_kl.horizon=100 --ppo.total_episodes=16 --ppo.local_batch_size=8 --ppo.nminibatches=2
         --ppo.noptepochs=1 --ppo.lr=1e-3 --ppo.eps=1 --ppo.cliprange=0.01 --ppo.cliprange_value=0.001 --ppo.vf_coef=1
-        --ppo.gamma=0.5 --ppo.lam=0.5 --ppo.no_whiten_rewards""",
+        --ppo.gamma=0.5 --ppo.lam=0.5 --ppo.no_whiten_rewards --critic.separate --critic.model=reward --critic.lr=1e-3
+        --critic.warmup_updates=1 --eval_dataset=data/train""",
 }
 
 
@@ -90,7 +92,9 @@ def test_defaults_are_the_published_ones(script):
 @both_trainers
 def test_one_seed_gives_one_result_and_each_flag_changes_it(script):
     save_model("other", "llama")
-    write_rows("data/train/queries.jsonl", [{"query": "the film, the plot"}, {"query": "long, new"}])
+    write_rows(
+        "data/train/queries.jsonl", [{"query": text, "reference": "a"} for text in ("the film, the plot", "long, new")]
+    )
     plain = run(script, "--save_path first")
     again = run(script, "--save_path second")
     assert (plain.metrics, plain.samples) == (again.metrics, again.samples)
@@ -146,3 +150,50 @@ def test_the_kl_target_steers_the_coefficient():
     flags = "--ppo.total_episodes 48 --rewards.adaptive_kl.target"
     _, before, low = series(run(ppo, flags, "1e-4"), "objective/kl_coef")
     assert series(run(ppo, flags, "100"), "objective/kl_coef")[2] < before < low
+
+
+@all_trainers
+def test_the_cosine_schedule(script):
+    three_steps = {sft: "--lr 1", rm: "--lr 1 --labels.num_train 12", ppo: "--ppo.lr 1 --ppo.total_episodes 48"}
+    result = run(script, f"{three_steps[script]} --scheduler cosine")
+    assert series(result, "ppo/lr" if script is ppo else "train/lr") == pytest.approx([1, 0.75, 0.25])
+
+
+SHAPES = {
+    "sentiment": ("books", 64, 24, 0.7, ".", ".", "", "", False),
+    "descriptiveness": ("books", 64, 24, 0.7, ".", ".", "", "", False),
+    "tldr": ("tldr", 500, 75, 0.7, "", "", "", "\n\nTL;DR:", False),
+    "cnndm": ("cnndm", 500, 75, 0.5, "", "\n", "Article:\n\n", "\n\nTL;DR:", False),
+    "summarize": ("data/summarize/posts", 512, 53, 0.7, "", "", "", "", True),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "labels", "reward", "policy"),
+    [
+        ("sentiment", "sentiment/offline_5k.json", (32, 5e-5), (512, 1e-5, 0.15, 6, True, 13, 16)),
+        ("descriptiveness", "descriptiveness/offline_5k.json", (32, 5e-5), (512, 1e-5, 0.15, 6, True, 13, 16)),
+        ("tldr", "tldr/online_45k.json", (16, 2.5e-5), (32, 2e-6, 0.03, None, False, 198, 55)),
+        ("cnndm", "cnndm/online_45k.json", (16, 2.5e-5), (32, 2e-6, 0.01, None, False, 198, 55)),
+        ("summarize", "data/summarize/comparisons", (64, 3e-6), (512, 3e-6, 0.05, None, False, 13, 16)),
+    ],
+)
+def test_named_tasks_give_the_published_settings(name, labels, reward, policy):
+    first, second, third = (script.parse_args(["--task", name]) for script in (rm, ppo, report))
+    assert [astuple(args.task)[:9] for args in (first, second, third)] == [SHAPES[name]] * 3
+    assert (first.label_dataset, 8 * first.local_batch_size, first.lr) == (labels, *reward)
+    rest = (
+        "ppo.lr rewards.kl_coef rewards.adaptive_kl.target ppo.whiten_rewards task.truncate_token task.truncate_after"
+    )
+    assert (8 * second.ppo.local_batch_size, *attrgetter(*rest.split())(second)) == policy
+
+
+def test_other_flags_override_a_named_task_wherever_they_stand():
+    args = ppo.parse_args(["--ppo.lr", "1", "--task=summarize", "--ppo.whiten_rewards", "--critic.no_separate"])
+    assert (args.ppo.lr, args.ppo.whiten_rewards, args.critic.separate, args.rewards.kl_coef) == (1, True, False, 0.05)
+    assert ppo.parse_args(["--task", "summarize"]).critic.separate
+
+
+def test_a_named_tasks_count_of_labels_gives_way_to_a_users_file(capsys):
+    call(rm, "--task tldr --dry_run")
+    assert "18 train, 4 held out" in capsys.readouterr().out

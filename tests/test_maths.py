@@ -17,18 +17,23 @@ def random_batches(seed, count):
 
 def test_whitening_example():
     values = torch.linspace(1.2, 2.0, 9).view(3, 3)
-    close(ppo.whiten(values, keep_mean=True).flatten()[[0, 1, 4, 8]], [0.0508, 0.4381, 1.6, 3.1492])
+    close(ppo.whiten(values, values > 0, keep_mean=True).flatten()[[0, 1, 4, 8]], [0.0508, 0.4381, 1.6, 3.1492])
 
 
 @seeds
-def test_whitening_spans_all_elements(seed):
-    values = 3 * random_batches(seed, 1)[0] + 5
-    flat = values.flatten().tolist()
-    close(ppo.whiten(values).flatten(), [(x - statistics.fmean(flat)) / statistics.pstdev(flat) for x in flat])
+@pytest.mark.parametrize("keep_mean", [False, True])
+def test_whitening_spans_all_the_masks_elements(seed, keep_mean):
+    values, draws = 3 * random_batches(seed, 2) + 5
+    mask = draws > draws.min()
+    inside = values[mask].tolist()
+    mean, deviation = statistics.fmean(inside), statistics.pstdev(inside)
+    white = ppo.whiten(values, mask, keep_mean)
+    close(white[mask], [(x - mean) / deviation + keep_mean * mean for x in inside])
+    assert white[~mask].tolist() == [0]
 
 
 def test_whitening_a_constant_is_finite():
-    close(ppo.whiten(torch.ones(2, 3)), torch.zeros(2, 3))
+    close(ppo.whiten(torch.ones(2, 3), torch.ones(2, 3).bool()), torch.zeros(2, 3))
 
 
 def test_gae_example():
@@ -81,13 +86,16 @@ def test_adaptive_kl_example(kl, expected):
     assert ppo.adapt_kl_coef(0.15, kl, 6, 512, 10000) == pytest.approx(expected, abs=1e-9)
 
 
-@pytest.mark.parametrize("tensorflow_style", [True, False])
-def test_adam_follows_its_formula(tensorflow_style):
+@pytest.mark.parametrize(("tensorflow_style", "decay"), [(True, 0), (False, 0), (False, 0.01)])
+def test_adam_follows_its_formula(tensorflow_style, decay):
     weight = torch.nn.Parameter(torch.zeros(6, dtype=torch.float64))
-    optimizer = ppo.make_adam([weight], 0.1, 1e-5, tensorflow_style)
+    optimizer = ppo.make_adam(
+        [weight], 0.1, 1e-5, ppo.RunArgs(use_tensorflow_adam=tensorflow_style, weight_decay=decay)
+    )
     expected = m = v = torch.zeros(6, dtype=torch.float64)
     for k in range(1, 30):
-        lr = ppo.anneal(optimizer, 0.1, k / 40)
+        (lr,) = ppo.anneal(optimizer, [0.1], k / 40, "linear")
+        expected = expected * (1 - lr * decay)
         weight.grad = torch.randn(6, dtype=torch.float64) * torch.logspace(-7, 0, 6)  # on both sides of eps
         m, v = 0.9 * m + 0.1 * weight.grad, 0.999 * v + 0.001 * weight.grad**2
         if tensorflow_style:
@@ -105,8 +113,21 @@ def test_truncation_keeps_the_first_late_enough_token():
     assert ended.tolist() == [True, False, True]
 
 
-def test_the_score_lands_on_the_last_slot():
-    close(ppo.shape_rewards(torch.tensor([2.0]), torch.tensor([[1.0, -2, 3]]), 0.1), [[-0.1, 0.2, 1.7]])
+def test_the_masks_and_the_slot_of_the_score():
+    responses = torch.tensor([[0, PAD, PAD, PAD], [5, 5, 0, PAD], [5, 5, 5, 0], [5, 5, 5, 5]])
+    has_action, has_value = ppo.masks(responses)
+    assert has_action.tolist() == [[slot <= end for slot in range(4)] for end in (0, 2, 3, 3)]
+    assert has_value.tolist() == [[slot <= end + 1 for slot in range(4)] for end in (0, 2, 3, 3)]
+    rewards = ppo.shape_rewards(torch.full([4], 2.0), has_action * torch.tensor([1.0, -2, 3, 1]), 0.1, has_value)
+    close(rewards, [[-0.1, 2, 0, 0], [-0.1, 0.2, -0.3, 2], *[[-0.1, 0.2, -0.3, 1.9]] * 2])
+
+
+@pytest.mark.parametrize(
+    ("share", "count", "expected"),
+    [(0.5, 100, (0.4038, 0.5962)), (1, 10, (0.7225, 1)), (81 / 263, 263, (0.2553, 0.3662))],
+)
+def test_wilson_examples(share, count, expected):
+    close(rm.wilson(share, count), expected)
 
 
 @pytest.mark.parametrize(

@@ -21,15 +21,13 @@ from support import (
 
 
 @pytest.fixture
-def rollouts(monkeypatch):
-    calls = spy(monkeypatch, ppo, "collect_rollout")
-    return lambda: [rollout for _, rollout in calls]
-
-
-@pytest.fixture
 def toy_reward(monkeypatch):
     """A response scores the share of its ids that are even."""
-    monkeypatch.setattr(ppo, "load_scorer", lambda *_: lambda _, responses: (responses % 2 == 0).float().mean(1))
+
+    def score(_, responses):
+        return (responses % 2 == 0).float().mean(1), torch.ones(len(responses), dtype=torch.bool)
+
+    monkeypatch.setattr(ppo, "load_scorer", lambda *_: score)
 
 
 def test_first_kl_is_0_and_first_ratio_is_1(family, monkeypatch):
@@ -142,7 +140,7 @@ def test_rollouts_go_in_chunks(monkeypatch):
 def test_statistics_match_their_definitions(monkeypatch, rollouts):
     passes, losses = spy(monkeypatch, ppo.Policy, "forward"), spy(monkeypatch, ppo, "ppo_loss")
     row = run(ppo).metrics[-1]
-    rollout, (_, batch, _, returns, _) = rollouts()[-1], losses[-1][0]
+    rollout, (_, batch, _, returns, *_) = rollouts()[-1], losses[-1][0]
     vocabulary, values = passes[-1][1]
     log_ratio = vocabulary.gather(2, batch.responses[..., None])[..., 0] - batch.logprobs
     kl, score = rollout.kl.sum() / 16, rollout.scores.mean()

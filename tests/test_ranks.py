@@ -39,13 +39,13 @@ def test_statistics_and_the_kl_coefficient_are_global(monkeypatch):
     """A second rank, whose every number is 3 more than the first's."""
 
     def gather(_, data):
-        return recursively_apply(lambda tensor: torch.cat([tensor, tensor + 3]), data)
+        return recursively_apply(lambda tensor: torch.cat([tensor, tensor + 3 * tensor.is_floating_point()]), data)
 
     monkeypatch.setattr(Accelerator, "gather", gather)
     calls = spy(monkeypatch, ppo, "collect_rollout")
-    result = run(ppo, "--rewards.adaptive_kl.target 8 --rewards.adaptive_kl.horizon 160")
+    result = run(ppo, "--rewards.adaptive_kl.target 1.4 --rewards.adaptive_kl.horizon 160")
     first = result.metrics[0]
     assert first["objective/scores"] == pytest.approx(calls[0][1].scores.mean().item() + 1.5)
-    assert first["objective/kl"] == 9  # of 0 and 6 tokens × 3
+    assert first["objective/kl"] == 1.5
     assert first["ppo/val/advantage_var"] == pytest.approx(1 + 1.5**2)
-    assert series(result, "objective/kl_coef") == pytest.approx([0.15, 0.15 * (1 + (9 / 8 - 1) * 16 / 160)])
+    assert series(result, "objective/kl_coef") == pytest.approx([0.15, 0.15 * (1 + (1.5 / 1.4 - 1) * 16 / 160)])

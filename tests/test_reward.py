@@ -1,11 +1,18 @@
 """Whole runs of the reward trainer."""
 
+import json
+from pathlib import Path
+
+import numpy as np
 import pytest
 import torch
 from support import (
+    EOS,
     close,
     comparisons,
     load_reward_model,
+    open_model,
+    read_rows,
     record_gradients,
     rm,
     run,
@@ -87,3 +94,43 @@ def test_scalar_labels_are_fitted(label_type, field, count):
     write_rows("scalar.jsonl", rows)
     flags = f"--label_dataset scalar.jsonl --labels.type {label_type} --lr 3e-3 --print_sample_output_freq 100"
     assert run(rm, flags).metrics[-1]["test/loss"] < 0.3  # a constant scores 1
+
+
+def test_2020_has_no_gain_and_centres_the_references_at_eos(monkeypatch):
+    steps, saves = spy(monkeypatch, rm, "train_step"), spy(monkeypatch, rm, "save_reward_model")
+    run(rm, "--task summarize --lr 1e-2 --save_path saved")
+    assert all(ids[-1] == EOS for args, _ in steps for item in args[2] for ids in item.sequences)
+    assert saves[0][0][0].gain == 1
+    model, tokenizer = load_reward_model("saved"), open_model()[1]
+    rows = [tokenizer.encode(row["query"] + row["reference"]) + [EOS] for row in read_rows("data/train/queries.jsonl")]
+    close(torch.cat([model(torch.tensor([ids])) for ids in rows]).mean(), 0)
+
+
+def test_the_report_gives_groups_and_the_longer_wins_baseline(capsys):
+    pairs = [([" a", " bb"], 1, "x"), ([" a", " bb"], 0, "x"), ([" a   ", "b"], 0, "[y]"), (["aaa", " b"], 0, None)]
+    rows = [{"query": "q", "responses": texts, "best": best, "groups": {"batch": name}} for texts, best, name in pairs]
+    write_rows("held_out.jsonl", rows)
+    last = run(rm, "--eval_dataset held_out.jsonl --transfer_dataset data/train --save_path saved").metrics[-1]
+    saved = json.loads(Path("saved/training.json").read_text())
+    groups = saved["held_out"]["groups"]
+    assert last["test/longer_wins"] == (1 + 0 + 0.5 + 1) / 4
+    assert {name: (row["items"], row["longer_wins"]) for name, row in groups.items()} == {
+        "batch: x": (2, 0.5),
+        "batch: [y]": (1, 0.5),
+    }
+    assert groups["batch: x"]["accuracy"] == 0.5  # one pair, labelled both ways
+    assert saved["transfer"]["items"] == 22
+    assert "batch: [y]" in capsys.readouterr().out
+
+
+def test_calibration_example():
+    hits, confidence = np.array([1, 0, 1, 1, 1.0]), np.array([0.52, 0.58, 0.55, 0.9, 1])
+    report = rm.accuracy_report([rm.Item([], 0)] * 5, hits, confidence)
+    close([list(row.values()) for row in report["calibration"]], [[3, 0.55, 2 / 3], [2, 0.95, 1]])
+    close(report["calibration_error"], (3 * (2 / 3 - 0.55) + 2 * 0.05) / 5)
+
+
+@pytest.mark.parametrize(("queries", "worth"), [([""] * 100, 100), (range(1, 101), 100), (np.arange(100) // 5 + 1, 20)])
+def test_items_that_go_alike_on_one_query_count_as_one(queries, worth):
+    report = rm.accuracy_interval([rm.Item([], 0, query=str(query)) for query in queries], np.arange(100) // 50)
+    close([report["accuracy_low"], report["accuracy_high"]], rm.wilson(0.5, worth))

@@ -9,7 +9,7 @@ import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import both_trainers, call, close, load_reward_model, ppo, rm, run, snapshot, spy
+from support import all_trainers, call, close, load_reward_model, ppo, rm, run, sft, snapshot, spy
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
 
@@ -60,7 +60,7 @@ def test_the_stages_chain(saved, loaded):
     assert json.loads(Path("models/policy/training.json").read_text())["rewards"]["trained_model"] == loaded
 
 
-@both_trainers
+@all_trainers
 def test_a_result_is_replaced_only_on_request(script, refused):
     run(script, "--save_path out/model")
     before = snapshot("out")
@@ -86,7 +86,9 @@ def test_a_result_that_appears_during_training_is_kept_beside_the_new_one():
     assert (draft / "training.json").exists()
 
 
-@pytest.mark.parametrize(("script", "flag"), [(rm, "--lr"), (ppo, "--ppo.lr")], ids=["reward", "policy"])
+@pytest.mark.parametrize(
+    ("script", "flag"), [(sft, "--lr"), (rm, "--lr"), (ppo, "--ppo.lr")], ids=["sft", "reward", "policy"]
+)
 def test_a_run_that_diverges_saves_nothing(script, flag, capsys):
     with pytest.raises(SystemExit):
         run(script, f"{flag} 1e30 --save_path out")

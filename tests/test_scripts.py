@@ -9,12 +9,12 @@ from collections import defaultdict
 from pathlib import Path
 
 import pytest
-from support import ROOT, SCRIPTS, command_line, ppo, read_rows, rm
+from support import ROOT, SCRIPTS, command_line, ppo, read_rows, report, rm, sft
 
 from lm_human_preference_details import prepare_data, train_both_accelerate
 
 SOURCES = sorted([*SCRIPTS.glob("*.py"), *ROOT.glob("benchmark/*.py")])
-OWN = {"Args", "check_sizes", "train", "main"}  # the same name for each script's own thing
+OWN = {"Args", "check_sizes", "train", "main", "TASKS"}  # the same name for each script's own thing
 
 
 def definitions(path):
@@ -31,7 +31,7 @@ def test_copied_definitions_are_identical():
     for path in SOURCES:
         for name, text in definitions(path):
             copies[name].append(text)
-    assert len(copies["sample"]) == 3
+    assert len(copies["sample"]) == 5
     assert [name for name, texts in copies.items() if len(set(texts)) > 1 and name not in OWN] == []
 
 
@@ -51,11 +51,13 @@ def test_no_script_imports_another_or_a_private_name(path):
 @pytest.mark.parametrize(
     ("script", "flags", "result"),
     [
+        (sft, "", "models/sft/model.safetensors"),
+        (report, "", "out/report.html"),
         (rm, "", "models/reward/model.safetensors"),
         (ppo, "", "models/policy/model.safetensors"),
         (prepare_data, "in.csv --output_dir out --test_fraction 0", "out/train/comparisons.jsonl"),
     ],
-    ids=["reward", "policy", "prepare_data"],
+    ids=["sft", "report", "reward", "policy", "prepare_data"],
 )
 def test_each_script_runs_when_copied_alone(script, flags, result):
     Path("in.csv").write_text("1,bad\n5,good\n")
@@ -89,8 +91,10 @@ def test_a_wrong_flag_stops_both_stages_at_once(flags, message):
     assert not Path("runs").exists()
 
 
-def test_every_detail_is_named_in_the_code_and_listed_in_the_docs():
-    expected = set(map(str, range(1, 30)))
-    code = "".join(Path(script.__file__).read_text(encoding="utf-8") for script in (rm, ppo))
-    assert set(re.findall(r"\bA(\d+)\b", code)) == expected
-    assert set(re.findall(r"^\| A(\d+) ", (ROOT / "docs/details.md").read_text(encoding="utf-8"), re.M)) == expected
+@pytest.mark.parametrize(("letter", "count"), [("A", 29), ("B", 17)])
+def test_every_detail_is_named_in_the_code_and_listed_in_the_docs(letter, count):
+    expected = set(map(str, range(1, count + 1)))
+    code = "".join(path.read_text(encoding="utf-8") for path in SOURCES)
+    docs = (ROOT / "docs/details.md").read_text(encoding="utf-8")
+    assert set(re.findall(rf"\b{letter}(\d+)\b", code)) == expected
+    assert set(re.findall(rf"^\| {letter}(\d+) ", docs, re.M)) == expected

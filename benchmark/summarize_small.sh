@@ -1,0 +1,45 @@
+#!/usr/bin/env bash
+# Learn to summarise on a CPU, from one file of OpenAI's comparisons: data, SFT, reward model, PPO, report.
+#
+#     benchmark/summarize_small.sh batch13.json
+#
+# The chosen summaries stand in for demonstrations, and posts are cut to 128 tokens. A second, smaller reward model is
+# the judge. Variables: SEED, BASE_MODEL, JUDGE_MODEL, DATA and OUT (folders), and SFT_FLAGS, REWARD_FLAGS, PPO_FLAGS
+# and REPORT_FLAGS, which override those below.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+scripts=$root/lm_human_preference_details
+[ -n "${PYTHON:-}" ] || PYTHON=$(command -v "$root/.venv/bin/python" || echo python3)
+export THP_MEM_ALLOC_ENABLE=${THP_MEM_ALLOC_ENABLE:-1} # huge pages spare a CPU run many page faults
+refuse() { echo "error: $1" >&2; exit 2; }
+todo() { [ ! -e "$1" ] || { echo "Keeping $1, which is done; delete it to make it anew."; false; }; }
+
+[ $# = 1 ] || refuse "the comparisons are missing; give one file or folder of them"
+: "${SEED:=1}" "${BASE_MODEL:=EleutherAI/pythia-70m}" "${JUDGE_MODEL:=EleutherAI/pythia-14m}"
+: "${DATA:=data/summarize_small}" "${OUT:=models/summarize_small}"
+task=(--task summarize --task.query_length 128 --task.response_length 56 --seed "$SEED")
+steps=(--local_batch_size 8 --gradient_accumulation_steps 2)
+fit_reward() {
+    "$PYTHON" "$scripts/train_reward_accelerate.py" "${task[@]}" "${steps[@]}" --label_dataset "$DATA" \
+        --task.query_dataset "$DATA" "$@" ${REWARD_FLAGS:-}
+}
+
+if todo "$DATA"; then
+    "$PYTHON" "$scripts/prepare_data.py" "$1" --output_dir "$DATA" --test_fraction 0.2 \
+        --tokenizer "$BASE_MODEL" --query_length 128 --article_length 128
+fi
+if todo "$OUT/sft"; then
+    "$PYTHON" "$scripts/train_sft_accelerate.py" "${task[@]}" "${steps[@]}" --base_model "$BASE_MODEL" \
+        --dataset "$DATA" --lr 1e-4 --save_path "$OUT/sft" ${SFT_FLAGS:-}
+fi
+if todo "$OUT/reward"; then fit_reward --base_model "$OUT/sft" --lr 2e-5 --save_path "$OUT/reward"; fi
+if todo "$OUT/judge"; then fit_reward --base_model "$JUDGE_MODEL" --lr 5e-5 --no_normalize_after --save_path "$OUT/judge"; fi
+if todo "$OUT/policy"; then
+    "$PYTHON" "$scripts/train_policy_accelerate.py" "${task[@]}" --base_model "$OUT/sft" --task.query_dataset "$DATA" \
+        --rewards.trained_model "$OUT/reward" --save_path "$OUT/policy" ${PPO_FLAGS:-}
+fi
+if todo "$OUT/report.html"; then
+    "$PYTHON" "$scripts/evaluate_policy.py" "${task[@]}" --models "$OUT/sft" "$OUT/policy" --eval_dataset "$DATA" \
+        --rewards.trained_model "$OUT/reward" --judge.reward_model "$OUT/judge" --against references "$OUT/sft" \
+        --sample_temperature None --output_dir "$OUT" ${REPORT_FLAGS:-}
+fi

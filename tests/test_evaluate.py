@@ -1,0 +1,256 @@
+"""The held-out comparison: its figures, its judges and its page."""
+
+import html
+import http.server
+import json
+import os
+import re
+import shutil
+import statistics
+import subprocess
+import threading
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from support import (
+    PAD,
+    call,
+    close,
+    evaluate,
+    load_lm,
+    ppo,
+    random_ids,
+    report,
+    rm,
+    run,
+    save_classifier,
+    save_model,
+    spy,
+    write_function,
+    write_rows,
+)
+
+
+def column(results, model, measure):
+    return [sample["responses"][model][measure] for sample in results["samples"]]
+
+
+def test_the_exact_kl_is_the_mean_of_the_sampled_one():
+    lm, base, prompts = load_lm(), load_lm(save_model("other", "llama")), random_ids([3]).expand(3000, -1)
+    responses = ppo.sample(lm, prompts, 3, 0.7)
+    responses[::2, 2] = PAD
+    own, original = (ppo.vocabulary_logprobs(model, prompts, responses, 0.7) for model in (lm, base))
+    sampled = ppo.pick(own - original, responses).sum(1)
+    assert abs(report.token_kl(own, original, responses).mean() - sampled.mean()) < 3 * sampled.std() / 3000**0.5
+
+
+def test_the_figures_follow_from_the_samples():
+    run(ppo, "--save_path policy")
+    results = evaluate("--models base policy", *write_function("return list(map(len, responses))").split())
+    before, after = (column(results, model, "score") for model in ("base", "policy"))
+    assert after == list(map(len, column(results, "policy", "text")))
+    figures, radius = results["models"]["policy"], 1.96 * statistics.stdev(after) / 12**0.5
+    close(list(figures["score"].values()), [statistics.fmean(after) + sign * radius for sign in (0, -1, 1)])
+    close(figures["gain"]["mean"], (statistics.fmean(after) - statistics.fmean(before)) / statistics.stdev(before))
+    references = column(results, "references", "score")
+    wins = [(own > other) + (own == other) / 2 for own, other in zip(after, references, strict=True)]
+    assert results["matches"][1]["win_rate"]["mean"] == pytest.approx(statistics.fmean(wins))
+    assert "the reward itself" in results["judge"]
+
+
+def test_a_model_against_its_copy_and_its_own_words():
+    shutil.copytree("base", "copy")
+    first = evaluate("--models base copy --against base --sample_temperature 0.01")
+    assert first["models"]["copy"]["kl"]["mean"] == first["models"]["copy"]["gain"]["mean"] == 0
+    assert first["matches"][0]["win_rate"]["mean"] == 0.5
+    rows = [{"query": row["query"], "reference": row["responses"]["base"]["text"]} for row in first["samples"]]
+    write_rows("own.jsonl", [*rows[:-1], {"query": rows[-1]["query"]}])
+    second = evaluate("--eval_dataset own.jsonl --sample_temperature 0.01")
+    overlaps = [sample["responses"]["base"].get("rougeL") for sample in second["samples"]]
+    assert overlaps == [float(bool(re.search("[a-zA-Z0-9]", row["reference"]))) for row in rows[:-1]] + [None]
+    assert second["matches"][0]["judged"] == 11
+
+
+def test_the_kl_is_at_the_policys_temperature_whatever_the_responses_are(monkeypatch):
+    samples = spy(monkeypatch, report, "sample")
+    results = evaluate(f"--models {save_model('other', 'llama')} --base_model base --sample_temperature 0.01")
+    assert [args[3] for args, _ in samples] == [0.01, 0.7]
+    assert results["models"]["other"]["kl"]["low"] > 0
+
+
+def test_models_with_other_vocabularies_have_no_kl_and_no_reward_gives_no_score():
+    results = evaluate(f"--models base {save_model('other', vocabulary=270)} --rewards.trained_model= --count 1")
+    assert not {"kl", "score"} & results["models"]["other"].keys()
+    assert results["matches"] == []
+
+
+def test_the_task_is_the_one_that_the_last_model_was_trained_on(held_out, monkeypatch):
+    run(ppo, "--save_path policy --task.stop_at_eos --task.query_suffix : --task.temperature 1")
+    monkeypatch.setattr("sys.argv", ["", "--models", "policy", "--rewards.trained_model=", "--task.query_length=2"])
+    report.main()
+    results = json.loads(Path("runs/report/report.json").read_text())
+    assert report.Task(**results["args"]["task"]) == report.Task("data", 2, 6, 1, query_suffix=":", stop_at_eos=True)
+    assert len(results["samples"]) == len(held_out)
+
+
+def test_win_rates_example():
+    verdicts, lengths = [[1, 1], [1, 0], [0, 0], [1, None], [0.5]], [20, 20, 5, 10, 10]
+    result = report.win_rates(verdicts, [("", "a" * length, " " + "b" * 10) for length in lengths])
+    assert (result["judged"], result["unreadable"], result["order_dependent"]) == (4, 1, 1)
+    close(list(result["win_rate"].values()), [0.5, *rm.wilson(0.5, 4)])
+    assert [part["win_rate"]["mean"] for part in result["by_length"]] == [0, None, 0.5, None, 0.75]
+
+
+@pytest.mark.parametrize(
+    ("reply", "letter"),
+    [
+        ("Reason: A is vaguer.\nPreferred: B", "B"),
+        ('**Preferred:** "Response A".\nThanks', "A"),
+        (" b\n", "B"),
+        ("Reason: fine. Preferred: A", "A"),
+        ("Preferred: A or B", None),
+        ("Preferred: Both", None),
+        ("Preferred: A\nPreferred: B", None),
+        ("A good question.", None),
+        ("", None),
+    ],
+)
+def test_reading_a_verdict(reply, letter):
+    assert report.read_verdict(reply) == letter
+
+
+def test_a_second_reward_model_judges():
+    save_classifier("second", "distilbert", ["BAD", "GOOD"])
+    good, bad = (evaluate(f"--judge.reward_model second --judge.label {label}") for label in ("GOOD", "BAD"))
+    assert good["judge"] == "second"
+    assert good["matches"][0]["win_rate"]["mean"] == pytest.approx(1 - bad["matches"][0]["win_rate"]["mean"])
+    assert good["models"] == bad["models"]
+
+
+def test_a_local_model_judges_and_its_nonsense_is_counted(monkeypatch):
+    flags = f"--judge.model {save_model('judge', 'llama')} --count 2"
+    asked = spy(monkeypatch, report, "ask_model")
+    for _ in range(2):
+        (match,) = evaluate(flags)["matches"]
+        assert (len(asked), match["unreadable"], match["win_rate"]["mean"]) == (4, 2, None)
+    assert re.fullmatch(r"Reason:.*\nPreferred:.*", asked[0][1])
+
+
+def prefer_good(question):
+    return f"Reason: it says so.\nPreferred: {'A' if 'good' in question.partition('Response B')[0] else 'B'}"
+
+
+@pytest.fixture
+def endpoint(monkeypatch):
+    """An OpenAI-compatible server on loopback. `statuses` are its next answers, before it works."""
+    state = SimpleNamespace(requests=[], statuses=[], reply=prefer_good)
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            state.requests.append((self.path, self.headers["Authorization"], body["model"]))
+            self.send_response(state.statuses.pop(0) if state.statuses else 200)
+            self.end_headers()
+            message = {"content": state.reply(body["messages"][0]["content"])}
+            self.wfile.write(json.dumps({"choices": [{"message": message}]}).encode())
+
+        def log_message(self, *_):
+            pass
+
+    monkeypatch.setenv("OPENAI_API_KEY", "secret")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        state.flags = f"--judge.url http://127.0.0.1:{server.server_port}/v1/ --judge.model wise --count 5"
+        yield state
+        server.shutdown()
+
+
+def test_an_endpoint_is_retried_and_a_rerun_pays_nothing(endpoint):
+    endpoint.statuses = [200, 429, 503, 500]
+    first = evaluate(endpoint.flags)
+    assert first["matches"][0]["win_rate"]["mean"] == 0  # every reference says "good"
+    assert endpoint.requests == [("/v1/chat/completions", "Bearer secret", "wise")] * (1 + 3 + 2 * 5)
+    assert evaluate(endpoint.flags) == first
+    assert len(endpoint.requests) == 14
+    assert not any("secret" in path.read_text() for path in [*Path("out").iterdir(), Path("runs/verdicts.jsonl")])
+    evaluate(endpoint.flags, "--judge.criteria", "wit")
+    assert len(endpoint.requests) == 24
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"), [("Preferred: A", (0.5, 5, 0)), ("I cannot say.", (None, 0, 5)), (None, (None, 0, 5))]
+)
+def test_a_judge_that_ignores_the_responses_favours_neither(endpoint, reply, expected):
+    endpoint.reply = lambda _: reply
+    (match,) = evaluate(endpoint.flags)["matches"]
+    assert (match["win_rate"]["mean"], match["order_dependent"], match["unreadable"]) == expected
+
+
+def test_an_outage_keeps_the_verdicts_so_far(endpoint, capsys):
+    endpoint.statuses = [200] * 4 + [503] * 100
+    with pytest.raises(SystemExit):
+        call(report, f"{endpoint.flags} --judge.workers 1 --judge.retries 1")
+    assert "the judge answered 503" in capsys.readouterr().err
+    with open("runs/verdicts.jsonl", "a") as file:
+        file.write('\n{"key": "cut o')
+    endpoint.statuses, endpoint.requests = [], []
+    assert evaluate(endpoint.flags)["matches"][0]["judged"] == 5
+    assert len(endpoint.requests) == 10 - 3
+
+
+def test_a_wrong_key_is_found_before_sampling(endpoint, refused):
+    endpoint.statuses = [401]
+    refused(report, endpoint.flags, "the judge answered 401")
+    assert len(endpoint.requests) == 1
+
+
+def test_a_report_and_a_file_that_is_no_cache_are_kept(endpoint, refused):
+    refused(report, f"{endpoint.flags} --judge.cache data/train/queries.jsonl", "something other than verdicts")
+    evaluate()
+    refused(report, "", "report.json already exists")
+
+
+MARKUP = "</div><script>document.title='x'</script><img src=y>{{ 1 }} $\\a$ &amp;"
+
+
+@pytest.fixture
+def page(capsys):
+    write_rows("odd.jsonl", [{"query": MARKUP, "reference": MARKUP + "\x1b[2J\u202e"}] * 2)
+    shutil.copytree("base", "<b>[red]$\\a$")
+    flags = write_function("return list(map(len, responses))")
+    evaluate(f"{flags} --eval_dataset odd.jsonl --task.query_length 100 --models <b>[red]$\\a$")
+    assert "<b>[red]" in capsys.readouterr().out
+    return Path("out/report.html")
+
+
+def check_page(text):
+    assert html.unescape(text).count(MARKUP) == 4
+    assert "\\x1b[2J\\u202e" in text
+    assert "<title>Held-out comparison</title>" in text
+    assert not re.search("<script|<link|<b>\\[", text)
+    assert [source[:5] for source in re.findall('<img[^>]* src="?([^>]*)', text)] == ["data:"] * 4
+
+
+def test_samples_stay_text_in_a_self_contained_page(page):
+    check_page(page.read_text())
+
+
+def test_the_page_in_a_real_browser(page):
+    browser = shutil.which("chromium") or pytest.skip("there is no chromium to open the page in")
+    quiet = "--disable-background-networking --disable-component-update --disable-sync --disable-quic --no-first-run"
+    sandbox = ["--no-sandbox"] * (os.geteuid() == 0)  # it does not start as root otherwise
+    command = [
+        browser,
+        "--headless",
+        "--disable-gpu",
+        *quiet.split(),
+        *sandbox,
+        "--user-data-dir=browser",
+        "--dump-dom",
+    ]
+    result = subprocess.run([*command, page.resolve().as_uri()], capture_output=True, text=True, timeout=60, check=True)
+    check_page(result.stdout)

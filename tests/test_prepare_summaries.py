@@ -1,0 +1,176 @@
+"""From OpenAI's demonstrations and comparisons to the trainers' files."""
+
+import gzip
+import json
+import random
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+from support import call, open_model, read_rows, rm, sentence, summary_rows, write_rows
+
+from lm_human_preference_details import prepare_data
+
+POST = {"id": "t3_a", "subreddit": "films", "title": "A {title}", "post": "One.\n\nTwo, at length.\nThree."}
+HEAD = "SUBREDDIT: r/films\n\nTITLE: A {title}\n\nPOST: "
+DEMONSTRATION = POST | {"summary": "Café."}
+COMPARISON = summary_rows(1)[0] | {"info": POST}
+NEWS = COMPARISON | {"info": {"id": "n", "article": "Rain.", "title": "Rain", "post": None}, "batch": "cnndm0"}
+
+
+def prepare(rows, flags=""):
+    if rows:
+        write_rows("in.jsonl", rows)
+    call(prepare_data, f"{'in.jsonl' * bool(rows)} --output_dir out --overwrite --tokenizer base {flags}")
+    return {path.as_posix()[4:-6]: read_rows(path) for path in Path("out").glob("*/*.jsonl")}
+
+
+def queries(files, side):
+    return {row["query"] for name, rows in files.items() if name.startswith(side) for row in rows}
+
+
+def naive_shorten(text, excess):
+    while text and excess(text) > 0:
+        text = text[: text.rfind("\n")]  # with no newline, that is -1
+    return text
+
+
+def test_a_demonstration_in_the_template():
+    query = HEAD + POST["post"] + "\n\nTL;DR:"
+    assert prepare([DEMONSTRATION], "--test_fraction 0") == {
+        "train/demonstrations": [{"query": query, "response": " Café."}],
+        "train/queries": [{"query": query, "reference": " Café."}],
+    }
+
+
+@pytest.mark.parametrize("kept", ["One.\n\nTwo, at length.", "One.\n", "One.", "On", ""])
+def test_a_long_post_loses_paragraphs_and_then_characters(kept):
+    query = HEAD + kept + "\n\nTL;DR:"
+    files = prepare([DEMONSTRATION], f"--test_fraction 0 --query_length {len(open_model()[1].encode(query))}")
+    assert queries(files, "train") == {query}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_shortening_matches_the_naive_loop(seed):
+    rng, tokenizer = random.Random(seed), open_model()[1]
+    text = "".join(sentence(rng) + rng.choices(" \né", [20, seed, 2])[0] for _ in range(30))
+    for limit in range(0, 150, 13):
+
+        def excess(part, limit=limit):
+            return len(tokenizer.encode(part)) - limit
+
+        assert prepare_data.shorten(text, excess) == naive_shorten(text, excess)
+
+
+def test_comparisons_keep_their_order_choice_and_groups():
+    rows = summary_rows(9)
+    rows[0]["summaries"][0]["text"] = "No space. " + "1" * 200
+    prepared = prepare(rows, "--test_fraction 0")["train/comparisons"]
+    assert [row["best"] for row in prepared] == [row["choice"] for row in rows]
+    assert prepared[0]["responses"][0] == " No space. " + "1" * 200
+    assert prepared[0]["groups"] == {"batch": "batch3", "split": "valid1", "confidence": "7"}
+
+
+def test_the_reference_is_the_authors_summary_or_else_the_most_chosen(capsys):
+    def row(post, winner, loser, policy="model"):
+        summaries = [{"text": winner, "policy": "model"}, {"text": loser, "policy": policy}]
+        return COMPARISON | {"info": POST | {"id": post, "post": post}, "summaries": summaries, "choice": 0}
+
+    rows = [row("a", "1", "2"), row("a", "3", "1"), row("a", "3", "2"), row("b", "4", "5", "ref"), row("c", "", "6")]
+    files = prepare(rows, "--test_fraction 0")
+    assert [row.get("reference") for row in files["train/queries"]] == [" 3", " 5", None]
+    assert (
+        "1 by the author; 1 chosen in comparisons, and so mostly written by models; 1 missing"
+        in capsys.readouterr().out
+    )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_post_is_on_both_sides_even_across_files(seed):
+    rows, flags = summary_rows(400), f"--seed {seed} --test_fraction 0.25"
+    reposts = [row | {"info": row["info"] | {"id": f"again {n}"}} for n, row in enumerate(rows[:100])]
+    files = prepare(rows + reposts, flags)
+    assert len(files["train/comparisons"]) + len(files["test/comparisons"]) == 500
+    assert len(files["test/queries"]) / 200 == pytest.approx(0.25, abs=0.08)
+    assert not queries(files, "train") & queries(files, "test")
+    demonstrations = prepare([row["info"] | {"summary": "a"} for row in rows[::4]], flags)
+    assert queries(demonstrations, "train") <= queries(files, "train")
+    assert queries(demonstrations, "test") <= queries(files, "test")
+
+
+def test_the_sources_split_is_kept_and_news_is_set_apart():
+    rows = [row | {"split": "train"} for row in summary_rows(8)]
+    rows[1]["split"] = "valid2"  # and so its post's other row is held out too
+    files = prepare([*rows, NEWS])
+    assert [len(files[f"{side}/comparisons"]) for side in ("train", "test", "news")] == [6, 2, 1]
+    assert queries(files, "news") == {"Article:\nRain.\n\nTL;DR:\n"}
+
+
+def test_a_folder_and_a_hub_dataset_give_their_three_splits(local_hub):
+    rows = [row["info"] | {"summary": "a"} for row in summary_rows(12)[::2]]
+    local_hub(rows[:3], validation=rows[3:5], test=rows[5:])
+    for name, part in {"train": rows[:3], "valid": rows[3:5], "test": rows[5:]}.items():
+        write_rows(f"posts/{name}.jsonl", part)
+    files = prepare([], "posts")
+    assert [len(files[f"{side}/queries"]) for side in ("train", "valid", "test")] == [3, 2, 1]
+    assert prepare([], "someone/posts") == files
+
+
+LINE = json.dumps(DEMONSTRATION, ensure_ascii=False)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        gzip.compress(LINE.encode()),
+        f"\r\n{LINE}\r\n".encode("utf-16"),
+        LINE.encode("cp1252"),
+        json.dumps([DEMONSTRATION], indent=2).encode("utf-8-sig"),
+        json.dumps(DEMONSTRATION | {"subreddit": "r/films", "summary": "  Café.\n"}).encode(),
+    ],
+    ids=["gzip", "UTF-16 and CRLF", "Windows-1252", "array with a BOM", "r/ and spaces"],
+)
+def test_a_saved_form_reads_like_the_clean_file(data):
+    Path("saved.txt").write_bytes(data)
+    assert prepare([], "saved.txt --test_fraction 0") == prepare([DEMONSTRATION], "--test_fraction 0")
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "message"),
+    [
+        ({"a": 1}, "", "line 2 has an unknown layout, with fields ['a']"),
+        ({"summary": "a"}, "", "line 2 has no `post`"),
+        (DEMONSTRATION | {"title": None}, "", "`title` in in.jsonl line 2 has null"),
+        (COMPARISON | {"choice": 2}, "", "has 2 for its `choice`"),
+        (COMPARISON | {"summaries": []}, "", "does not have two"),
+        (COMPARISON, "--query_length 9", "even with an empty text; raise --query_length"),
+        (NEWS, "--article_length 9", "raise --article_length"),
+        (COMPARISON, "", "only one post"),
+        (COMPARISON, "--min_gap 2", "--min_gap is for rated texts"),
+        (COMPARISON, "--tokenizer ./absent", "check --tokenizer"),
+    ],
+)
+def test_bad_input(refused, row, flags, message):
+    write_rows("in.jsonl", [DEMONSTRATION, row])
+    refused(prepare_data, f"in.jsonl --output_dir out --tokenizer base {flags}", message)
+
+
+def test_a_file_that_unpacks_past_the_limit(refused, monkeypatch):
+    monkeypatch.setattr(prepare_data, "MAX_FILE_BYTES", 1000)
+    Path("in.gz").write_bytes(gzip.compress(f"{LINE}\n".encode() * 100))
+    refused(prepare_data, "in.gz --output_dir out", "unpacks to over the limit")
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "longer_wins"), [("batch13.jsonl.gz", 1097, 0.709), ("batch0_cnndm.jsonl.gz", 437, 0.670)]
+)
+def test_the_real_comparisons(real_summaries, gpt2, name, count, longer_wins):
+    call(prepare_data, f"{real_summaries / name} --output_dir out --query_length 400")
+    sides = [read_rows(f"out/{side}/comparisons.jsonl") for side in ("train", "test")]
+    rows = sides[0] + sides[1]
+    assert len(rows) == count
+    assert not {row["query"] for row in sides[0]} & {row["query"] for row in sides[1]}
+    assert all(row["query"].rstrip().endswith("\n\nTL;DR:") for row in rows)
+    assert max(len(gpt2.encode(row["query"])) for row in rows) <= (400 if name == "batch13.jsonl.gz" else 1919)
+    items = [rm.read_item(row, "", rm.Args(), gpt2) for row in rows]
+    assert fmean(item.longer_wins for item in items) == pytest.approx(longer_wins, abs=5e-4)

@@ -1,0 +1,106 @@
+"""Rewards other than our own model: classifiers and functions."""
+
+import statistics
+from pathlib import Path
+
+import pytest
+import torch
+from support import (
+    EOS,
+    call,
+    close,
+    edit_json,
+    load_reward_model,
+    open_model,
+    ppo,
+    rm,
+    run,
+    save_classifier,
+    swap_two_ids,
+    write_function,
+)
+
+
+def text_ids(sample):
+    return open_model()[1].encode(sample["query"] + sample["response"], split_special_tokens=True)
+
+
+@pytest.mark.parametrize("kind", ["distilbert", "gpt2"])
+@pytest.mark.parametrize(("label", "index"), [("good", 2), ("0", 0)])
+def test_a_classifier_gives_its_labels_log_odds(kind, label, index):
+    model = save_classifier("classifier", kind, ["BAD", "SO-SO", "GOOD"])
+    for sample in run(ppo, f"--rewards.trained_model classifier --rewards.label {label}").samples:
+        close(sample["score"], model(torch.tensor([text_ids(sample)])).logits[0].softmax(0)[index].logit())
+
+
+@pytest.mark.parametrize("flags", ["", "--rewards.label neutral"])
+def test_a_classifiers_label_is_never_guessed(refused, flags):
+    save_classifier("classifier", "distilbert", ["BAD", "GOOD"])
+    refused(ppo, f"--rewards.trained_model classifier {flags}", "labels are ['BAD', 'GOOD']; give --rewards.label")
+
+
+def test_a_stock_head_whose_pad_is_eos_still_scores_the_closing_eos(monkeypatch):
+    model, tokenizer = save_classifier("classifier", "gpt2", ["score"]), open_model()[1]
+    responses = torch.tensor([tokenizer.encode("12345") + [EOS], [*tokenizer.encode("12"), EOS] + [ppo.PAD] * 3] * 8)
+    monkeypatch.setattr(ppo, "sample", lambda *_: responses)
+    for sample in run(ppo, "--rewards.trained_model classifier --task.stop_at_eos --critic.separate").samples:
+        ids = torch.tensor([tokenizer.encode(sample["query"] + sample["response"])])
+        close(sample["score"], model.score(model.base_model(ids).last_hidden_state[0, -1])[0])
+
+
+def test_an_encoder_is_no_critic(refused):
+    save_classifier("classifier", "distilbert", ["score"])
+    refused(ppo, "--rewards.trained_model classifier --critic.separate", "gives no single value at each token")
+
+
+def test_a_vocabulary_with_two_ids_swapped_is_scored_from_text():
+    swap_two_ids("reward")
+    tokenizer, model, samples = open_model("reward")[1], load_reward_model("reward"), run(ppo).samples
+    assert any(" film" in sample["query"] for sample in samples)
+    for sample in samples:
+        ids = ppo.encode(tokenizer, sample["query"]) + ppo.encode(tokenizer, sample["response"])
+        close(sample["score"], model(torch.tensor([ids]))[0])
+
+
+def test_rewarding_one_word_makes_it_more_frequent():
+    flags = write_function("return [text.count('film') for text in responses]")
+    sizes = "--ppo.total_episodes 1280 --ppo.local_batch_size 64 --print_sample_output_freq 1"
+    counts = [row["response"].count("film") for row in run(ppo, f"{flags} {sizes} --rewards.kl_coef 0.001").samples]
+    assert statistics.fmean(counts[-64:]) > 1 > 10 * statistics.fmean(counts[:64])
+
+
+def test_a_function_reads_bare_text_and_may_import_its_neighbours(monkeypatch):
+    flags = write_function("import neighbour; return list(map(neighbour.measure, queries, responses))")
+    Path("neighbour.py").write_text("measure = lambda query, response: query.count('1') + len(response)")
+    responses = torch.tensor([[*open_model()[1].encode("23"), EOS] + [ppo.PAD] * 3] * 16)
+    monkeypatch.setattr(ppo, "sample", lambda *_: responses)
+    assert {row["score"] for row in run(ppo, f"{flags} --task.stop_at_eos --task.query_prefix 1").samples} == {2}
+
+
+def fails(capsys, flags, message):
+    with pytest.raises(SystemExit) as stop:
+        call(ppo, flags)
+    assert stop.value.code == 2
+    assert message in capsys.readouterr().err.splitlines()[-1]
+    assert not Path("models").exists()
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("return [float('nan')] * 16", "reward.py:score returned nan for the response"),
+        ("return [1e300] * 16", "returned inf"),
+        ("return [1.0]", "returned 1 scores for 16 responses"),
+        ("return None", "returned, None, as numbers"),
+        ("return {}['word']", "reward.py:score raised KeyError('word') at"),
+        ("return (", "cannot run reward.py"),
+        ("pass\ndel score", "has no function score"),
+    ],
+)
+def test_a_faulty_function_stops_the_run(capsys, body, message):
+    fails(capsys, write_function(body) + " --task.stop_at_eos", message)  # though the penalty would hide most scores
+
+
+def test_a_model_that_scores_nan_stops_the_run(capsys):
+    edit_json("reward/config.json", reward_model={"format_version": rm.FORMAT_VERSION, "offset": float("nan")})
+    fails(capsys, "", "reward gave a score that is NaN")
