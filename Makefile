@@ -29,12 +29,12 @@ $(DATA): | data/movie_reviews.tsv
 
 $(MODELS)/reward: | $(DATA)
 	$(BIN)/python $(SCRIPTS)/train_reward_accelerate.py $(TASK) --save_path $@ \
-		--label_dataset $(DATA) --eval_dataset $(DATA) --labels.num_train 1600 --local_batch_size 8 \
+		--label_dataset $(DATA) --labels.num_train 1600 --local_batch_size 8 \
 		--local_rollout_batch_size 64 --local_normalize_samples 128 --print_sample_output_freq 200
 
 $(MODELS)/policy: | $(MODELS)/reward
 	$(BIN)/python $(SCRIPTS)/train_policy_accelerate.py $(TASK) --save_path $@ \
-		--rewards.trained_model $(MODELS)/reward --task.truncate_after 8 \
+		--rewards.trained_model $(MODELS)/reward --task.truncate_after 8 --eval_dataset '' \
 		--ppo.total_episodes 1280 --ppo.local_batch_size 32 --ppo.gradient_accumulation_steps 4 \
 		--ppo.noptepochs 2 --ppo.lr 1.5e-4 --rewards.kl_coef 0.1 --rewards.adaptive_kl.target None
 

@@ -15,17 +15,17 @@ todo() { [ ! -e "$1" ] || { echo "Keeping $1, which is done; delete it to make i
 
 # OPT takes the rates of Stiennon et al. They trained no 2.7B model, so it takes the geometric mean of its neighbours.
 # Pythia takes those of Huang et al., whose sizes for a GPU of 80 GB serve both.
-case ${1:-} in
-#                       model                     rates: SFT  reward  PPO    PPO: batch, micro-batch, rollout
-    opt-1.3b)    set -- "$1" facebook/opt-1.3b              6.35e-5 1.5e-5 1.5e-5 512 16 64 ;;
-    opt-2.7b)    set -- "$1" facebook/opt-2.7b              4.24e-5 8.7e-6 1.0e-5 512 4 32 ;;
-    opt-6.7b)    set -- "$1" facebook/opt-6.7b              2.83e-5 5e-6 7e-6 256 1 2 ;;
-    pythia-1b)   set -- "$1" EleutherAI/pythia-1b-deduped   3e-6 3e-6 3e-6 512 16 64 ;;
-    pythia-2.8b) set -- "$1" EleutherAI/pythia-2.8b-deduped 3e-6 3e-6 3e-6 512 4 32 ;;
-    pythia-6.9b) set -- "$1" EleutherAI/pythia-6.9b-deduped 3e-6 3e-6 3e-6 512 1 2 ;;
+name=${1:-}
+case $name in # the model; the rates of SFT, the reward model and PPO; PPO's batch, micro-batch and rollout batch
+    opt-1.3b)    row="facebook/opt-1.3b               6.35e-5  1.5e-5  1.5e-5  512  16  64" ;;
+    opt-2.7b)    row="facebook/opt-2.7b               4.24e-5  8.7e-6  1e-5    512  4   32" ;;
+    opt-6.7b)    row="facebook/opt-6.7b               2.83e-5  5e-6    7e-6    256  1   2" ;;
+    pythia-1b)   row="EleutherAI/pythia-1b-deduped    3e-6     3e-6    3e-6    512  16  64" ;;
+    pythia-2.8b) row="EleutherAI/pythia-2.8b-deduped  3e-6     3e-6    3e-6    512  4   32" ;;
+    pythia-6.9b) row="EleutherAI/pythia-6.9b-deduped  3e-6     3e-6    3e-6    512  1   2" ;;
     *) refuse "no such model; give opt-1.3b, opt-2.7b, opt-6.7b, pythia-1b, pythia-2.8b or pythia-6.9b" ;;
 esac
-read -r name model sft_lr reward_lr ppo_lr ppo_batch micro rollout <<<"$*"
+read -r model sft_lr reward_lr ppo_lr ppo_batch micro rollout <<<"$row"
 : "${GPUS:=8}" "${SEED:=44413}" "${BASE_MODEL:=$model}" "${DATA:=data/summarize/$name}" "${OUT:=models/$name-$SEED}"
 : "${POSTS:=vwxyzjn/summarize_from_feedback_tldr_3_filtered}" "${COMPARISONS:=openai/summarize_from_feedback}"
 [[ $GPUS =~ ^(1|2|4|8)$ ]] || refuse "GPUS is $GPUS; give 1, 2, 4 or 8"
@@ -35,10 +35,17 @@ if ((GPUS > 1)); then
     launch+=(-m accelerate.commands.launch --config_file "$root/deepspeed.yaml" --num_processes "$GPUS")
     frozen=--deepspeed
 fi
-train() { "${launch[@]}" "$scripts/train_$1_accelerate.py" --task summarize --seed "$SEED" --save_path "$OUT/$1" "${@:2}"; }
-# Flags that share a global batch among the GPUs, in micro-batches of at most so many.
-batch() { echo "--${3:-}local_batch_size $(($1 / GPUS)) --${3:-}gradient_accumulation_steps $(($1 / GPUS / $2))"; }
-prepare() { if todo "$DATA/$2"; then "$PYTHON" "$scripts/prepare_data.py" "$1" --output_dir "$DATA/$2" --tokenizer "$BASE_MODEL"; fi; }
+prepare() { # SOURCE NAME
+    if todo "$DATA/$2"; then
+        "$PYTHON" "$scripts/prepare_data.py" "$1" --output_dir "$DATA/$2" --tokenizer "$BASE_MODEL"
+    fi
+}
+train() { # STAGE FLAG...
+    "${launch[@]}" "$scripts/train_$1_accelerate.py" --task summarize --seed "$SEED" --save_path "$OUT/$1" "${@:2}"
+}
+batch() { # GLOBAL_BATCH MICRO_BATCH [PREFIX]: the flags that share it among the GPUs
+    echo "--${3:-}local_batch_size $(($1 / GPUS)) --${3:-}gradient_accumulation_steps $(($1 / GPUS / $2))"
+}
 
 prepare "$POSTS" posts
 prepare "$COMPARISONS" comparisons
@@ -48,7 +55,7 @@ fi
 if todo "$OUT/reward"; then
     news=
     if [ -d "$DATA/comparisons/news" ]; then news=$DATA/comparisons/news; fi
-    train reward --base_model "$OUT/sft" --label_dataset "$DATA/comparisons" --transfer_dataset "$news" \
+    train reward --base_model "$OUT/sft" --label_dataset "$DATA/comparisons" --transfer_dataset="$news" \
         --task.query_dataset "$DATA/posts" --lr "$reward_lr" $(batch 64 $(((micro + 1) / 2))) $frozen ${REWARD_FLAGS:-}
 fi
 if todo "$OUT/policy"; then

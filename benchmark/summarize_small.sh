@@ -30,16 +30,23 @@ if todo "$DATA"; then
 fi
 if todo "$OUT/sft"; then
     "$PYTHON" "$scripts/train_sft_accelerate.py" "${task[@]}" "${steps[@]}" --base_model "$BASE_MODEL" \
-        --dataset "$DATA" --lr 1e-4 --save_path "$OUT/sft" ${SFT_FLAGS:-}
+        --dataset "$DATA" --lr 1e-4 --local_eval_samples 32 --save_path "$OUT/sft" ${SFT_FLAGS:-}
 fi
-if todo "$OUT/reward"; then fit_reward --base_model "$OUT/sft" --lr 2e-5 --save_path "$OUT/reward"; fi
-if todo "$OUT/judge"; then fit_reward --base_model "$JUDGE_MODEL" --lr 5e-5 --no_normalize_after --save_path "$OUT/judge"; fi
+if todo "$OUT/reward"; then
+    fit_reward --base_model "$OUT/sft" --lr 2e-5 --save_path "$OUT/reward"
+fi
+if todo "$OUT/judge"; then
+    fit_reward --base_model "$JUDGE_MODEL" --lr 5e-5 --no_normalize_after --save_path "$OUT/judge"
+fi
 if todo "$OUT/policy"; then
     "$PYTHON" "$scripts/train_policy_accelerate.py" "${task[@]}" --base_model "$OUT/sft" --task.query_dataset "$DATA" \
-        --rewards.trained_model "$OUT/reward" --save_path "$OUT/policy" ${PPO_FLAGS:-}
+        --rewards.trained_model "$OUT/reward" --save_path "$OUT/policy" --print_sample_output_freq 12 \
+        --ppo.total_episodes 1152 --ppo.local_batch_size 32 --ppo.nminibatches 2 --ppo.gradient_accumulation_steps 2 \
+        --ppo.noptepochs 1 --ppo.lr 6e-6 --ppo.lam 1 --critic.no_separate --critic.lr 1e-5 --local_eval_samples 32 \
+        ${PPO_FLAGS:-}
 fi
 if todo "$OUT/report.html"; then
     "$PYTHON" "$scripts/evaluate_policy.py" "${task[@]}" --models "$OUT/sft" "$OUT/policy" --eval_dataset "$DATA" \
         --rewards.trained_model "$OUT/reward" --judge.reward_model "$OUT/judge" --against references "$OUT/sft" \
-        --sample_temperature None --output_dir "$OUT" ${REPORT_FLAGS:-}
+        --sample_temperature None --batch_size 32 --output_dir "$OUT" ${REPORT_FLAGS:-}
 fi

@@ -1,0 +1,104 @@
+"""The recipes in benchmark/, with a tiny model and local data in place of the published ones."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import ROOT, comparisons, ppo, read_rows, rm, save_classifier, save_model, sft, summary_rows, write_rows
+
+SHORT = "--task.response_length 6"
+FEW_EPISODES = f"{SHORT} --ppo.local_batch_size 8 --ppo.gradient_accumulation_steps 1 --ppo.total_episodes 16"
+
+
+def recipe(name, *arguments, **variables):
+    command = [ROOT / "benchmark" / f"{name}.sh", *arguments]
+    variables = (
+        os.environ | {"PYTHON": sys.executable, "OMP_NUM_THREADS": "1", "DATA": "made", "OUT": "out"} | variables
+    )
+    return subprocess.run(command, env=variables, capture_output=True, text=True)
+
+
+def finished(result, report):
+    assert result.returncode == 0, result.stderr[-2000:]
+    return json.loads(Path(report).read_text())
+
+
+@pytest.fixture
+def summaries():
+    """A model with room for a long post, and OpenAI's two layouts."""
+    rows = [row | {"split": "train" if index < 160 else "valid1"} for index, row in enumerate(summary_rows(176))]
+    write_rows("comparisons.jsonl", [*rows, rows[0] | {"info": {"article": "Rain."}}])
+    posts = [row["info"] | {"id": str(index), "title": str(index), "summary": "good"} for index, row in enumerate(rows)]
+    for name, part in {"train": posts[:160], "valid": posts[160:170], "test": posts[170:]}.items():
+        write_rows(f"posts/{name}.jsonl", part)
+    return {"BASE_MODEL": save_model("opt", "opt"), "SFT_FLAGS": SHORT, "REWARD_FLAGS": SHORT, "REPORT_FLAGS": SHORT}
+
+
+def test_the_full_recipe_runs_and_then_skips_what_is_done(summaries):
+    variables = summaries | {
+        "GPUS": "1",
+        "POSTS": "posts",
+        "COMPARISONS": "comparisons.jsonl",
+        "PPO_FLAGS": FEW_EPISODES,
+    }
+    results = finished(recipe("summarize", "opt-1.3b", **variables), "out/test/report.json")
+    assert (list(results["models"]), len(results["samples"])) == (["out/sft", "out/policy", "references"], 6)
+    assert json.loads(Path("out/reward/training.json").read_text())["transfer"]["items"] == 1
+    assert Path("out/policy/critic").is_dir()
+    assert recipe("summarize", "opt-1.3b", **variables).stdout.count("Keeping") == 7
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "rates", "ppo_batch", "micro_batch"),
+    [
+        ("opt-1.3b", "facebook/opt-1.3b", (6.35e-5, 1.5e-5, 1.5e-5), 512, 16),
+        ("opt-2.7b", "facebook/opt-2.7b", (4.24e-5, 8.7e-6, 1e-5), 512, 4),
+        ("opt-6.7b", "facebook/opt-6.7b", (2.83e-5, 5e-6, 7e-6), 256, 1),
+        ("pythia-1b", "EleutherAI/pythia-1b-deduped", (3e-6,) * 3, 512, 16),
+        ("pythia-2.8b", "EleutherAI/pythia-2.8b-deduped", (3e-6,) * 3, 512, 4),
+        ("pythia-6.9b", "EleutherAI/pythia-6.9b-deduped", (3e-6,) * 3, 512, 1),
+    ],
+)
+def test_the_commands_for_eight_gpus_give_the_published_settings(name, model, rates, ppo_batch, micro_batch):
+    lines = [line.split() for line in recipe("summarize", name, PYTHON="echo").stdout.splitlines()[2:]]
+    assert [line[4:6] for line in lines] == [["--num_processes", "8"]] * 3
+    first, second, third = (script.parse_args(line[7:]) for script, line in zip((sft, rm, ppo), lines, strict=True))
+    for script, args in ((sft, first), (rm, second), (ppo, third)):
+        script.check_sizes(args)
+        assert (args.use_tensorflow_adam, args.weight_decay, args.seed) == (False, 0.01, 44413)
+    assert (first.base_model, first.lr, second.lr, third.ppo.lr) == (model, *rates)
+    assert [8 * part.local_batch_size for part in (first, second, third.ppo)] == [128, 64, ppo_batch]
+    assert [args.scheduler for args in (first, second, third)] == ["cosine", "cosine", "linear"]
+    assert (ppo.pass_size(third.ppo), third.ppo.total_episodes, third.critic.separate) == (micro_batch, 10**6, True)
+
+
+def test_the_small_recipe_runs(summaries):
+    variables = summaries | {"JUDGE_MODEL": "opt", "PPO_FLAGS": FEW_EPISODES}
+    results = finished(recipe("summarize_small", "comparisons.jsonl", **variables), "out/report.json")
+    assert (results["judge"], len(results["matches"])) == ("out/judge", 3)
+    assert len(results["samples"]) == len(read_rows("made/test/queries.jsonl"))
+
+
+def test_the_classifier_recipe_runs():
+    save_classifier("classifier", "distilbert", ["NEGATIVE", "POSITIVE"])
+    rows = (f"{row['best']}\t{row['query']}{row['responses'][0]}\n" for row in comparisons(99))
+    Path("ratings.tsv").write_text("".join(rows))
+    variables = {"BASE_MODEL": "base", "CLASSIFIER": "classifier", "RATINGS": "ratings.tsv", "PPO_FLAGS": FEW_EPISODES}
+    results = finished(recipe("sentiment_classifier", **variables), "out/report.json")
+    assert results["models"]["out/policy"]["kl"]["mean"] > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"), [("summarize", ["gpt5"]), ("summarize_small", []), ("sentiment_classifier", ["a"])]
+)
+def test_a_wrong_argument_is_refused(name, arguments):
+    result = recipe(name, *arguments)
+    assert (result.returncode, result.stderr.count("\n"), result.stderr[:6]) == (2, 1, "error:")
+
+
+def test_the_recipes_share_one_opening():
+    texts = [path.read_text() for path in ROOT.glob("benchmark/*.sh")]
+    assert len({text[text.index("set -e") :].partition("\n\n")[0] for text in texts}) == 1
