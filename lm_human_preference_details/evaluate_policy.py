@@ -128,7 +128,16 @@ class Args:
 SETTINGS = {
     "books": Task(start_text=".", end_text=".", chat_template=False),
     "tldr": Task("tldr", 500, 75, query_suffix="\n\nTL;DR:", chat_template=False),
-    "cnndm": Task("cnndm", 500, 75, 0.5, "", "\n", "Article:\n\n", "\n\nTL;DR:", chat_template=False),
+    "cnndm": Task(
+        "cnndm",
+        500,
+        75,
+        0.5,
+        end_text="\n",
+        query_prefix="Article:\n\n",
+        query_suffix="\n\nTL;DR:",
+        chat_template=False,
+    ),
     "summarize": Task("data/summarize/posts", 512, 53, stop_at_eos=True, keep_end=True, chat_template=False),
 }
 TASKS = {
@@ -809,7 +818,8 @@ class Reward:
         self.wants_eos = self.saved.get("eos", False) if self.saved else args.task.stop_at_eos
         if self.is_ours and not (self.saved.get("chat_template") if self.saved else args.task.chat_template):
             self.tokenizer.chat_template = None
-        longest = args.task.query_length + args.task.response_length
+        added = len(as_prompt(self.tokenizer, [])) + self.wants_eos
+        longest = args.task.query_length + args.task.response_length + added
         require_fit(self.config, longest, "a query with its response", SHORTEN)
 
     def reads_ids_of(self, config: PreTrainedConfig, tokenizer: Tokenizer) -> bool:

@@ -21,6 +21,7 @@ def main() -> None:
     )
     parser.add_argument("--exp_name", "--exp-name", default=Path(__file__).stem, help="names the run")
     parser.add_argument("--seed", default="1", help="seeds both stages")
+    parser.add_argument("--task", help="published settings for both stages, such as sentiment or tldr")
     flags: dict[str, list[str]] = {stage: [] for stage in STAGES}
     try:
         args, words = parser.parse_known_args()
@@ -46,6 +47,7 @@ def main() -> None:
 
     def run(stage: str, *defaults: str) -> None:
         shared = [f"--exp_name={args.exp_name}", f"--seed={args.seed}", f"--save_path={folder / stage}"]
+        shared += [f"--task={args.task}"] if args.task is not None else []
         if status := subprocess.run([sys.executable, scripts[stage], *shared, *defaults, *flags[stage]]).returncode:
             sys.exit(status)
 

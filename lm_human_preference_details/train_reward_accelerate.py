@@ -140,7 +140,16 @@ class Args(RunArgs):
 SETTINGS = {
     "books": Task(start_text=".", end_text=".", chat_template=False),
     "tldr": Task("tldr", 500, 75, query_suffix="\n\nTL;DR:", chat_template=False),
-    "cnndm": Task("cnndm", 500, 75, 0.5, "", "\n", "Article:\n\n", "\n\nTL;DR:", chat_template=False),
+    "cnndm": Task(
+        "cnndm",
+        500,
+        75,
+        0.5,
+        end_text="\n",
+        query_prefix="Article:\n\n",
+        query_suffix="\n\nTL;DR:",
+        chat_template=False,
+    ),
     "summarize": Task("data/summarize/posts", 512, 53, stop_at_eos=True, keep_end=True, chat_template=False),
 }
 TASKS = {
@@ -898,7 +907,8 @@ class QueryStream:
         self.end = single_token(tokenizer, task.end_text, "--task.end_text")
         self.eos = find_eos(tokenizer) if task.stop_at_eos else None
         self.prompt = functools.partial(as_prompt, tokenizer, prefix=task.query_prefix, suffix=task.query_suffix)
-        self.longest = len(self.prompt([])) + task.query_length + task.response_length
+        # A response that never ends is scored with an EOS after its T tokens.
+        self.longest = len(self.prompt([])) + task.query_length + task.response_length + task.stop_at_eos
         require_fit(config, self.longest, "a prompt with its response", SHORTEN)
         self.counts: Counter[str] = Counter()
         queries = self.cut_forever(load_documents(task.query_dataset, tokenizer, held_out), np.random.default_rng(seed))

@@ -22,6 +22,7 @@ def no_weights(workspace, monkeypatch):
         ("--task.query_dataset absent.jsonl", "there is no file absent.jsonl"),
         ("--base_model ./absent", "there is no model folder"),
         ("--task.query_length 125", "takes 131 tokens, but"),
+        ("--task.query_length 122 --task.stop_at_eos", "takes 129 tokens, but"),
         ("--task.temperature 0", "--task.temperature is 0"),
         ("--task.temperature nan", "--task.temperature is nan"),
         ("--task.start_text xyzzy", "is 5 tokens"),

@@ -82,7 +82,11 @@ def test_both_stages_in_one_command():
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [("--lr 1", "belongs to no stage"), ("--policy.ppo.lr fast", "--ppo.lr: could not convert")],
+    [
+        ("--lr 1", "belongs to no stage"),
+        ("--policy.ppo.lr fast", "--ppo.lr: could not convert"),
+        ("--task x", "--task x is unknown"),
+    ],
 )
 def test_a_wrong_flag_stops_both_stages_at_once(flags, message):
     command = [sys.executable, train_both_accelerate.__file__, *flags.split()]
