@@ -391,6 +391,19 @@ def judge_pairs(judge: "Reward | Replies", pairs: list[tuple[str, str, str]], ar
 # ---- The comparison
 
 
+def add_measures(responses: Responses, queries: list[str], references: dict[int, str], reward: "Reward | None") -> None:
+    texts = {index: row["text"] for index, row in responses.items()}
+    for index, text in texts.items():
+        responses[index]["characters"] = len(text.strip())
+    if reward:
+        scores = reward.score_texts([queries[index] for index in texts], list(texts.values()))
+        for index, score in zip(texts, scores.tolist(), strict=True):
+            responses[index]["score"] = score
+    for kind, values in rouge(list(references.values()), [texts[index] for index in references]).items():
+        for index, value in zip(references, values, strict=True):
+            responses[index][kind] = value
+
+
 def compare(args: Args) -> dict[str, Any]:
     check_flags(args)
     models = {name: Model(name, args) for name in dict.fromkeys((*args.models, args.base_model or args.models[0]))}
@@ -402,27 +415,23 @@ def compare(args: Args) -> dict[str, Any]:
     reward = Reward(args.rewards, "--rewards.trained_model", args) if has_reward else None
     judge = open_judge(args) or reward
     require(judge or not args.against, "--against needs a judge; give a --judge. flag or a reward")
+    require(
+        judge is reward or opponents != args.models or len(opponents) > 1, "the judge has no pair; give two --models"
+    )
     scorers = [source for source in dict.fromkeys((reward, judge)) if isinstance(source, Reward)]
     check_references(scorers, [queries[index] + text for index, text in references.items()])
 
     responses = {}
     for name in args.models:
         responses[name] = respond(models[name], base, queries, args)
-        if models[name] is not base:
-            del models[name].lm
-        for kind, values in rouge([*references.values()], [responses[name][i]["text"] for i in references]).items():
-            for index, value in zip(references, values, strict=True):
-                responses[name][index][kind] = value
-    vars(base).pop("lm", None)
+        models[name].unload()
+    base.unload()
     if references:
         responses[REFERENCES] = {index: {"text": text} for index, text in references.items()}
     for source in scorers:
         source.load(lambda model: model.eval().to(find_device(args)), args.batch_size)
-    for rows in responses.values():
-        texts = [row["text"] for row in rows.values()]
-        scores = reward.score_texts([queries[index] for index in rows], texts).tolist() if reward else []
-        for row, score in itertools.zip_longest(rows.values(), scores):
-            row |= {"characters": len(row["text"].strip())} | ({} if score is None else {"score": score})
+    for name, rows in responses.items():
+        add_measures(rows, queries, {} if name == REFERENCES else references, reward)
 
     matches = []
     for name, opponent in itertools.product(args.models, opponents):
@@ -1200,6 +1209,9 @@ class Model:
     def lm(self) -> PreTrainedModel:
         lm = load_weights(AutoModelForCausalLM, self.config, self.args.trust_remote_code)
         return lm.to(find_device(self.args))
+
+    def unload(self) -> None:
+        vars(self).pop("lm", None)
 
 
 def trained_task(model: str) -> Task:

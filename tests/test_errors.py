@@ -83,6 +83,7 @@ def test_flags_of_both_trainers(refused, script, flags, message):
         (report, "--judge.url http://127.0.0.1", "give --judge.model"),
         (report, "--judge.model base --judge.reward_model reward", "two judges"),
         (report, "--judge.model base", "a question to the judge takes"),
+        (report, "--judge.reward_model reward --against base", "the judge has no pair"),
         (report, "--judge.workers 2", "does nothing alone"),
     ],
 )
