@@ -577,7 +577,7 @@ img { width: 38rem; max-width: 100%; }
 <h2>Plots</h2>
 {% for title, svg in plots.items() %}<img alt="{{ title }}" src="data:image/svg+xml;base64,{{ svg }}">{% endfor %}
 <h2>Samples</h2>
-<p>The first {{ report.samples[:200] | length }} queries; report.json holds all.</p>
+{% if report.samples[200:] %}<p>The first 200 queries; report.json holds all.</p>{% endif %}
 {% for sample in report.samples[:200] %}
 <section><table>
 <tr><td class="query" colspan="{{ sample.responses | length }}"><div class="text">{{ sample.query }}</div></td></tr>
