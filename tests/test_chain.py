@@ -37,7 +37,7 @@ def test_the_stages_chain_on_every_family(family, held_out, monkeypatch):
     assert first.metrics[-1]["test/loss"] < first.metrics[0]["train/loss"] - 1
     assert second.metrics[-1]["test/accuracy_low"] < second.metrics[-1]["test/accuracy_high"]
     assert third.metrics[0]["objective/kl"] == 0
-    assert 0 < third.metrics[0]["objective/ended"] < 1
+    assert third.metrics[0]["objective/length"] < 6  # so the ratios below include padded responses
     close(torch.cat([stats["ratios"] for _, (_, stats) in losses[:4]]), torch.ones(16, 6))
     assert results["models"]["policy"]["kl"]["mean"] > 0
 

@@ -125,7 +125,8 @@ def test_in_every_epoch_at_rate_0_the_ratio_is_1(family, eos_bias, monkeypatch):
     eos_bias(3)
     losses = spy(monkeypatch, ppo, "ppo_loss")
     run(ppo, f"{STOP} --base_model {family} --rewards.trained_model= --ppo.lr 0 --ppo.gradient_accumulation_steps 2")
-    assert PAD in losses[0][0][1].responses
+    last = torch.cat([batch.responses[:, -1] for (_, batch, *_), _ in losses])
+    assert (last == PAD).any() and (last > EOS).any()
     close(torch.cat([stats["ratios"] for _, (_, stats) in losses]), torch.ones(64, 6))
 
 
