@@ -359,10 +359,15 @@ def read_record(
     human = [text for text, summary in zip(responses, summaries, strict=True) if summary.get("policy") == "ref"]
     extra = row["extra"] if isinstance(row.get("extra"), dict) else {}
     split = row.get("split") or side_of(file_name) or None
-    groups = {"batch": row.get("batch"), "split": split, "confidence": extra.get("confidence")}
-    known = {kind: str(name) for kind, name in groups.items() if name is not None}
+    groups = known_groups({"batch": row.get("batch"), "split": split, "confidence": extra.get("confidence")})
     post = str(info.get("id") or head + text)
-    return Record(post, query, is_news, responses, int(choice[0]), human[0] if human else "", known)
+    return Record(post, query, is_news, responses, int(choice[0]), human[0] if human else "", groups)
+
+
+def known_groups(groups: dict[str, Any]) -> dict[str, str]:
+    """As text. A table with gaps, once saved, has 7.0 for 7 and NaN for null."""
+    names = {kind: f"{name:.15g}" if isinstance(name, float) else name for kind, name in groups.items()}
+    return {kind: str(name).strip() for kind, name in names.items() if name not in (None, "nan")}
 
 
 def open_tokenizer(name: str) -> Tokenizer:

@@ -1021,10 +1021,16 @@ def read_item(row: dict[str, Any], place: str, args: Args, tokenizer: Tokenizer)
     return Item(sequences, float(label), (label in longest) / max(len(longest), 1), read_groups(row, place), texts[0])
 
 
+def known_groups(groups: dict[str, Any]) -> dict[str, str]:
+    """As text. A table with gaps, once saved, has 7.0 for 7 and NaN for null."""
+    names = {kind: f"{name:.15g}" if isinstance(name, float) else name for kind, name in groups.items()}
+    return {kind: str(name).strip() for kind, name in names.items() if name not in (None, "nan")}
+
+
 def read_groups(row: dict[str, Any], place: str) -> tuple[str, ...]:
     groups = row.get("groups") or {}
     require(isinstance(groups, dict), f'{place} has `groups` that are no object; write them like {{"batch": "first"}}')
-    return tuple(f"{kind}: {name}" for kind, name in groups.items() if name is not None)
+    return tuple(f"{kind}: {name}" for kind, name in known_groups(groups).items())
 
 
 def numbered(stem: str) -> Iterator[str]:

@@ -71,6 +71,14 @@ def test_comparisons_keep_their_order_choice_and_groups():
     assert prepared[0]["groups"] == {"batch": "batch3", "split": "valid1", "confidence": "7"}
 
 
+def test_groups_survive_a_table_with_gaps():
+    rows = [row | {"batch": float("nan"), "split": "valid1 ", "extra": {"confidence": 7.0}} for row in summary_rows(2)]
+    assert prepare(rows, "--test_fraction 0")["train/comparisons"][0]["groups"] == {
+        "split": "valid1",
+        "confidence": "7",
+    }
+
+
 def test_the_reference_is_the_authors_summary_or_else_the_most_chosen(capsys):
     def row(post, winner, loser, policy="model"):
         summaries = [{"text": winner, "policy": "model"}, {"text": loser, "policy": policy}]
