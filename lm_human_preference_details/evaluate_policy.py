@@ -6,7 +6,7 @@
   4. Report means with 95% intervals, and win rates by length too, since judges tend to favour the longer response.
 
     python lm_human_preference_details/evaluate_policy.py --models distilbert/distilgpt2 models/quickstart/policy \\
-        --rewards.trained_model models/quickstart/reward --count 64
+        --rewards.trained_model models/quickstart/reward --count 64 --output_dir runs/quickstart
 
 The --task. flags default to those that the last model was trained with. Shapes: B responses, Q query tokens, T response
 tokens, L tokens in all, V vocabulary. Numbers such as B16 are the details listed in docs/details.md.
