@@ -61,20 +61,21 @@ def sample(lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float
 
     Not `lm.generate`, which would inherit top-k, penalties and stopping rules from the checkpoint.
     """
-    ids, cache, cached = prompts, None, 0
-    finished = torch.zeros_like(prompts[:, :1], dtype=torch.bool)  # an EOS in the prompt ends nothing
-    for _ in range(length):
-        output = lm(**model_inputs(ids, cached), cache=cache, use_cache=True, logits_to_keep=1)
-        cache, cached = output.cache, ids.shape[1]
-        cdf = (output.logits[:, -1].float() / temperature).softmax(-1).cumsum(-1)  # [B, V]
+    ids, cache, cached = F.pad(prompts, (0, length), value=PAD), None, 0
+    going = torch.arange(len(ids), device=ids.device)  # the rows that have not ended
+    for column in range(prompts.shape[1], ids.shape[1]):
+        output = lm(**model_inputs(ids[going, :column], cached), cache=cache, use_cache=True, logits_to_keep=1)
+        cache, cached = output.cache, column
+        cdf = (output.logits[:, -1].float() / temperature).softmax(-1).cumsum_(-1)  # [rows going, V]
         # Inverting the CDF takes one random number a row, where torch.multinomial draws V of them.
-        draw = (1 - torch.rand_like(cdf[:, -1:])) * cdf[:, -1:]
-        tokens = torch.searchsorted(cdf, draw).clamp(max=cdf.shape[1] - 1)
-        ids = torch.cat([ids, tokens.masked_fill(finished, PAD)], dim=1)
-        if eos is not None and finished.logical_or_(tokens == eos).all():
-            break
-    responses = ids[:, prompts.shape[1] :]
-    return F.pad(responses, (0, length - responses.shape[1]), value=PAD)
+        draw = (1 - torch.rand(len(ids), 1, device=ids.device)[going]) * cdf[:, -1:]
+        ids[going, column] = tokens = torch.searchsorted(cdf, draw).clamp(max=cdf.shape[1] - 1)[:, 0]
+        if eos is not None and len(kept := (tokens != eos).nonzero()[:, 0]) < len(going):
+            if not len(kept):
+                break
+            going = going[kept]
+            cache.reorder_cache(kept)
+    return ids[:, prompts.shape[1] :]
 
 
 def vocabulary_logprobs(lm: PreTrainedModel, prompts: Tensor, responses: Tensor, temperature: float) -> Tensor:

@@ -79,14 +79,16 @@ def common_options(settings: SimpleNamespace) -> dict[str, Any]:
     }
 
 
-def load_scorer(settings: SimpleNamespace) -> Any:
+def open_scorer(settings: SimpleNamespace) -> Any:
     return AutoModelForSequenceClassification.from_pretrained(settings.scorer, dtype=torch.float32)
 
 
 def fit_policy(settings: SimpleNamespace, rows: list[dict[str, Any]]) -> None:
     tokenizer = AutoTokenizer.from_pretrained(settings.model, padding_side="left")
     tokenizer.add_special_tokens({"pad_token": "[PAD]"})  # as in TRL's own examples
-    queries = Dataset.from_dict({"input_ids": [tokenizer.encode(row["query"], add_special_tokens=False) for row in rows]})
+    queries = Dataset.from_dict(
+        {"input_ids": [tokenizer.encode(row["query"], add_special_tokens=False) for row in rows]}
+    )
     config = PPOConfig(
         **common_options(settings),
         total_episodes=settings.steps * settings.batch,
@@ -104,7 +106,7 @@ def fit_policy(settings: SimpleNamespace, rows: list[dict[str, Any]]) -> None:
         return ids, logits
 
     ppo_trainer.batch_generation = sample
-    reward_model, critic = load_scorer(settings), load_scorer(settings)
+    reward_model, critic = open_scorer(settings), open_scorer(settings)
     callbacks = [ShortWarmUp(), log]
     trainer = PPOTrainer(config, tokenizer, policy, reference, reward_model, queries, critic, callbacks=callbacks)
     trainer.model.register_forward_pre_hook(lambda *_: log.enter("train"))
@@ -120,7 +122,7 @@ def fit_reward(settings: SimpleNamespace, rows: list[dict[str, Any]]) -> None:
     def count(_: Any, __: Any, inputs: dict[str, Any]) -> None:
         log.tokens += int(inputs["attention_mask"].sum())
 
-    model = load_scorer(settings)
+    model = open_scorer(settings)
     model.register_forward_pre_hook(count, with_kwargs=True)
     RewardTrainer(model, config, train_dataset=pairs, processing_class=tokenizer, callbacks=[log]).train()
 

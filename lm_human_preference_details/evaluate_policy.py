@@ -54,6 +54,8 @@ from rouge_score.tokenizers import DefaultTokenizer
 from torch import Tensor, nn
 from tqdm import tqdm
 from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
@@ -62,6 +64,7 @@ from transformers import (
     PreTrainedModel,
 )
 from transformers import PreTrainedTokenizerBase as Tokenizer
+from transformers.activations import NewGELUActivation
 
 PAD = -1  # A4, B5: outside every vocabulary, so it is never EOS and no model can sample it
 REFERENCES = "references"  # their name among the models
@@ -260,20 +263,21 @@ def sample(lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float
 
     Not `lm.generate`, which would inherit top-k, penalties and stopping rules from the checkpoint.
     """
-    ids, cache, cached = prompts, None, 0
-    finished = torch.zeros_like(prompts[:, :1], dtype=torch.bool)  # an EOS in the prompt ends nothing
-    for _ in range(length):
-        output = lm(**model_inputs(ids, cached), cache=cache, use_cache=True, logits_to_keep=1)
-        cache, cached = output.cache, ids.shape[1]
-        cdf = (output.logits[:, -1].float() / temperature).softmax(-1).cumsum(-1)  # [B, V]
+    ids, cache, cached = F.pad(prompts, (0, length), value=PAD), None, 0
+    going = torch.arange(len(ids), device=ids.device)  # the rows that have not ended
+    for column in range(prompts.shape[1], ids.shape[1]):
+        output = lm(**model_inputs(ids[going, :column], cached), cache=cache, use_cache=True, logits_to_keep=1)
+        cache, cached = output.cache, column
+        cdf = (output.logits[:, -1].float() / temperature).softmax(-1).cumsum_(-1)  # [rows going, V]
         # Inverting the CDF takes one random number a row, where torch.multinomial draws V of them.
-        draw = (1 - torch.rand_like(cdf[:, -1:])) * cdf[:, -1:]
-        tokens = torch.searchsorted(cdf, draw).clamp(max=cdf.shape[1] - 1)
-        ids = torch.cat([ids, tokens.masked_fill(finished, PAD)], dim=1)
-        if eos is not None and finished.logical_or_(tokens == eos).all():
-            break
-    responses = ids[:, prompts.shape[1] :]
-    return F.pad(responses, (0, length - responses.shape[1]), value=PAD)
+        draw = (1 - torch.rand(len(ids), 1, device=ids.device)[going]) * cdf[:, -1:]
+        ids[going, column] = tokens = torch.searchsorted(cdf, draw).clamp(max=cdf.shape[1] - 1)[:, 0]
+        if eos is not None and len(kept := (tokens != eos).nonzero()[:, 0]) < len(going):
+            if not len(kept):
+                break
+            going = going[kept]
+            cache.reorder_cache(kept)
+    return ids[:, prompts.shape[1] :]
 
 
 def vocabulary_logprobs(lm: PreTrainedModel, prompts: Tensor, responses: Tensor, temperature: float) -> Tensor:
@@ -303,7 +307,7 @@ class RewardModel(nn.Module):
 
     def at_every_token(self, ids: Tensor) -> Tensor:
         """[B, L], padded on either side -> [B, L]."""
-        hidden = self.trunk(**model_inputs(ids), use_cache=False).last_hidden_state  # [B, L, d]
+        hidden = hidden_states(self.trunk, ids)  # [B, L, d]
         return self.gain * self.head(hidden).squeeze(-1).float() + self.bias
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -451,6 +455,58 @@ def compare(args: Args) -> dict[str, Any]:
     }
     publish(report, Path(args.output_dir))
     return report
+
+
+# ---- Speed: the same numbers with less work
+
+
+def is_plain(model: PreTrainedModel) -> bool:
+    """Whether this is one of the families whose tokens meet only in attention, and whose logits are a bare product."""
+    families = "gpt2|opt|gpt_neox|bloom|falcon|llama|mistral|qwen2|qwen3"
+    return bool(re.match(rf"transformers\.models\.({families})\.", type(model).__module__))
+
+
+def packed_attention(module: nn.Module, *inputs: Tensor, pack: tuple[Tensor, Tensor] | None = None, **rest: Any) -> Any:
+    """Attention alone needs rows, so it lays a pack of N tokens out in them. Its q, k and v are [1, heads, N, size]."""
+    attend = AttentionInterface()["sdpa"]
+    if pack is None:
+        return attend(module, *inputs, **rest)
+    places, cells = pack  # [B, L]: where in the pack each token of the rows is. [N]: the other way round
+    rows = (take(part[0].transpose(0, 1), places).transpose(1, 2) for part in inputs[:3])
+    output, _ = attend(module, *rows, None, **rest)  # no mask: the pads are on the right, where no token looks
+    return take(output.flatten(0, 1), cells[None]), None
+
+
+AttentionInterface.register("packed", packed_attention)
+AttentionMaskInterface.register("packed", AttentionMaskInterface()["sdpa"])
+
+
+def take(table: Tensor, index: Tensor) -> Tensor:
+    """table[index], with a backward pass that is faster and, on a CPU, adds in a fixed order."""
+    return table.index_select(0, index.flatten()).unflatten(0, index.shape)
+
+
+def read_packed(trunk: PreTrainedModel, rows: Tensor) -> Tensor:
+    """Run the trunk on no pad, and only once on a start that neighbouring rows share. [B, L], pads last -> [B, L, d]."""
+    as_above = F.pad((rows[1:] == rows[:-1]).cummin(1).values, (0, 0, 1, 0))
+    is_new = (rows != PAD) & ~as_above
+    cells = is_new.flatten().nonzero()[:, 0]
+    places = ((is_new.flatten().cumsum(0).view_as(rows) - 1) * is_new).cummax(0).values  # a repeat takes the one above
+    inputs = {name: tensor.flatten()[cells][None] for name, tensor in model_inputs(rows).items()}
+    trunk.set_attn_implementation("packed")
+    return take(trunk(**inputs, pack=(places, cells), use_cache=False).last_hidden_state[0], places)
+
+
+def hidden_states(trunk: PreTrainedModel, ids: Tensor) -> Tensor:
+    """The trunk's output, which at a pad means nothing. [B, L], padded anywhere -> [B, L, d]."""
+    real = ids != PAD
+    rows = ids.gather(1, real.argsort(descending=True, stable=True))[:, : real.sum(1).max()]  # pads last, and fewest
+    if is_plain(trunk) and trunk.is_backend_compatible() and not getattr(trunk.config, "sliding_window", None):
+        states = read_packed(trunk, rows)
+    else:
+        states = trunk(**model_inputs(rows), use_cache=False).last_hidden_state
+    row_starts = rows.shape[1] * torch.arange(len(rows), device=ids.device)[:, None]
+    return take(states.flatten(0, 1), row_starts + (real.cumsum(1) - 1).clamp(min=0))
 
 
 # ---- Plumbing: language models as judges
@@ -945,10 +1001,28 @@ def call_function(function: Any, name: str, queries: list[str], responses: list[
 
 # ---- Plumbing: reading data
 
-MAX_FILE_BYTES = 2**30  # a local file is read whole
+Rows = Sequence[tuple[str, dict[str, Any]]]  # each object, after the place that an error should name
+MAX_FILE_BYTES = 2**30  # of a file that is read whole
+MAX_LINE_BYTES = 2**26
 DATA_SUFFIXES = (".json", ".jsonl", ".txt", ".csv", ".tsv", ".gz", ".parquet")
 CONVERT = "or convert it with `python -m lm_human_preference_details.prepare_data SOURCE --output_dir DIR`"
 SHORTEN = "lower --task.query_length or --task.response_length"
+
+
+class Lazy(Sequence[Any]):
+    """[make(key) for key in keys], with an item made each time it is asked for, so that they need not fit in memory."""
+
+    def __init__(self, make: Callable[[Any], Any], keys: Sequence[Any]) -> None:
+        self.make, self.keys = make, keys
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.make, self.keys)
+
+    def __getitem__(self, index: Any) -> Any:
+        return Lazy(self.make, self.keys[index]) if isinstance(index, slice) else self.make(self.keys[index])
 
 
 def is_hub_id(name: str) -> bool:
@@ -985,33 +1059,64 @@ def held_out_name(eval_dataset: str | None, dataset: str, layout: str) -> str:
     return dataset if Path(dataset, "train").is_dir() and find_file(dataset, layout, True).is_file() else ""
 
 
-def read_rows(name: str, layout: str, flag: str, held_out: bool = False) -> list[tuple[str, dict[str, Any]]]:
+def read_rows(name: str, layout: str, flag: str, held_out: bool = False) -> Rows:
     """The rows of a Hub dataset, a file or a prepared folder."""
     if is_hub_id(name):
-        return [(f"{name} row {n}", row) for n, row in enumerate(load_hub_dataset(flag, held_out, path=name), 1)]
+        dataset = load_hub_dataset(flag, held_out, path=name)
+        return Lazy(lambda index: (f"{name} row {index + 1}", dataset[index]), range(len(dataset)))
     path = find_file(name, layout, held_out)
     require(path.is_file(), f"there is no file {path}; check {flag}")
-    require(path.stat().st_size <= MAX_FILE_BYTES, f"{path} is over the limit of 1 GiB; use a part of it")
-    with explained(f"read {path}", "check its permissions"):
+    with explained(f"read {path}", "check its permissions"), path.open("rb") as file:
+        if file.read(4096).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{"):
+            return index_lines(path)
+        require(path.stat().st_size <= MAX_FILE_BYTES, f"{path} is over the limit of 1 GiB; write JSON lines in UTF-8")
         return parse_rows(path.read_bytes(), str(path), layout, flag)
 
 
-def parse_rows(data: bytes, path: str, layout: str, flag: str) -> list[tuple[str, dict[str, Any]]]:
-    """The objects in JSON lines or one JSON array, each after the place that an error should name."""
+def index_lines(path: Path) -> Rows:
+    """JSON lines in UTF-8 stay on disk. Memory holds each row's line number, start, size and checksum."""
+    index, start = array("q"), 0
+    file = path.open(encoding="latin-1", newline="")  # any line ending, and a character a byte
+
+    def read(row: int) -> tuple[str, dict[str, Any]]:
+        number, start, size, checksum = index[4 * row : 4 * row + 4]
+        place, line = f"{path} line {number}", os.pread(file.fileno(), size, start)
+        require(zlib.crc32(line) == checksum, f"{place} has changed since the run began; train on a copy")
+        return place, as_row(parse_json(line.decode("utf-8-sig"), place), place)
+
+    weakref.finalize(read, file.close)
+    for number, text in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), ""), 1):
+        place, line = f"{path} line {number}", text.encode("latin-1")
+        require(len(line) <= MAX_LINE_BYTES, f"{place} is over the limit of 64 MiB; write one JSON object a line")
+        with explained(f"read {place}", "save it as JSON lines in UTF-8"):
+            if (text := line.decode("utf-8-sig")).strip():
+                as_row(parse_json(text, place), place)
+                index.extend((number, start, len(line), zlib.crc32(line)))
+        start += len(line)
+    return Lazy(read, range(len(index) // 4))
+
+
+def parse_rows(data: bytes, path: str, layout: str, flag: str) -> Rows:
+    """JSON lines or one JSON array, read whole."""
     with explained(f"read {path}", "save it as JSON lines in UTF-8"):
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    is_array = text.lstrip().startswith("[")
-    rows = []
-    for number, line in enumerate([text] if is_array else io.StringIO(text, newline=None), 1):
-        if line.strip():
-            place = path if is_array else f"{path} line {number}"
-            with explained(f"read {place} as JSON", f"write one JSON object a line, {CONVERT}"):
-                value = json.loads(line)
-            rows += [(f"{path} item {n}", row) for n, row in enumerate(value, 1)] if is_array else [(place, value)]
+    if text.lstrip().startswith("["):
+        rows = [(f"{path} item {n}", row) for n, row in enumerate(parse_json(text, path), 1)]
+    else:
+        lines = ((f"{path} line {n}", line) for n, line in enumerate(io.StringIO(text, newline=None), 1))
+        rows = [(place, parse_json(line, place)) for place, line in lines if line.strip()]
     require(rows, f"{path} is empty; give {flag} a file of {layout}")
-    for place, row in rows:
-        require(isinstance(row, dict), f"{place} is not a JSON object; write one object a line, {CONVERT}")
-    return rows
+    return [(place, as_row(row, place)) for place, row in rows]
+
+
+def parse_json(text: str, place: str) -> Any:
+    with explained(f"read {place} as JSON", f"write one JSON object a line, {CONVERT}"):
+        return json.loads(text)
+
+
+def as_row(value: Any, place: str) -> dict[str, Any]:
+    require(isinstance(value, dict), f"{place} is not a JSON object; write one object a line, {CONVERT}")
+    return value
 
 
 def require_text(value: Any, place: str) -> str:
@@ -1182,6 +1287,9 @@ def load_weights(auto_class: Any, config: PreTrainedConfig, trust_remote_code: b
             output_loading_info=True,
         )
     require(not report["missing_keys"], f"{name} lacks {sorted(report['missing_keys'])[:3]}; use a whole model")
+    for path, module in list(model.named_modules()):
+        if isinstance(module, NewGELUActivation):  # the same function in one operation, not eight
+            model.set_submodule(path, nn.GELU("tanh"))
     return model
 
 

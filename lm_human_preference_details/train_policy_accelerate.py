@@ -34,6 +34,9 @@ import sys
 import time
 import traceback
 import uuid
+import weakref
+import zlib
+from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -45,6 +48,7 @@ from typing import Any, Literal, NamedTuple
 import ftfy
 import huggingface_hub
 import numpy as np
+import psutil
 import torch
 import torch.nn.functional as F
 import transformers
@@ -59,6 +63,8 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
@@ -67,6 +73,7 @@ from transformers import (
     PreTrainedModel,
 )
 from transformers import PreTrainedTokenizerBase as Tokenizer
+from transformers.activations import NewGELUActivation
 
 PAD = -1  # A4, B5: outside every vocabulary, so it is never EOS and no model can sample it
 
@@ -333,20 +340,21 @@ def sample(lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float
 
     Not `lm.generate`, which would inherit top-k, penalties and stopping rules from the checkpoint.
     """
-    ids, cache, cached = prompts, None, 0
-    finished = torch.zeros_like(prompts[:, :1], dtype=torch.bool)  # an EOS in the prompt ends nothing
-    for _ in range(length):
-        output = lm(**model_inputs(ids, cached), cache=cache, use_cache=True, logits_to_keep=1)
-        cache, cached = output.cache, ids.shape[1]
-        cdf = (output.logits[:, -1].float() / temperature).softmax(-1).cumsum(-1)  # [B, V]
+    ids, cache, cached = F.pad(prompts, (0, length), value=PAD), None, 0
+    going = torch.arange(len(ids), device=ids.device)  # the rows that have not ended
+    for column in range(prompts.shape[1], ids.shape[1]):
+        output = lm(**model_inputs(ids[going, :column], cached), cache=cache, use_cache=True, logits_to_keep=1)
+        cache, cached = output.cache, column
+        cdf = (output.logits[:, -1].float() / temperature).softmax(-1).cumsum_(-1)  # [rows going, V]
         # Inverting the CDF takes one random number a row, where torch.multinomial draws V of them.
-        draw = (1 - torch.rand_like(cdf[:, -1:])) * cdf[:, -1:]
-        tokens = torch.searchsorted(cdf, draw).clamp(max=cdf.shape[1] - 1)
-        ids = torch.cat([ids, tokens.masked_fill(finished, PAD)], dim=1)
-        if eos is not None and finished.logical_or_(tokens == eos).all():
-            break
-    responses = ids[:, prompts.shape[1] :]
-    return F.pad(responses, (0, length - responses.shape[1]), value=PAD)
+        draw = (1 - torch.rand(len(ids), 1, device=ids.device)[going]) * cdf[:, -1:]
+        ids[going, column] = tokens = torch.searchsorted(cdf, draw).clamp(max=cdf.shape[1] - 1)[:, 0]
+        if eos is not None and len(kept := (tokens != eos).nonzero()[:, 0]) < len(going):
+            if not len(kept):
+                break
+            going = going[kept]
+            cache.reorder_cache(kept)
+    return ids[:, prompts.shape[1] :]
 
 
 def vocabulary_logprobs(lm: PreTrainedModel, prompts: Tensor, responses: Tensor, temperature: float) -> Tensor:
@@ -360,6 +368,20 @@ def vocabulary_logprobs(lm: PreTrainedModel, prompts: Tensor, responses: Tensor,
 def pick(logprobs: Tensor, responses: Tensor) -> Tensor:
     """The log-probs of the tokens that were sampled, and 0 at the pads. [B, T, V], [B, T] -> [B, T]."""
     return logprobs.gather(-1, responses.clamp(min=0).unsqueeze(-1)).squeeze(-1).masked_fill(responses == PAD, 0)
+
+
+def read_responses(lm: PreTrainedModel, prompts: Tensor, responses: Tensor, temperature: float) -> tuple[Tensor, ...]:
+    """Each slot's log-prob [B, T], which is 0 at a pad, its entropy [B, T], and the state that it came from [B, T, d]."""
+    head = lm.get_output_embeddings()
+    if is_plain(lm) and type(head) is nn.Linear:  # the same numbers as below, sooner and in less memory
+        hidden, real = hidden_states(lm.base_model, torch.cat([prompts, responses[:, :-1]], dim=1)), responses != PAD
+        hidden = hidden[:, -responses.shape[1] :]
+        results = BlockwiseSoftmax.apply(hidden[real], head.weight, responses[real], temperature)
+        return *(result.new_zeros(real.shape).masked_scatter(real, result) for result in results), hidden
+    states: list[Tensor] = []  # asking the model for its hidden states would keep every layer's
+    with head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])):
+        logprobs = vocabulary_logprobs(lm, prompts, responses, temperature)
+    return pick(logprobs, responses), torch.special.entr(logprobs.detach().exp()).sum(-1), states[0]
 
 
 def output_width(model: PreTrainedModel) -> int:
@@ -381,7 +403,7 @@ class RewardModel(nn.Module):
 
     def at_every_token(self, ids: Tensor) -> Tensor:
         """[B, L], padded on either side -> [B, L]."""
-        hidden = self.trunk(**model_inputs(ids), use_cache=False).last_hidden_state  # [B, L, d]
+        hidden = hidden_states(self.trunk, ids)  # [B, L, d]
         return self.gain * self.head(hidden).squeeze(-1).float() + self.bias
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -405,16 +427,13 @@ class Policy(nn.Module):
         """B10: one optimiser trains both parts, each at its own rate."""
         return [{"params": part.parameters()} for part in (self.lm, self.critic or self.value_head)]
 
-    def forward(self, prompts: Tensor, responses: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        """[B, Q], [B, T] -> log-probs [B, T, V], values [B, T]."""
-        # The value head reads what the vocabulary layer reads (A7); asking for hidden states would keep every layer's.
-        hidden: list[Tensor] = []
-        with self.lm.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: hidden.append(inputs[0])):
-            logprobs = vocabulary_logprobs(self.lm, prompts, responses, temperature)
-        if self.critic is None:
-            return logprobs, self.value_head(hidden[0]).squeeze(-1).float()
+    def forward(self, prompts: Tensor, responses: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
+        """[B, Q], [B, T] -> log-probs, entropies and values, each [B, T]."""
+        logprobs, entropy, hidden = read_responses(self.lm, prompts, responses, temperature)
+        if self.critic is None:  # A7: the value head reads what the vocabulary layer reads
+            return logprobs, entropy, self.value_head(hidden).squeeze(-1).float()
         values = self.critic.at_every_token(torch.cat([prompts, responses[:, :-1]], dim=1))
-        return logprobs, values[:, -responses.shape[1] :]
+        return logprobs, entropy, values[:, -responses.shape[1] :]
 
 
 # ---- Training
@@ -446,22 +465,25 @@ def collect_rollout(
     args: Args,
     queries: Tensor,
     prompts: Tensor,
+    lap: Callable[[str], None] = lambda phase: None,
 ) -> Rollout:
     """Sample, then measure the samples in micro-batches. A29: each rank does this on its own."""
     length, temperature = args.task.response_length, args.task.temperature
     chunks = prompts.split(args.ppo.local_rollout_batch_size)
     responses = torch.cat([sample(policy.lm, chunk, length, temperature, eos) for chunk in chunks])
+    lap("sample")
     scores, ended = score(queries, responses)
     scores = torch.where(ended, scores, args.task.penalty_reward_value)  # A16, B11
 
     def measure(prompts: Tensor, responses: Tensor) -> tuple[Tensor, ...]:
-        reference_logprobs = pick(vocabulary_logprobs(reference, prompts, responses, temperature), responses)
-        vocabulary, values = policy(prompts, responses, temperature)
-        logprobs, (_, has_value) = pick(vocabulary, responses), masks(responses)
+        reference_logprobs, *_ = read_responses(reference, prompts, responses, temperature)
+        logprobs, _, values = policy(prompts, responses, temperature)
+        _, has_value = masks(responses)
         return logprobs, values * has_value, logprobs - reference_logprobs
 
     parts = map(measure, prompts.split(pass_size(args.ppo)), responses.split(pass_size(args.ppo)))
     logprobs, values, kl = map(torch.cat, zip(*parts, strict=True))
+    lap("score")
     return Rollout(queries, prompts, responses, logprobs, values, kl, scores, ended)
 
 
@@ -473,8 +495,7 @@ def ppo_loss(
     `usual_counts` [2] are the numbers of actions and of values in the minibatch's average micro-batch.
     """
     has_action, has_value = masks(batch.responses)
-    vocabulary, values = policy(batch.prompts, batch.responses, args.task.temperature)
-    logprobs = pick(vocabulary, batch.responses)
+    logprobs, entropy, values = policy(batch.prompts, batch.responses, args.task.temperature)
     new, old = logprobs[has_action], batch.logprobs[has_action]  # B14: a pad is in no mean
     values, old_values, targets = values[has_value], batch.values[has_value], returns[has_value]
     policy_term, policy_clipfrac = policy_loss(new, old, advantages[has_action], args.ppo.cliprange)
@@ -487,7 +508,7 @@ def ppo_loss(
             "loss/policy": policy_term,
             "loss/value": value_term,
             "loss/total": policy_term + args.ppo.vf_coef * value_term,
-            "policy/entropy": -vocabulary.exp().mul_(vocabulary).sum(-1)[has_action].mean(),
+            "policy/entropy": entropy[has_action].mean(),
             "policy/approxkl": 0.5 * (new - old).square().mean(),
             "policy/clipfrac": policy_clipfrac,
             "val/clipfrac": value_clipfrac,
@@ -553,10 +574,11 @@ def train(args: Args) -> None:
         rates = [0 if warming_up else ppo.lr, ppo.lr if args.critic.lr is None else args.critic.lr]
         lr, critic_lr = anneal(optimizer, rates, (update - 1) / updates, args.scheduler)
         with accelerator.autocast():
-            rollout = roll_out(*inputs.queries.take(ppo.local_batch_size))
+            rollout = roll_out(*inputs.queries.take(ppo.local_batch_size), log.lap)
         _, has_value = masks(rollout.responses)
         rewards = shape_rewards(rollout.scores, rollout.kl, kl_coef, has_value)
         stats = run_epochs(prepared_policy, optimizer, rollout, rewards, args, accelerator)
+        log.trained(unpadded(torch.cat([rollout.prompts, rollout.responses], dim=1)))
 
         metrics = rollout_metrics(rollout, kl_coef, inputs.tokenizer.eos_token_id, accelerator)
         metrics |= epoch_metrics(stats, accelerator)
@@ -564,9 +586,9 @@ def train(args: Args) -> None:
         if inputs.held_out and log.wants_samples(update):
             with own_randomness(args.seed, accelerator), accelerator.autocast():
                 metrics |= response_metrics("eval", roll_out(*inputs.held_out), accelerator)
-        log.metrics(update, metrics, on_bar={"score": "objective/scores", "kl": "objective/kl"})
         if log.wants_samples(update):
             log.samples(update, sample_table(rollout, rewards, inputs.tokenizer))
+        log.metrics(update, metrics, on_bar={"score": "objective/scores", "kl": "objective/kl"})
 
         if adaptive_kl and adaptive_kl.target is not None and not warming_up:
             kl = metrics["objective/kl"].item()  # A29: over all ranks, so that they keep one coefficient
@@ -577,6 +599,98 @@ def train(args: Args) -> None:
     if args.save_path and accelerator.is_main_process:
         save_policy(policy, inputs, summary, args)
     accelerator.end_training()
+
+
+# ---- Speed: the same numbers with less work
+
+
+def is_plain(model: PreTrainedModel) -> bool:
+    """Whether this is one of the families whose tokens meet only in attention, and whose logits are a bare product."""
+    families = "gpt2|opt|gpt_neox|bloom|falcon|llama|mistral|qwen2|qwen3"
+    return bool(re.match(rf"transformers\.models\.({families})\.", type(model).__module__))
+
+
+def packed_attention(module: nn.Module, *inputs: Tensor, pack: tuple[Tensor, Tensor] | None = None, **rest: Any) -> Any:
+    """Attention alone needs rows, so it lays a pack of N tokens out in them. Its q, k and v are [1, heads, N, size]."""
+    attend = AttentionInterface()["sdpa"]
+    if pack is None:
+        return attend(module, *inputs, **rest)
+    places, cells = pack  # [B, L]: where in the pack each token of the rows is. [N]: the other way round
+    rows = (take(part[0].transpose(0, 1), places).transpose(1, 2) for part in inputs[:3])
+    output, _ = attend(module, *rows, None, **rest)  # no mask: the pads are on the right, where no token looks
+    return take(output.flatten(0, 1), cells[None]), None
+
+
+AttentionInterface.register("packed", packed_attention)
+AttentionMaskInterface.register("packed", AttentionMaskInterface()["sdpa"])
+
+
+def take(table: Tensor, index: Tensor) -> Tensor:
+    """table[index], with a backward pass that is faster and, on a CPU, adds in a fixed order."""
+    return table.index_select(0, index.flatten()).unflatten(0, index.shape)
+
+
+def read_packed(trunk: PreTrainedModel, rows: Tensor) -> Tensor:
+    """Run the trunk on no pad, and only once on a start that neighbouring rows share. [B, L], pads last -> [B, L, d]."""
+    as_above = F.pad((rows[1:] == rows[:-1]).cummin(1).values, (0, 0, 1, 0))
+    is_new = (rows != PAD) & ~as_above
+    cells = is_new.flatten().nonzero()[:, 0]
+    places = ((is_new.flatten().cumsum(0).view_as(rows) - 1) * is_new).cummax(0).values  # a repeat takes the one above
+    inputs = {name: tensor.flatten()[cells][None] for name, tensor in model_inputs(rows).items()}
+    trunk.set_attn_implementation("packed")
+    return take(trunk(**inputs, pack=(places, cells), use_cache=False).last_hidden_state[0], places)
+
+
+def hidden_states(trunk: PreTrainedModel, ids: Tensor) -> Tensor:
+    """The trunk's output, which at a pad means nothing. [B, L], padded anywhere -> [B, L, d]."""
+    real = ids != PAD
+    rows = ids.gather(1, real.argsort(descending=True, stable=True))[:, : real.sum(1).max()]  # pads last, and fewest
+    if is_plain(trunk) and trunk.is_backend_compatible() and not getattr(trunk.config, "sliding_window", None):
+        states = read_packed(trunk, rows)
+    else:
+        states = trunk(**model_inputs(rows), use_cache=False).last_hidden_state
+    row_starts = rows.shape[1] * torch.arange(len(rows), device=ids.device)[:, None]
+    return take(states.flatten(0, 1), row_starts + (real.cumsum(1) - 1).clamp(min=0))
+
+
+class BlockwiseSoftmax(torch.autograd.Function):
+    """The log-probs of N tokens and their entropies, a block of the vocabulary at a time, so [N, V] is never held."""
+
+    BLOCK = 2048
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        """[N, d], [V, d], [N] -> [N], [N]."""
+        size, parts = BlockwiseSoftmax.BLOCK, []
+        for block in weight.split(size):
+            product = block @ hidden.T  # [block, N]
+            logits = product.float().div_(temperature)
+            chosen, total = logits.gather(0, (tokens % size).clamp(max=len(block) - 1)[None])[0], logits.logsumexp(0)
+            parts.append(torch.stack([chosen, total, (logits - total).exp_().mul_(logits).sum(0)]))
+        chosen, totals, mean_logits = torch.stack(parts, dim=1)  # each [blocks, N]
+        total = totals.logsumexp(0)
+        entropy = (totals.softmax(0) * (total - mean_logits)).sum(0)
+        ctx.save_for_backward(hidden.to(product.dtype), weight, tokens, total)  # autocast is off in the backward pass
+        ctx.mark_non_differentiable(entropy)
+        ctx.temperature = temperature
+        return chosen.gather(0, tokens[None] // size)[0] - total, entropy
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        """A log-prob's gradient is its own token's logit's, less every logit's weighted by its probability."""
+        hidden, weight, tokens, total = ctx.saved_tensors
+        size, scale = BlockwiseSoftmax.BLOCK, gradients[0] / ctx.temperature
+        to_hidden = scale[:, None] * weight[tokens]
+        to_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        for start in range(0, len(weight), size):
+            block = weight[start : start + size].to(hidden.dtype)
+            to_logits = (block @ hidden.T).float().div_(ctx.temperature).sub_(total).exp_().mul_(-scale).to(block.dtype)
+            to_hidden += to_logits.T @ block
+            if to_weight is not None:
+                to_weight[start : start + size] = to_logits @ hidden
+        if to_weight is not None:
+            to_weight.index_add_(0, tokens, (scale[:, None] * hidden).to(weight.dtype))
+        return to_hidden, to_weight, None, None
 
 
 # ---- Plumbing: metrics
@@ -1022,7 +1136,9 @@ def load_scorer(args: Args, inputs: Inputs, accelerator: Accelerator) -> Scorer:
 
 # ---- Plumbing: reading data
 
-MAX_FILE_BYTES = 2**30  # a local file is read whole
+Rows = Sequence[tuple[str, dict[str, Any]]]  # each object, after the place that an error should name
+MAX_FILE_BYTES = 2**30  # of a file that is read whole
+MAX_LINE_BYTES = 2**26
 DATA_SUFFIXES = (".json", ".jsonl", ".txt", ".csv", ".tsv", ".gz", ".parquet")
 CONVERT = "or convert it with `python -m lm_human_preference_details.prepare_data SOURCE --output_dir DIR`"
 SHORTEN = "lower --task.query_length or --task.response_length"
@@ -1032,6 +1148,30 @@ PUBLISHED_QUERIES = {
     "tldr": ("content", {"path": "webis/tldr-17", "revision": "refs/convert/parquet"}),
     "cnndm": ("article", {"path": "abisee/cnn_dailymail", "name": "3.0.0"}),
 }
+
+
+class Lazy(Sequence[Any]):
+    """[make(key) for key in keys], with an item made each time it is asked for, so that they need not fit in memory."""
+
+    def __init__(self, make: Callable[[Any], Any], keys: Sequence[Any]) -> None:
+        self.make, self.keys = make, keys
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.make, self.keys)
+
+    def __getitem__(self, index: Any) -> Any:
+        return Lazy(self.make, self.keys[index]) if isinstance(index, slice) else self.make(self.keys[index])
+
+
+def checked(make: Callable[[str, dict[str, Any]], Any], rows: Rows) -> Lazy:
+    """Each row is made once now, so that a bad one stops the run at its start."""
+    items = Lazy(lambda pair: make(*pair), rows)
+    for _ in tqdm(items, desc="checking the data", unit="row", leave=False, delay=10):
+        pass
+    return items
 
 
 def is_hub_id(name: str) -> bool:
@@ -1068,33 +1208,64 @@ def held_out_name(eval_dataset: str | None, dataset: str, layout: str) -> str:
     return dataset if Path(dataset, "train").is_dir() and find_file(dataset, layout, True).is_file() else ""
 
 
-def read_rows(name: str, layout: str, flag: str, held_out: bool = False) -> list[tuple[str, dict[str, Any]]]:
+def read_rows(name: str, layout: str, flag: str, held_out: bool = False) -> Rows:
     """The rows of a Hub dataset, a file or a prepared folder."""
     if is_hub_id(name):
-        return [(f"{name} row {n}", row) for n, row in enumerate(load_hub_dataset(flag, held_out, path=name), 1)]
+        dataset = load_hub_dataset(flag, held_out, path=name)
+        return Lazy(lambda index: (f"{name} row {index + 1}", dataset[index]), range(len(dataset)))
     path = find_file(name, layout, held_out)
     require(path.is_file(), f"there is no file {path}; check {flag}")
-    require(path.stat().st_size <= MAX_FILE_BYTES, f"{path} is over the limit of 1 GiB; use a part of it")
-    with explained(f"read {path}", "check its permissions"):
+    with explained(f"read {path}", "check its permissions"), path.open("rb") as file:
+        if file.read(4096).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{"):
+            return index_lines(path)
+        require(path.stat().st_size <= MAX_FILE_BYTES, f"{path} is over the limit of 1 GiB; write JSON lines in UTF-8")
         return parse_rows(path.read_bytes(), str(path), layout, flag)
 
 
-def parse_rows(data: bytes, path: str, layout: str, flag: str) -> list[tuple[str, dict[str, Any]]]:
-    """The objects in JSON lines or one JSON array, each after the place that an error should name."""
+def index_lines(path: Path) -> Rows:
+    """JSON lines in UTF-8 stay on disk. Memory holds each row's line number, start, size and checksum."""
+    index, start = array("q"), 0
+    file = path.open(encoding="latin-1", newline="")  # any line ending, and a character a byte
+
+    def read(row: int) -> tuple[str, dict[str, Any]]:
+        number, start, size, checksum = index[4 * row : 4 * row + 4]
+        place, line = f"{path} line {number}", os.pread(file.fileno(), size, start)
+        require(zlib.crc32(line) == checksum, f"{place} has changed since the run began; train on a copy")
+        return place, as_row(parse_json(line.decode("utf-8-sig"), place), place)
+
+    weakref.finalize(read, file.close)
+    for number, text in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), ""), 1):
+        place, line = f"{path} line {number}", text.encode("latin-1")
+        require(len(line) <= MAX_LINE_BYTES, f"{place} is over the limit of 64 MiB; write one JSON object a line")
+        with explained(f"read {place}", "save it as JSON lines in UTF-8"):
+            if (text := line.decode("utf-8-sig")).strip():
+                as_row(parse_json(text, place), place)
+                index.extend((number, start, len(line), zlib.crc32(line)))
+        start += len(line)
+    return Lazy(read, range(len(index) // 4))
+
+
+def parse_rows(data: bytes, path: str, layout: str, flag: str) -> Rows:
+    """JSON lines or one JSON array, read whole."""
     with explained(f"read {path}", "save it as JSON lines in UTF-8"):
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    is_array = text.lstrip().startswith("[")
-    rows = []
-    for number, line in enumerate([text] if is_array else io.StringIO(text, newline=None), 1):
-        if line.strip():
-            place = path if is_array else f"{path} line {number}"
-            with explained(f"read {place} as JSON", f"write one JSON object a line, {CONVERT}"):
-                value = json.loads(line)
-            rows += [(f"{path} item {n}", row) for n, row in enumerate(value, 1)] if is_array else [(place, value)]
+    if text.lstrip().startswith("["):
+        rows = [(f"{path} item {n}", row) for n, row in enumerate(parse_json(text, path), 1)]
+    else:
+        lines = ((f"{path} line {n}", line) for n, line in enumerate(io.StringIO(text, newline=None), 1))
+        rows = [(place, parse_json(line, place)) for place, line in lines if line.strip()]
     require(rows, f"{path} is empty; give {flag} a file of {layout}")
-    for place, row in rows:
-        require(isinstance(row, dict), f"{place} is not a JSON object; write one object a line, {CONVERT}")
-    return rows
+    return [(place, as_row(row, place)) for place, row in rows]
+
+
+def parse_json(text: str, place: str) -> Any:
+    with explained(f"read {place} as JSON", f"write one JSON object a line, {CONVERT}"):
+        return json.loads(text)
+
+
+def as_row(value: Any, place: str) -> dict[str, Any]:
+    require(isinstance(value, dict), f"{place} is not a JSON object; write one object a line, {CONVERT}")
+    return value
 
 
 def require_text(value: Any, place: str) -> str:
@@ -1330,6 +1501,9 @@ def load_weights(auto_class: Any, config: PreTrainedConfig, trust_remote_code: b
             output_loading_info=True,
         )
     require(not report["missing_keys"], f"{name} lacks {sorted(report['missing_keys'])[:3]}; use a whole model")
+    for path, module in list(model.named_modules()):
+        if isinstance(module, NewGELUActivation):  # the same function in one operation, not eight
+            model.set_submodule(path, nn.GELU("tanh"))
     return model
 
 
@@ -1387,7 +1561,9 @@ class RunLog:
     """Writes runs/<name>/, the progress bar and wandb. Every rank calls it; only the main one writes."""
 
     def __init__(self, args: RunArgs, steps: int, accelerator: Accelerator) -> None:
-        self.is_main, self.started = accelerator.is_main_process, time.time()
+        self.is_main, self.started, self.device = accelerator.is_main_process, time.time(), accelerator.device
+        self.costs: dict[str, float] = {}  # of the step under way
+        self.lap_started = time.perf_counter()
         self.steps, self.sample_freq = steps, args.print_sample_output_freq
         self.last: dict[str, Any] = {}
         self.wandb: Any = None
@@ -1415,12 +1591,36 @@ class RunLog:
     def wants_samples(self, step: int) -> bool:
         return self.sample_freq > 0 and (step % self.sample_freq == 0 or step == self.steps)
 
+    def lap(self, phase: str) -> None:
+        """The time since the last lap went on this phase."""
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+        then, self.lap_started = self.lap_started, time.perf_counter()
+        self.costs[f"time/{phase}"] = self.lap_started - then
+
+    def trained(self, sequences: Sequence[Sequence[int]]) -> None:
+        """This rank has trained on these sequences. The speed leaves out the checks and the logs."""
+        self.lap("train")
+        seconds = sum(value for name, value in self.costs.items() if name != "time/setup")
+        episodes, tokens = np.sum(gather_object([(len(sequences), sum(map(len, sequences)))]), axis=0)
+        self.costs |= {"speed/episodes_per_second": episodes / seconds, "speed/tokens_per_second": tokens / seconds}
+
+    def memory(self) -> dict[str, float]:
+        """The figures of whichever rank holds the most."""
+        mine = {"memory/gib": psutil.Process().memory_info().rss / 2**30, "memory/peak_gib": peak_memory_gib()}
+        if self.device.type == "cuda":
+            mine["memory/gpu_peak_gib"] = torch.cuda.max_memory_allocated(self.device) / 2**30
+        everyone = gather_object([mine])
+        return {name: max(rank[name] for rank in everyone) for name in mine}
+
     def append(self, file_name: str, rows: Iterable[dict[str, Any]]) -> None:
         with (self.folder / file_name).open("a") as file:
             file.writelines(json.dumps(row) + "\n" for row in rows)
 
     def metrics(self, step: int, metrics: dict[str, Any], on_bar: dict[str, str]) -> None:
         """A metric is a number, or a tensor of many, which becomes a histogram."""
+        self.lap("other")
+        metrics, self.costs = metrics | self.costs | self.memory(), {}
         many = {name: value.cpu() for name, value in metrics.items() if torch.is_tensor(value) and value.ndim}
         self.last = {name: float(value) for name, value in metrics.items() if name not in many}
         for name, value in self.last.items():

@@ -27,6 +27,9 @@ import shutil
 import sys
 import time
 import uuid
+import weakref
+import zlib
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
@@ -35,6 +38,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import psutil
 import torch
 import torch.nn.functional as F
 import transformers
@@ -51,6 +55,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 from transformers import PreTrainedTokenizerBase as Tokenizer
+from transformers.activations import NewGELUActivation
 
 PAD = -1  # A4, B5: outside every vocabulary, so it is never EOS and no model can sample it
 
@@ -192,20 +197,21 @@ def sample(lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float
 
     Not `lm.generate`, which would inherit top-k, penalties and stopping rules from the checkpoint.
     """
-    ids, cache, cached = prompts, None, 0
-    finished = torch.zeros_like(prompts[:, :1], dtype=torch.bool)  # an EOS in the prompt ends nothing
-    for _ in range(length):
-        output = lm(**model_inputs(ids, cached), cache=cache, use_cache=True, logits_to_keep=1)
-        cache, cached = output.cache, ids.shape[1]
-        cdf = (output.logits[:, -1].float() / temperature).softmax(-1).cumsum(-1)  # [B, V]
+    ids, cache, cached = F.pad(prompts, (0, length), value=PAD), None, 0
+    going = torch.arange(len(ids), device=ids.device)  # the rows that have not ended
+    for column in range(prompts.shape[1], ids.shape[1]):
+        output = lm(**model_inputs(ids[going, :column], cached), cache=cache, use_cache=True, logits_to_keep=1)
+        cache, cached = output.cache, column
+        cdf = (output.logits[:, -1].float() / temperature).softmax(-1).cumsum_(-1)  # [rows going, V]
         # Inverting the CDF takes one random number a row, where torch.multinomial draws V of them.
-        draw = (1 - torch.rand_like(cdf[:, -1:])) * cdf[:, -1:]
-        tokens = torch.searchsorted(cdf, draw).clamp(max=cdf.shape[1] - 1)
-        ids = torch.cat([ids, tokens.masked_fill(finished, PAD)], dim=1)
-        if eos is not None and finished.logical_or_(tokens == eos).all():
-            break
-    responses = ids[:, prompts.shape[1] :]
-    return F.pad(responses, (0, length - responses.shape[1]), value=PAD)
+        draw = (1 - torch.rand(len(ids), 1, device=ids.device)[going]) * cdf[:, -1:]
+        ids[going, column] = tokens = torch.searchsorted(cdf, draw).clamp(max=cdf.shape[1] - 1)[:, 0]
+        if eos is not None and len(kept := (tokens != eos).nonzero()[:, 0]) < len(going):
+            if not len(kept):
+                break
+            going = going[kept]
+            cache.reorder_cache(kept)
+    return ids[:, prompts.shape[1] :]
 
 
 # ---- Training
@@ -271,7 +277,9 @@ def train(args: Args) -> None:
     log = RunLog(args, len(batches), accelerator)
     for step, batch in enumerate(batches, 1):
         (lr,) = anneal(optimizer, [args.lr], (step - 1) / len(batches), args.scheduler)
-        loss = fit_batch(prepared_lm, optimizer, [demonstrations[index].ids for index in batch], args, accelerator)
+        sequences = [demonstrations[index].ids for index in batch]
+        loss = fit_batch(prepared_lm, optimizer, sequences, args, accelerator)
+        log.trained(sequences[accelerator.process_index :: accelerator.num_processes])
         metrics = {"train/loss": loss, "train/lr": lr}
         if held_out and log.wants_samples(step):
             with accelerator.autocast():
@@ -281,7 +289,9 @@ def train(args: Args) -> None:
         log.metrics(step, metrics, on_bar={"loss": "train/loss"})
 
     summary = log.finish()
-    accelerator.print(", ".join(f"{name} {value:.3f}" for name, value in log.last.items() if name != "train/lr"))
+    accelerator.print(
+        ", ".join(f"{name} {value:.3f}" for name, value in log.last.items() if re.match("train/loss|test/", name))
+    )
     if args.save_path and accelerator.is_main_process:
         summary["task"] |= {"query_dataset": args.dataset, "stop_at_eos": True, "keep_end": True}  # for evaluation
         with saving(args.save_path, args.overwrite, summary) as folder:
@@ -391,9 +401,35 @@ def check_steps(args: Args) -> None:
 
 # ---- Plumbing: reading data
 
-MAX_FILE_BYTES = 2**30  # a local file is read whole
+Rows = Sequence[tuple[str, dict[str, Any]]]  # each object, after the place that an error should name
+MAX_FILE_BYTES = 2**30  # of a file that is read whole
+MAX_LINE_BYTES = 2**26
 DATA_SUFFIXES = (".json", ".jsonl", ".txt", ".csv", ".tsv", ".gz", ".parquet")
 CONVERT = "or convert it with `python -m lm_human_preference_details.prepare_data SOURCE --output_dir DIR`"
+
+
+class Lazy(Sequence[Any]):
+    """[make(key) for key in keys], with an item made each time it is asked for, so that they need not fit in memory."""
+
+    def __init__(self, make: Callable[[Any], Any], keys: Sequence[Any]) -> None:
+        self.make, self.keys = make, keys
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.make, self.keys)
+
+    def __getitem__(self, index: Any) -> Any:
+        return Lazy(self.make, self.keys[index]) if isinstance(index, slice) else self.make(self.keys[index])
+
+
+def checked(make: Callable[[str, dict[str, Any]], Any], rows: Rows) -> Lazy:
+    """Each row is made once now, so that a bad one stops the run at its start."""
+    items = Lazy(lambda pair: make(*pair), rows)
+    for _ in tqdm(items, desc="checking the data", unit="row", leave=False, delay=10):
+        pass
+    return items
 
 
 def is_hub_id(name: str) -> bool:
@@ -430,33 +466,64 @@ def held_out_name(eval_dataset: str | None, dataset: str, layout: str) -> str:
     return dataset if Path(dataset, "train").is_dir() and find_file(dataset, layout, True).is_file() else ""
 
 
-def read_rows(name: str, layout: str, flag: str, held_out: bool = False) -> list[tuple[str, dict[str, Any]]]:
+def read_rows(name: str, layout: str, flag: str, held_out: bool = False) -> Rows:
     """The rows of a Hub dataset, a file or a prepared folder."""
     if is_hub_id(name):
-        return [(f"{name} row {n}", row) for n, row in enumerate(load_hub_dataset(flag, held_out, path=name), 1)]
+        dataset = load_hub_dataset(flag, held_out, path=name)
+        return Lazy(lambda index: (f"{name} row {index + 1}", dataset[index]), range(len(dataset)))
     path = find_file(name, layout, held_out)
     require(path.is_file(), f"there is no file {path}; check {flag}")
-    require(path.stat().st_size <= MAX_FILE_BYTES, f"{path} is over the limit of 1 GiB; use a part of it")
-    with explained(f"read {path}", "check its permissions"):
+    with explained(f"read {path}", "check its permissions"), path.open("rb") as file:
+        if file.read(4096).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{"):
+            return index_lines(path)
+        require(path.stat().st_size <= MAX_FILE_BYTES, f"{path} is over the limit of 1 GiB; write JSON lines in UTF-8")
         return parse_rows(path.read_bytes(), str(path), layout, flag)
 
 
-def parse_rows(data: bytes, path: str, layout: str, flag: str) -> list[tuple[str, dict[str, Any]]]:
-    """The objects in JSON lines or one JSON array, each after the place that an error should name."""
+def index_lines(path: Path) -> Rows:
+    """JSON lines in UTF-8 stay on disk. Memory holds each row's line number, start, size and checksum."""
+    index, start = array("q"), 0
+    file = path.open(encoding="latin-1", newline="")  # any line ending, and a character a byte
+
+    def read(row: int) -> tuple[str, dict[str, Any]]:
+        number, start, size, checksum = index[4 * row : 4 * row + 4]
+        place, line = f"{path} line {number}", os.pread(file.fileno(), size, start)
+        require(zlib.crc32(line) == checksum, f"{place} has changed since the run began; train on a copy")
+        return place, as_row(parse_json(line.decode("utf-8-sig"), place), place)
+
+    weakref.finalize(read, file.close)
+    for number, text in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), ""), 1):
+        place, line = f"{path} line {number}", text.encode("latin-1")
+        require(len(line) <= MAX_LINE_BYTES, f"{place} is over the limit of 64 MiB; write one JSON object a line")
+        with explained(f"read {place}", "save it as JSON lines in UTF-8"):
+            if (text := line.decode("utf-8-sig")).strip():
+                as_row(parse_json(text, place), place)
+                index.extend((number, start, len(line), zlib.crc32(line)))
+        start += len(line)
+    return Lazy(read, range(len(index) // 4))
+
+
+def parse_rows(data: bytes, path: str, layout: str, flag: str) -> Rows:
+    """JSON lines or one JSON array, read whole."""
     with explained(f"read {path}", "save it as JSON lines in UTF-8"):
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    is_array = text.lstrip().startswith("[")
-    rows = []
-    for number, line in enumerate([text] if is_array else io.StringIO(text, newline=None), 1):
-        if line.strip():
-            place = path if is_array else f"{path} line {number}"
-            with explained(f"read {place} as JSON", f"write one JSON object a line, {CONVERT}"):
-                value = json.loads(line)
-            rows += [(f"{path} item {n}", row) for n, row in enumerate(value, 1)] if is_array else [(place, value)]
+    if text.lstrip().startswith("["):
+        rows = [(f"{path} item {n}", row) for n, row in enumerate(parse_json(text, path), 1)]
+    else:
+        lines = ((f"{path} line {n}", line) for n, line in enumerate(io.StringIO(text, newline=None), 1))
+        rows = [(place, parse_json(line, place)) for place, line in lines if line.strip()]
     require(rows, f"{path} is empty; give {flag} a file of {layout}")
-    for place, row in rows:
-        require(isinstance(row, dict), f"{place} is not a JSON object; write one object a line, {CONVERT}")
-    return rows
+    return [(place, as_row(row, place)) for place, row in rows]
+
+
+def parse_json(text: str, place: str) -> Any:
+    with explained(f"read {place} as JSON", f"write one JSON object a line, {CONVERT}"):
+        return json.loads(text)
+
+
+def as_row(value: Any, place: str) -> dict[str, Any]:
+    require(isinstance(value, dict), f"{place} is not a JSON object; write one object a line, {CONVERT}")
+    return value
 
 
 def require_text(value: Any, place: str) -> str:
@@ -614,6 +681,9 @@ def load_weights(auto_class: Any, config: PreTrainedConfig, trust_remote_code: b
             output_loading_info=True,
         )
     require(not report["missing_keys"], f"{name} lacks {sorted(report['missing_keys'])[:3]}; use a whole model")
+    for path, module in list(model.named_modules()):
+        if isinstance(module, NewGELUActivation):  # the same function in one operation, not eight
+            model.set_submodule(path, nn.GELU("tanh"))
     return model
 
 
@@ -653,7 +723,9 @@ class RunLog:
     """Writes runs/<name>/, the progress bar and wandb. Every rank calls it; only the main one writes."""
 
     def __init__(self, args: RunArgs, steps: int, accelerator: Accelerator) -> None:
-        self.is_main, self.started = accelerator.is_main_process, time.time()
+        self.is_main, self.started, self.device = accelerator.is_main_process, time.time(), accelerator.device
+        self.costs: dict[str, float] = {}  # of the step under way
+        self.lap_started = time.perf_counter()
         self.steps, self.sample_freq = steps, args.print_sample_output_freq
         self.last: dict[str, Any] = {}
         self.wandb: Any = None
@@ -681,12 +753,36 @@ class RunLog:
     def wants_samples(self, step: int) -> bool:
         return self.sample_freq > 0 and (step % self.sample_freq == 0 or step == self.steps)
 
+    def lap(self, phase: str) -> None:
+        """The time since the last lap went on this phase."""
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+        then, self.lap_started = self.lap_started, time.perf_counter()
+        self.costs[f"time/{phase}"] = self.lap_started - then
+
+    def trained(self, sequences: Sequence[Sequence[int]]) -> None:
+        """This rank has trained on these sequences. The speed leaves out the checks and the logs."""
+        self.lap("train")
+        seconds = sum(value for name, value in self.costs.items() if name != "time/setup")
+        episodes, tokens = np.sum(gather_object([(len(sequences), sum(map(len, sequences)))]), axis=0)
+        self.costs |= {"speed/episodes_per_second": episodes / seconds, "speed/tokens_per_second": tokens / seconds}
+
+    def memory(self) -> dict[str, float]:
+        """The figures of whichever rank holds the most."""
+        mine = {"memory/gib": psutil.Process().memory_info().rss / 2**30, "memory/peak_gib": peak_memory_gib()}
+        if self.device.type == "cuda":
+            mine["memory/gpu_peak_gib"] = torch.cuda.max_memory_allocated(self.device) / 2**30
+        everyone = gather_object([mine])
+        return {name: max(rank[name] for rank in everyone) for name in mine}
+
     def append(self, file_name: str, rows: Iterable[dict[str, Any]]) -> None:
         with (self.folder / file_name).open("a") as file:
             file.writelines(json.dumps(row) + "\n" for row in rows)
 
     def metrics(self, step: int, metrics: dict[str, Any], on_bar: dict[str, str]) -> None:
         """A metric is a number, or a tensor of many, which becomes a histogram."""
+        self.lap("other")
+        metrics, self.costs = metrics | self.costs | self.memory(), {}
         many = {name: value.cpu() for name, value in metrics.items() if torch.is_tensor(value) and value.ndim}
         self.last = {name: float(value) for name, value in metrics.items() if name not in many}
         for name, value in self.last.items():
