@@ -29,6 +29,9 @@ import os
 import re
 import sys
 import traceback
+import weakref
+import zlib
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -487,7 +490,7 @@ def take(table: Tensor, index: Tensor) -> Tensor:
 
 
 def read_packed(trunk: PreTrainedModel, rows: Tensor) -> Tensor:
-    """Run the trunk on no pad, and only once on a start that neighbouring rows share. [B, L], pads last -> [B, L, d]."""
+    """Run the trunk on no pad, and once on a start that neighbouring rows share. [B, L], pads last -> [B, L, d]."""
     as_above = F.pad((rows[1:] == rows[:-1]).cummin(1).values, (0, 0, 1, 0))
     is_new = (rows != PAD) & ~as_above
     cells = is_new.flatten().nonzero()[:, 0]

@@ -405,7 +405,7 @@ def read_records(args: Args) -> list[Record]:
 
 # ---- Plumbing: reading text and tables
 
-MAX_FILE_BYTES = 2**30  # a local file is read whole
+MAX_FILE_BYTES = 2**30  # of a file that is read whole
 RATING_NAMES = ("rating", "score", "label", "stars", "sentiment")
 TEXT_NAMES = ("text", "sentence", "review", "snippet")
 LAYOUT = (

@@ -371,7 +371,7 @@ def pick(logprobs: Tensor, responses: Tensor) -> Tensor:
 
 
 def read_responses(lm: PreTrainedModel, prompts: Tensor, responses: Tensor, temperature: float) -> tuple[Tensor, ...]:
-    """Each slot's log-prob [B, T], which is 0 at a pad, its entropy [B, T], and the state that it came from [B, T, d]."""
+    """Each slot's log-prob [B, T], which is 0 at a pad, its entropy [B, T], and the trunk's output [B, T, d]."""
     head = lm.get_output_embeddings()
     if is_plain(lm) and type(head) is nn.Linear:  # the same numbers as below, sooner and in less memory
         hidden, real = hidden_states(lm.base_model, torch.cat([prompts, responses[:, :-1]], dim=1)), responses != PAD
@@ -631,7 +631,7 @@ def take(table: Tensor, index: Tensor) -> Tensor:
 
 
 def read_packed(trunk: PreTrainedModel, rows: Tensor) -> Tensor:
-    """Run the trunk on no pad, and only once on a start that neighbouring rows share. [B, L], pads last -> [B, L, d]."""
+    """Run the trunk on no pad, and once on a start that neighbouring rows share. [B, L], pads last -> [B, L, d]."""
     as_above = F.pad((rows[1:] == rows[:-1]).cummin(1).values, (0, 0, 1, 0))
     is_new = (rows != PAD) & ~as_above
     cells = is_new.flatten().nonzero()[:, 0]
@@ -681,15 +681,16 @@ class BlockwiseSoftmax(torch.autograd.Function):
         hidden, weight, tokens, total = ctx.saved_tensors
         size, scale = BlockwiseSoftmax.BLOCK, gradients[0] / ctx.temperature
         to_hidden = scale[:, None] * weight[tokens]
-        to_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        to_weight = None
+        if ctx.needs_input_grad[1]:  # add to the earlier micro-batches' gradient and hand it back, to spare a [V, d]
+            to_weight, weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad, None
+            to_weight.index_add_(0, tokens, (scale[:, None] * hidden).to(weight.dtype))
         for start in range(0, len(weight), size):
             block = weight[start : start + size].to(hidden.dtype)
             to_logits = (block @ hidden.T).float().div_(ctx.temperature).sub_(total).exp_().mul_(-scale).to(block.dtype)
             to_hidden += to_logits.T @ block
             if to_weight is not None:
-                to_weight[start : start + size] = to_logits @ hidden
-        if to_weight is not None:
-            to_weight.index_add_(0, tokens, (scale[:, None] * hidden).to(weight.dtype))
+                to_weight[start : start + size] += to_logits @ hidden
         return to_hidden, to_weight, None, None
 
 
@@ -1306,10 +1307,10 @@ def load_documents(name: str, tokenizer: Tokenizer, held_out: bool) -> Sequence[
     if name in PUBLISHED_QUERIES:
         column, source = PUBLISHED_QUERIES[name]
         return load_hub_dataset(flag, held_out, **source)[column]
-    if is_hub_id(name) and not tokenizer.chat_template:  # it need not fit in memory
+    if is_hub_id(name) and not tokenizer.chat_template:  # its columns are typed, so no row needs a check
         dataset = load_hub_dataset(flag, held_out, path=name)
         return dataset[query_column(dataset.column_names, name)]
-    return [query_text(row, place, tokenizer) for place, row in read_rows(name, "queries", flag, held_out)]
+    return checked(lambda place, row: query_text(row, place, tokenizer), read_rows(name, "queries", flag, held_out))
 
 
 # ---- Plumbing: text and tokens
@@ -1524,7 +1525,23 @@ def place_trained(model: nn.Module, optimizer: torch.optim.Optimizer, accelerato
         accelerator.state.deepspeed_plugin.deepspeed_config.update(
             train_micro_batch_size_per_gpu=1, gradient_clipping=0
         )
+    elif accelerator.distributed_type == DistributedType.NO and accelerator.device.type == "cpu":
+        keep_embedding_gradients_sparse(model, optimizer)
     return accelerator.prepare(model.train(), optimizer)
+
+
+def keep_embedding_gradients_sparse(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    """Until the step. Otherwise each micro-batch clears a fresh [V, d] to fill a few rows, which is slow on a CPU."""
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    for table in tables:
+        table.sparse = True
+
+    def densify(*_: Any) -> None:
+        for table in tables:
+            if table.weight.grad is not None:
+                table.weight.grad = table.weight.grad.to_dense()
+
+    optimizer.register_step_pre_hook(densify)
 
 
 def seed_rank(seed: int, rank: int) -> None:

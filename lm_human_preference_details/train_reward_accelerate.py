@@ -19,6 +19,7 @@ import codecs
 import contextlib
 import copy
 import functools
+import hashlib
 import io
 import itertools
 import json
@@ -35,7 +36,7 @@ import weakref
 import zlib
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from operator import attrgetter
@@ -201,7 +202,7 @@ class Item(NamedTuple):
     label: float  # the index of the best response or, for the scalar label types, a rating or a difference
     longer_wins: float = 0  # the accuracy of choosing the response with the most characters; a tie shares it
     groups: tuple[str, ...] = ()  # such as "batch: batch13"
-    query: str = ""
+    query: str = ""  # a digest of it, to tell which items share one
 
 
 def label_loss(scores: Tensor, labels: Tensor, label_type: str | None) -> dict[str, Tensor]:
@@ -365,20 +366,21 @@ def train_step(
 @torch.no_grad()
 def evaluate(reward_model: nn.Module, items: Sequence[Item], args: Args, accelerator: Accelerator) -> dict[str, Any]:
     """B15. Every held-out item counts once, however few there are."""
-    by_length = sorted(items, key=lambda item: max(map(len, item.sequences)))  # neighbours need little padding
+    by_length = shortest_first(items, lambda item: max(map(len, item.sequences)))
     mine = by_length[accelerator.process_index :: accelerator.num_processes]
     batches = progress(in_micro_batches(mine, args), "held-out check", accelerator)
-    results = gather_results([judge(reward_model, batch, args, accelerator.device) for batch in batches])
+    results = gather_results(judge(reward_model, list(batch), args, accelerator.device) for batch in batches)
     report: dict[str, Any] = {name: values.mean() for name, values in results.items()}
     if "confidence" in results:
-        report |= accuracy_report(gather_object(mine), results["accuracy"], results["confidence"])
+        without_ids = [Item([], *item[1:]) for item in mine]
+        report |= accuracy_report(gather_object(without_ids), results["accuracy"], results["confidence"])
     return report
 
 
 @torch.no_grad()
-def center(reward_model: RewardModel, references: list[list[int]], args: Args, accelerator: Accelerator) -> None:
+def center(reward_model: RewardModel, references: Sequence[list[int]], args: Args, accelerator: Accelerator) -> None:
     """B9: the reference responses get mean 0, and the scale is left alone."""
-    mine = sorted(references, key=len)[accelerator.process_index :: accelerator.num_processes]
+    mine = shortest_first(references, len)[accelerator.process_index :: accelerator.num_processes]
     scores = []
     for batch in progress(in_micro_batches(mine, args), "normalising", accelerator):
         with accelerator.autocast():
@@ -529,7 +531,7 @@ def take(table: Tensor, index: Tensor) -> Tensor:
 
 
 def read_packed(trunk: PreTrainedModel, rows: Tensor) -> Tensor:
-    """Run the trunk on no pad, and only once on a start that neighbouring rows share. [B, L], pads last -> [B, L, d]."""
+    """Run the trunk on no pad, and once on a start that neighbouring rows share. [B, L], pads last -> [B, L, d]."""
     as_above = F.pad((rows[1:] == rows[:-1]).cummin(1).values, (0, 0, 1, 0))
     is_new = (rows != PAD) & ~as_above
     cells = is_new.flatten().nonzero()[:, 0]
@@ -554,6 +556,11 @@ def hidden_states(trunk: PreTrainedModel, ids: Tensor) -> Tensor:
 # ---- Plumbing: batches and metrics
 
 
+def shortest_first(items: Sequence[Any], length: Callable[[Any], int]) -> Lazy:
+    """Neighbours then need little padding."""
+    return Lazy(items.__getitem__, np.fromiter(map(length, items), int).argsort(stable=True).tolist())
+
+
 def in_micro_batches(items: Sequence[Any], args: Args) -> list[Sequence[Any]]:
     size = args.local_batch_size // args.gradient_accumulation_steps
     return [items[start : start + size] for start in range(0, len(items), size)]
@@ -563,7 +570,7 @@ def progress(steps: Iterable[Any], label: str, accelerator: Accelerator) -> Iter
     return tqdm(steps, desc=label, leave=False, disable=not accelerator.is_main_process)
 
 
-def gather_results(results: list[dict[str, Tensor]]) -> dict[str, np.ndarray]:
+def gather_results(results: Iterable[dict[str, Tensor]]) -> dict[str, np.ndarray]:
     """A29: the results for the items of all ranks, which may hold different numbers of them, or none."""
     everyone = gather_object([{name: values.tolist() for name, values in result.items()} for result in results])
     return {name: np.concatenate([result[name] for result in everyone]) for name in (everyone[0] if everyone else [])}
@@ -904,10 +911,10 @@ def load_documents(name: str, tokenizer: Tokenizer, held_out: bool) -> Sequence[
     if name in PUBLISHED_QUERIES:
         column, source = PUBLISHED_QUERIES[name]
         return load_hub_dataset(flag, held_out, **source)[column]
-    if is_hub_id(name) and not tokenizer.chat_template:  # it need not fit in memory
+    if is_hub_id(name) and not tokenizer.chat_template:  # its columns are typed, so no row needs a check
         dataset = load_hub_dataset(flag, held_out, path=name)
         return dataset[query_column(dataset.column_names, name)]
-    return [query_text(row, place, tokenizer) for place, row in read_rows(name, "queries", flag, held_out)]
+    return checked(lambda place, row: query_text(row, place, tokenizer), read_rows(name, "queries", flag, held_out))
 
 
 # ---- Plumbing: text and tokens
@@ -1075,7 +1082,7 @@ def is_published(name: str) -> bool:
     return bool(shaped) and not Path(name).exists()
 
 
-def label_rows(name: str, flag: str) -> list[tuple[str, dict[str, Any]]]:
+def label_rows(name: str, flag: str) -> Rows:
     with explained(f"download {name}", f"check {flag} and the connection"):
         if is_published(name):
             name = huggingface_hub.hf_hub_download(LABEL_REPOSITORY, name, repo_type="dataset")
@@ -1138,7 +1145,8 @@ def read_item(row: dict[str, Any], place: str, args: Args, tokenizer: Tokenizer)
     sequences = [as_sequence(tokenizer, query, response, args.task) for response in responses]
     lengths = [len(text.strip()) for text in texts[1:]]
     longest = [index for index, length in enumerate(lengths) if length == max(lengths)]
-    return Item(sequences, float(label), (label in longest) / max(len(longest), 1), read_groups(row, place), texts[0])
+    digest = texts[0] and hashlib.sha256(texts[0].encode()).hexdigest()[:16]
+    return Item(sequences, float(label), (label in longest) / max(len(longest), 1), read_groups(row, place), digest)
 
 
 def known_groups(groups: dict[str, Any]) -> dict[str, str]:
@@ -1157,7 +1165,7 @@ def numbered(stem: str) -> Iterator[str]:
     return (f"{stem}{n}" for n in itertools.count())
 
 
-def read_items(name: str, flag: str, args: Args, tokenizer: Tokenizer, config: PreTrainedConfig) -> list[Item]:
+def read_items(name: str, flag: str, args: Args, tokenizer: Tokenizer, config: PreTrainedConfig) -> Sequence[Item]:
     """B4: comparisons are never cut, since what people judged is what the model must read."""
     labels = args.labels
     counts = {}  # responses an item, by the flag that asks for so many
@@ -1166,19 +1174,21 @@ def read_items(name: str, flag: str, args: Args, tokenizer: Tokenizer, config: P
     if labels.type:
         is_scalar = labels.type in SCALAR_LABELS
         counts["--labels.type"] = SCALAR_LABELS[labels.type][1] if is_scalar else int(labels.type.split("_")[-1])
-    items = []
-    for place, row in label_rows(name, flag):
-        items.append(item := read_item(row, place, args, tokenizer))
+
+    def read(place: str, row: dict[str, Any]) -> Item:
+        item = read_item(row, place, args, tokenizer)
         for source, count in counts.items():
             found = len(item.sequences)
             require(found == count, f"{place} has {found} responses, but {source} asks for {count}; change that flag")
         require_fit(config, max(map(len, item.sequences)), place, "shorten it, or choose another --base_model")
-    return items
+        return item
+
+    return checked(read, label_rows(name, flag))
 
 
 def load_labels(
     args: Args, tokenizer: Tokenizer, config: PreTrainedConfig, accelerator: Accelerator
-) -> tuple[list[Item], list[Item], list[Item]]:
+) -> tuple[Sequence[Item], Sequence[Item], Sequence[Item]]:
     """The items to train on, to hold out and to transfer to. A10: the first num_train train, in whole batches."""
     name, flag = (
         (args.labels.source, "--labels.source") if args.labels.source else (args.label_dataset, "--label_dataset")
@@ -1204,18 +1214,20 @@ def load_labels(
     return items[:count], held_out, transfer
 
 
-def load_references(args: Args, tokenizer: Tokenizer, config: PreTrainedConfig) -> list[list[int]]:
+def load_references(args: Args, tokenizer: Tokenizer, config: PreTrainedConfig) -> Sequence[list[int]]:
     """B9: each training query with its reference response, uncut like a comparison."""
-    sequences = []
-    for place, row in read_rows(args.task.query_dataset, "queries", "--task.query_dataset"):
+
+    def read(place: str, row: dict[str, Any]) -> list[int]:
         reference = row.get("reference", row.get("response"))
         require(reference is not None, f"{place} has no `reference`; add it, or pass --normalize_to samples")
         texts = query_text(row, place, tokenizer), require_text(reference, place)
         query, response = (encode(tokenizer, text) for text in texts)
         require(query or response, f"{place} has an empty query and an empty reference; fill in one, or remove it")
-        sequences.append(as_sequence(tokenizer, query, response, args.task))
-        require_fit(config, len(sequences[-1]), place, "shorten it, or choose another --base_model")
-    return sequences
+        sequence = as_sequence(tokenizer, query, response, args.task)
+        require_fit(config, len(sequence), place, "shorten it, or choose another --base_model")
+        return sequence
+
+    return checked(read, read_rows(args.task.query_dataset, "queries", "--task.query_dataset"))
 
 
 # ---- Plumbing: loading and placing models
@@ -1277,7 +1289,23 @@ def place_trained(model: nn.Module, optimizer: torch.optim.Optimizer, accelerato
         accelerator.state.deepspeed_plugin.deepspeed_config.update(
             train_micro_batch_size_per_gpu=1, gradient_clipping=0
         )
+    elif accelerator.distributed_type == DistributedType.NO and accelerator.device.type == "cpu":
+        keep_embedding_gradients_sparse(model, optimizer)
     return accelerator.prepare(model.train(), optimizer)
+
+
+def keep_embedding_gradients_sparse(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    """Until the step. Otherwise each micro-batch clears a fresh [V, d] to fill a few rows, which is slow on a CPU."""
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    for table in tables:
+        table.sparse = True
+
+    def densify(*_: Any) -> None:
+        for table in tables:
+            if table.weight.grad is not None:
+                table.weight.grad = table.weight.grad.to_dense()
+
+    optimizer.register_step_pre_hook(densify)
 
 
 def seed_rank(seed: int, rank: int) -> None:

@@ -30,7 +30,7 @@ import uuid
 import weakref
 import zlib
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from operator import attrgetter
@@ -237,15 +237,14 @@ def fit_batch(lm: nn.Module, optimizer: Any, batch: list[list[int]], args: Args,
 
 @torch.no_grad()
 def check_held_out(
-    lm: PreTrainedModel, held_out: list[Demonstration], tokenizer: Tokenizer, args: Args, accelerator: Accelerator
+    lm: PreTrainedModel, held_out: Sequence[Demonstration], tokenizer: Tokenizer, args: Args, accelerator: Accelerator
 ) -> tuple[dict[str, float], dict[str, list[Any]]]:
     """B15: the metrics of all ranks, and this rank's samples."""
     mine, eos = held_out[accelerator.process_index :: accelerator.num_processes], find_eos(tokenizer)
-    batches = progress(
-        in_micro_batches(sorted((row.ids for row in mine), key=len), args), "held-out check", accelerator
-    )
+    by_length = shortest_first(Lazy(attrgetter("ids"), mine), len)
+    batches = progress(in_micro_batches(by_length, args), "held-out check", accelerator)
     losses = [summed_loss(lm, left_pad(batch, accelerator.device)).item() for batch in batches]
-    sampled, responses = mine[: args.local_eval_samples], []
+    sampled, responses = list(mine[: args.local_eval_samples]), []
     for start in range(0, len(sampled), args.local_batch_size):
         prompts = left_pad([row.prompt for row in sampled[start : start + args.local_batch_size]], accelerator.device)
         responses += unpadded(sample(lm, prompts, args.task.response_length, args.task.temperature, eos))
@@ -301,6 +300,11 @@ def train(args: Args) -> None:
 
 
 # ---- Plumbing: batches
+
+
+def shortest_first(items: Sequence[Any], length: Callable[[Any], int]) -> Lazy:
+    """Neighbours then need little padding."""
+    return Lazy(items.__getitem__, np.fromiter(map(length, items), int).argsort(stable=True).tolist())
 
 
 def in_micro_batches(items: Sequence[Any], args: Args) -> list[Sequence[Any]]:
@@ -544,13 +548,15 @@ def query_text(row: dict[str, Any], place: str, tokenizer: Tokenizer) -> str:
 
 def load_demonstrations(
     args: Args, tokenizer: Tokenizer, config: PreTrainedConfig, accelerator: Accelerator
-) -> tuple[list[Demonstration], list[Demonstration]]:
+) -> tuple[Sequence[Demonstration], Sequence[Demonstration]]:
     """Those to train on, and those held out."""
     task, eos = args.task, find_eos(tokenizer)
 
-    def read(name: str, flag: str, held_out: bool) -> list[Demonstration]:
-        demonstrations, shortened = [], 0
-        for place, row in read_rows(name, "demonstrations", flag, held_out):
+    def read(name: str, flag: str, held_out: bool) -> Sequence[Demonstration]:
+        shortened = 0
+
+        def demonstration(place: str, row: dict[str, Any]) -> Demonstration:
+            nonlocal shortened
             query = encode(tokenizer, query_text(row, place, tokenizer))
             fields = [field for field in ("response", "completion", "reference") if field in row]
             require(fields, f"{place} has an unknown layout, with fields {list(row)}; name one `response`, {CONVERT}")
@@ -559,16 +565,16 @@ def load_demonstrations(
             require(prompt, f"{place} has an empty query; fill it in, or give a --task.query_prefix")
             longest = len(prompt) + max(len(response), task.response_length * held_out)
             require_fit(config, longest, place, "shorten it, or lower --task.query_length or --task.response_length")
-            demonstrations.append(Demonstration(prompt, response))
             shortened += len(query) > task.query_length
+            return Demonstration(prompt, response)
+
+        demonstrations = checked(demonstration, read_rows(name, "demonstrations", flag, held_out))
         side = "held out" if held_out else "to train on"
         accelerator.print(f"{len(demonstrations)} demonstrations {side}; {shortened} lost the start of their query.")
         return demonstrations
 
-    demonstrations, batch_size = (
-        read(args.dataset, "--dataset", False),
-        args.local_batch_size * accelerator.num_processes,
-    )
+    demonstrations = read(args.dataset, "--dataset", False)
+    batch_size = args.local_batch_size * accelerator.num_processes
     require(
         len(demonstrations) >= batch_size,
         f"{args.dataset} has {len(demonstrations)} rows, under a batch of {batch_size}; lower --local_batch_size",
@@ -694,7 +700,23 @@ def place_trained(model: nn.Module, optimizer: torch.optim.Optimizer, accelerato
         accelerator.state.deepspeed_plugin.deepspeed_config.update(
             train_micro_batch_size_per_gpu=1, gradient_clipping=0
         )
+    elif accelerator.distributed_type == DistributedType.NO and accelerator.device.type == "cpu":
+        keep_embedding_gradients_sparse(model, optimizer)
     return accelerator.prepare(model.train(), optimizer)
+
+
+def keep_embedding_gradients_sparse(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    """Until the step. Otherwise each micro-batch clears a fresh [V, d] to fill a few rows, which is slow on a CPU."""
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    for table in tables:
+        table.sparse = True
+
+    def densify(*_: Any) -> None:
+        for table in tables:
+            if table.weight.grad is not None:
+                table.weight.grad = table.weight.grad.to_dense()
+
+    optimizer.register_step_pre_hook(densify)
 
 
 def seed_rank(seed: int, rank: int) -> None:
