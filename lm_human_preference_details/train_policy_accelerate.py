@@ -370,12 +370,17 @@ def pick(logprobs: Tensor, responses: Tensor) -> Tensor:
     return logprobs.gather(-1, responses.clamp(min=0).unsqueeze(-1)).squeeze(-1).masked_fill(responses == PAD, 0)
 
 
+def before_each_slot(prompts: Tensor, responses: Tensor) -> tuple[Tensor, Tensor]:
+    """A7: the ids [B, Q + T - 1], and the column [B, T] from which each slot is predicted."""
+    ids = torch.cat([prompts, responses[:, :-1]], dim=1)
+    return ids, torch.arange(prompts.shape[1] - 1, ids.shape[1], device=ids.device).expand_as(responses)
+
+
 def read_responses(lm: PreTrainedModel, prompts: Tensor, responses: Tensor, temperature: float) -> tuple[Tensor, ...]:
     """Each slot's log-prob [B, T], which is 0 at a pad, its entropy [B, T], and the trunk's output [B, T, d]."""
     head = lm.get_output_embeddings()
     if is_plain(lm) and type(head) is nn.Linear:  # the same numbers as below, sooner and in less memory
-        hidden, real = hidden_states(lm.base_model, torch.cat([prompts, responses[:, :-1]], dim=1)), responses != PAD
-        hidden = hidden[:, -responses.shape[1] :]
+        hidden, real = hidden_states(lm.base_model, *before_each_slot(prompts, responses)), responses != PAD
         results = BlockwiseSoftmax.apply(hidden[real], head.weight, responses[real], temperature)
         return *(result.new_zeros(real.shape).masked_scatter(real, result) for result in results), hidden
     states: list[Tensor] = []  # asking the model for its hidden states would keep every layer's
@@ -401,15 +406,14 @@ class RewardModel(nn.Module):
         self.gain = nn.Parameter(torch.ones(1))
         self.bias = nn.Parameter(torch.zeros(1))
 
-    def at_every_token(self, ids: Tensor) -> Tensor:
-        """[B, L], padded on either side -> [B, L]."""
-        hidden = hidden_states(self.trunk, ids)  # [B, L, d]
-        return self.gain * self.head(hidden).squeeze(-1).float() + self.bias
+    def at(self, ids: Tensor, columns: Tensor) -> Tensor:
+        """The output in K columns of each row. [B, L] padded on either side, [B, K] -> [B, K]."""
+        return self.gain * self.head(hidden_states(self.trunk, ids, columns)).squeeze(-1).float() + self.bias
 
     def forward(self, ids: Tensor) -> Tensor:
         """B8: only the output at the last real token, which in 2020 is EOS, is a score. [B, L] -> [B]."""
-        last = (ids != PAD).cumsum(1).argmax(1)  # the count of real tokens first peaks at the last of them
-        return self.at_every_token(ids)[torch.arange(len(ids)), last]
+        last = (ids != PAD).cumsum(1).argmax(1, keepdim=True)  # the count of real tokens first peaks at the last
+        return self.at(ids, last)[:, 0]
 
 
 class Policy(nn.Module):
@@ -432,8 +436,7 @@ class Policy(nn.Module):
         logprobs, entropy, hidden = read_responses(self.lm, prompts, responses, temperature)
         if self.critic is None:  # A7: the value head reads what the vocabulary layer reads
             return logprobs, entropy, self.value_head(hidden).squeeze(-1).float()
-        values = self.critic.at_every_token(torch.cat([prompts, responses[:, :-1]], dim=1))
-        return logprobs, entropy, values[:, -responses.shape[1] :]
+        return logprobs, entropy, self.critic.at(*before_each_slot(prompts, responses))
 
 
 # ---- Training
@@ -630,27 +633,43 @@ def take(table: Tensor, index: Tensor) -> Tensor:
     return table.index_select(0, index.flatten()).unflatten(0, index.shape)
 
 
-def read_packed(trunk: PreTrainedModel, rows: Tensor) -> Tensor:
-    """Run the trunk on no pad, and once on a start that neighbouring rows share. [B, L], pads last -> [B, L, d]."""
+@contextlib.contextmanager
+def last_mlp_only_at(wanted: Tensor, count: int, trunk: PreTrainedModel) -> Iterator[None]:
+    """No attention follows the last MLP, so it can skip the tokens whose output is not read, such as a query's."""
+    mlps = [module for name, module in trunk.named_modules() if name.endswith(".mlp")]
+    if not mlps or trunk.is_gradient_checkpointing:  # a recomputation would come after the hooks have gone
+        yield
+        return
+
+    def spread(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+        return output.new_zeros(1, count, output.shape[2]).index_copy(1, wanted, output)
+
+    narrow = mlps[-1].register_forward_pre_hook(lambda _, inputs: inputs[0].index_select(1, wanted))
+    with narrow, mlps[-1].register_forward_hook(spread):
+        yield
+
+
+def read_packed(trunk: PreTrainedModel, rows: Tensor, columns: Tensor) -> Tensor:
+    """Run the trunk on one row of N tokens, with no pad, and only once a start that neighbouring rows share."""
     as_above = F.pad((rows[1:] == rows[:-1]).cummin(1).values, (0, 0, 1, 0))
     is_new = (rows != PAD) & ~as_above
     cells = is_new.flatten().nonzero()[:, 0]
     places = ((is_new.flatten().cumsum(0).view_as(rows) - 1) * is_new).cummax(0).values  # a repeat takes the one above
     inputs = {name: tensor.flatten()[cells][None] for name, tensor in model_inputs(rows).items()}
+    wanted = places.gather(1, columns)
     trunk.set_attn_implementation("packed")
-    return take(trunk(**inputs, pack=(places, cells), use_cache=False).last_hidden_state[0], places)
+    with last_mlp_only_at(wanted.unique(), len(cells), trunk):
+        return take(trunk(**inputs, pack=(places, cells), use_cache=False).last_hidden_state[0], wanted)
 
 
-def hidden_states(trunk: PreTrainedModel, ids: Tensor) -> Tensor:
-    """The trunk's output, which at a pad means nothing. [B, L], padded anywhere -> [B, L, d]."""
+def hidden_states(trunk: PreTrainedModel, ids: Tensor, columns: Tensor) -> Tensor:
+    """The trunk's output in K columns, meaningless at a pad. [B, L] padded anywhere, [B, K] -> [B, K, d]."""
     real = ids != PAD
     rows = ids.gather(1, real.argsort(descending=True, stable=True))[:, : real.sum(1).max()]  # pads last, and fewest
+    columns = (real.cumsum(1) - 1).clamp(min=0).gather(1, columns)
     if is_plain(trunk) and trunk.is_backend_compatible() and not getattr(trunk.config, "sliding_window", None):
-        states = read_packed(trunk, rows)
-    else:
-        states = trunk(**model_inputs(rows), use_cache=False).last_hidden_state
-    row_starts = rows.shape[1] * torch.arange(len(rows), device=ids.device)[:, None]
-    return take(states.flatten(0, 1), row_starts + (real.cumsum(1) - 1).clamp(min=0))
+        return read_packed(trunk, rows, columns)
+    return trunk(**model_inputs(rows), use_cache=False).last_hidden_state.take_along_dim(columns[..., None], 1)
 
 
 class BlockwiseSoftmax(torch.autograd.Function):
@@ -681,9 +700,10 @@ class BlockwiseSoftmax(torch.autograd.Function):
         hidden, weight, tokens, total = ctx.saved_tensors
         size, scale = BlockwiseSoftmax.BLOCK, gradients[0] / ctx.temperature
         to_hidden = scale[:, None] * weight[tokens]
-        to_weight = None
-        if ctx.needs_input_grad[1]:  # add to the earlier micro-batches' gradient and hand it back, to spare a [V, d]
-            to_weight, weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad, None
+        # Adding straight to the earlier micro-batches' gradient spares a [V, d], but would bypass the ranks' hooks.
+        to_weight, in_place = None, weight.grad is not None and not torch.distributed.is_initialized()
+        if ctx.needs_input_grad[1]:
+            to_weight = weight.grad if in_place else torch.zeros_like(weight)
             to_weight.index_add_(0, tokens, (scale[:, None] * hidden).to(weight.dtype))
         for start in range(0, len(weight), size):
             block = weight[start : start + size].to(hidden.dtype)
@@ -691,7 +711,7 @@ class BlockwiseSoftmax(torch.autograd.Function):
             to_hidden += to_logits.T @ block
             if to_weight is not None:
                 to_weight[start : start + size] += to_logits @ hidden
-        return to_hidden, to_weight, None, None
+        return to_hidden, None if in_place else to_weight, None, None
 
 
 # ---- Plumbing: metrics

@@ -328,15 +328,14 @@ class RewardModel(nn.Module):
         self.gain = nn.Parameter(torch.ones(1))
         self.bias = nn.Parameter(torch.zeros(1))
 
-    def at_every_token(self, ids: Tensor) -> Tensor:
-        """[B, L], padded on either side -> [B, L]."""
-        hidden = hidden_states(self.trunk, ids)  # [B, L, d]
-        return self.gain * self.head(hidden).squeeze(-1).float() + self.bias
+    def at(self, ids: Tensor, columns: Tensor) -> Tensor:
+        """The output in K columns of each row. [B, L] padded on either side, [B, K] -> [B, K]."""
+        return self.gain * self.head(hidden_states(self.trunk, ids, columns)).squeeze(-1).float() + self.bias
 
     def forward(self, ids: Tensor) -> Tensor:
         """B8: only the output at the last real token, which in 2020 is EOS, is a score. [B, L] -> [B]."""
-        last = (ids != PAD).cumsum(1).argmax(1)  # the count of real tokens first peaks at the last of them
-        return self.at_every_token(ids)[torch.arange(len(ids)), last]
+        last = (ids != PAD).cumsum(1).argmax(1, keepdim=True)  # the count of real tokens first peaks at the last
+        return self.at(ids, last)[:, 0]
 
 
 # ---- Training
@@ -530,33 +529,49 @@ def take(table: Tensor, index: Tensor) -> Tensor:
     return table.index_select(0, index.flatten()).unflatten(0, index.shape)
 
 
-def read_packed(trunk: PreTrainedModel, rows: Tensor) -> Tensor:
-    """Run the trunk on no pad, and once on a start that neighbouring rows share. [B, L], pads last -> [B, L, d]."""
+@contextlib.contextmanager
+def last_mlp_only_at(wanted: Tensor, count: int, trunk: PreTrainedModel) -> Iterator[None]:
+    """No attention follows the last MLP, so it can skip the tokens whose output is not read, such as a query's."""
+    mlps = [module for name, module in trunk.named_modules() if name.endswith(".mlp")]
+    if not mlps or trunk.is_gradient_checkpointing:  # a recomputation would come after the hooks have gone
+        yield
+        return
+
+    def spread(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+        return output.new_zeros(1, count, output.shape[2]).index_copy(1, wanted, output)
+
+    narrow = mlps[-1].register_forward_pre_hook(lambda _, inputs: inputs[0].index_select(1, wanted))
+    with narrow, mlps[-1].register_forward_hook(spread):
+        yield
+
+
+def read_packed(trunk: PreTrainedModel, rows: Tensor, columns: Tensor) -> Tensor:
+    """Run the trunk on one row of N tokens, with no pad, and only once a start that neighbouring rows share."""
     as_above = F.pad((rows[1:] == rows[:-1]).cummin(1).values, (0, 0, 1, 0))
     is_new = (rows != PAD) & ~as_above
     cells = is_new.flatten().nonzero()[:, 0]
     places = ((is_new.flatten().cumsum(0).view_as(rows) - 1) * is_new).cummax(0).values  # a repeat takes the one above
     inputs = {name: tensor.flatten()[cells][None] for name, tensor in model_inputs(rows).items()}
+    wanted = places.gather(1, columns)
     trunk.set_attn_implementation("packed")
-    return take(trunk(**inputs, pack=(places, cells), use_cache=False).last_hidden_state[0], places)
+    with last_mlp_only_at(wanted.unique(), len(cells), trunk):
+        return take(trunk(**inputs, pack=(places, cells), use_cache=False).last_hidden_state[0], wanted)
 
 
-def hidden_states(trunk: PreTrainedModel, ids: Tensor) -> Tensor:
-    """The trunk's output, which at a pad means nothing. [B, L], padded anywhere -> [B, L, d]."""
+def hidden_states(trunk: PreTrainedModel, ids: Tensor, columns: Tensor) -> Tensor:
+    """The trunk's output in K columns, meaningless at a pad. [B, L] padded anywhere, [B, K] -> [B, K, d]."""
     real = ids != PAD
     rows = ids.gather(1, real.argsort(descending=True, stable=True))[:, : real.sum(1).max()]  # pads last, and fewest
+    columns = (real.cumsum(1) - 1).clamp(min=0).gather(1, columns)
     if is_plain(trunk) and trunk.is_backend_compatible() and not getattr(trunk.config, "sliding_window", None):
-        states = read_packed(trunk, rows)
-    else:
-        states = trunk(**model_inputs(rows), use_cache=False).last_hidden_state
-    row_starts = rows.shape[1] * torch.arange(len(rows), device=ids.device)[:, None]
-    return take(states.flatten(0, 1), row_starts + (real.cumsum(1) - 1).clamp(min=0))
+        return read_packed(trunk, rows, columns)
+    return trunk(**model_inputs(rows), use_cache=False).last_hidden_state.take_along_dim(columns[..., None], 1)
 
 
 # ---- Plumbing: batches and metrics
 
 
-def shortest_first(items: Sequence[Any], length: Callable[[Any], int]) -> Lazy:
+def shortest_first(items: Sequence[Any], length: Callable[[Any], int]) -> Sequence[Any]:
     """Neighbours then need little padding."""
     return Lazy(items.__getitem__, np.fromiter(map(length, items), int).argsort(stable=True).tolist())
 

@@ -302,7 +302,7 @@ def train(args: Args) -> None:
 # ---- Plumbing: batches
 
 
-def shortest_first(items: Sequence[Any], length: Callable[[Any], int]) -> Lazy:
+def shortest_first(items: Sequence[Any], length: Callable[[Any], int]) -> Sequence[Any]:
     """Neighbours then need little padding."""
     return Lazy(items.__getitem__, np.fromiter(map(length, items), int).argsort(stable=True).tolist())
 
