@@ -15,7 +15,7 @@ export THP_MEM_ALLOC_ENABLE ?= 1
 setup: .venv/installed
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2
 
 quickstart: | $(MODELS)/policy
 	$(BIN)/python benchmark/quickstart_report.py $(MODELS) $(DATA)/test/queries.jsonl

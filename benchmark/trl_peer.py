@@ -46,7 +46,10 @@ class StepLog(TrainerCallback):
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.enter(self.phase)
         row = {f"time/{phase}": seconds for phase, seconds in self.seconds.items()}
-        row |= {"speed/tokens": self.tokens, "memory/peak_gib": peak_memory_gib()}
+        row |= {
+            "speed/tokens_per_second": self.tokens / sum(self.seconds.values()),
+            "memory/peak_gib": peak_memory_gib(),
+        }
         if torch.cuda.is_available():
             row["memory/gpu_peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
         with open("metrics.jsonl", "a") as file:

@@ -379,7 +379,7 @@ def before_each_slot(prompts: Tensor, responses: Tensor) -> tuple[Tensor, Tensor
 def read_responses(lm: PreTrainedModel, prompts: Tensor, responses: Tensor, temperature: float) -> tuple[Tensor, ...]:
     """Each slot's log-prob [B, T], which is 0 at a pad, its entropy [B, T], and the trunk's output [B, T, d]."""
     head = lm.get_output_embeddings()
-    if is_plain(lm) and type(head) is nn.Linear:  # the same numbers as below, sooner and in less memory
+    if is_plain(lm) and type(head) is nn.Linear and head.bias is None:  # as below, but sooner and in less memory
         hidden, real = hidden_states(lm.base_model, *before_each_slot(prompts, responses)), responses != PAD
         results = BlockwiseSoftmax.apply(hidden[real], head.weight, responses[real], temperature)
         return *(result.new_zeros(real.shape).masked_scatter(real, result) for result in results), hidden

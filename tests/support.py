@@ -196,9 +196,9 @@ def run(script, flags="", *words):
     earlier = set(Path("runs").glob("*"))
     call(script, f"--save_path= {flags}", *words)
     (folder,) = set(Path("runs").glob("*")) - earlier
-    return SimpleNamespace(
-        folder=folder, metrics=read_rows(folder / "metrics.jsonl"), samples=read_rows(folder / "samples.jsonl")
-    )
+    rows = read_rows(folder / "metrics.jsonl")  # with the costs, which differ from run to run
+    metrics = [{name: row[name] for name in row if not name.startswith(("time/", "speed/", "memory/"))} for row in rows]
+    return SimpleNamespace(folder=folder, rows=rows, metrics=metrics, samples=read_rows(folder / "samples.jsonl"))
 
 
 def series(result, name):
@@ -218,7 +218,7 @@ def spy(monkeypatch, owner, name):
 
 
 def gradient(weights):
-    return torch.cat([weight.grad.flatten() for weight in weights if weight.grad is not None])
+    return torch.cat([weight.grad.to_dense().flatten() for weight in weights if weight.grad is not None])
 
 
 def record_gradients(monkeypatch, script):

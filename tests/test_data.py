@@ -4,16 +4,17 @@ import functools
 import http.server
 import json
 import threading
+import tracemalloc
 from pathlib import Path
 
 import huggingface_hub
 import pytest
-from support import as_rank, call, comparisons, open_model, ppo, rm, spy, write_rows
+from support import all_trainers, as_rank, call, comparisons, open_model, ppo, rm, sft, spy, write_rows
 
 
 def read_items(name):
     config, tokenizer = open_model()
-    return rm.read_items(name, "--label_dataset", rm.Args(), tokenizer, config)
+    return list(rm.read_items(name, "--label_dataset", rm.Args(), tokenizer, config))
 
 
 def draw_queries(task, count=1):
@@ -117,3 +118,27 @@ def test_labels_from_an_address(labels_2019, tmp_path, capsys):
         call(rm, f"--labels.source http://127.0.0.1:{server.server_port}/{labels_2019} --labels.type best_of_4")
         server.shutdown()
     assert "4 train, 2 held out" in capsys.readouterr().out
+
+
+@all_trainers
+def test_a_file_stays_on_disk(script, monkeypatch):
+    monkeypatch.setattr(script, "MAX_FILE_BYTES", 10)
+    row, peaks = {"query": "a", "response": "b", "responses": ["b", "c"], "best": 0, "unused": "x" * 20000}, []
+    flag = {sft: "--dataset", rm: "--label_dataset", ppo: "--task.query_dataset"}[script]
+    for count in (20, 20, 520):  # the first fills the caches
+        write_rows("large.jsonl", [row] * count)
+        tracemalloc.start()
+        call(script, f"{flag} large.jsonl --dry_run")
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] - peaks[1] < 500 * 20000 / 10
+
+
+def test_rows_outlive_their_file_but_not_an_edit():
+    write_rows("rows.jsonl", [{"query": text} for text in "abc"])
+    rows = ppo.read_rows("rows.jsonl", "queries", "--flag")
+    write_rows("rows.jsonl", [{"query": text} for text in "axcd"])
+    Path("rows.jsonl").unlink()
+    assert list(rows[::-2]) == [("rows.jsonl line 3", {"query": "c"}), ("rows.jsonl line 1", {"query": "a"})]
+    with pytest.raises(ppo.InputError, match="line 2 has changed"):
+        rows[1]

@@ -40,7 +40,7 @@ def scripted(monkeypatch):
 
 
 def bias_eos(lm, bias):
-    lm.get_output_embeddings().register_forward_hook(lambda _, __, logits: logits + bias * (torch.arange(300) == EOS))
+    lm.get_output_embeddings().bias = torch.nn.Parameter(float(bias) * (torch.arange(300) == EOS))
     return lm
 
 
@@ -112,11 +112,8 @@ def test_statistics_count_no_pad_and_ignore_the_micro_batch_size(scripted, monke
     whole, split = (run(ppo, flags, parts).metrics[0] for parts in "18")
     for name in (name for name in whole if name.endswith(("_avg", "var", "mean", "vpred", "error", "ratio"))):
         assert split[name] == pytest.approx(whole[name], rel=1e-3, abs=1e-5), name
-    (_, _, responses, _), (vocabulary, _) = passes[2]  # the second epoch of the first run
-    close(
-        whole["ppo/policy/entropy"],
-        torch.distributions.Categorical(logits=vocabulary).entropy()[responses != PAD].mean(),
-    )
+    (_, _, responses, _), (_, entropy, _) = passes[2]  # the second epoch of the first run
+    close(whole["ppo/policy/entropy"], entropy[responses != PAD].mean())
     assert (whole["objective/length"], whole["objective/ended"]) == (3.5, 7 / 8)
     assert not rollouts()[0].kl[scripted == PAD].any()
 
@@ -191,8 +188,8 @@ def test_the_critic_is_saved_and_can_start_another_run(monkeypatch, function):
     flags = write_function("return [len(text) for text in responses]") if function else ""
     saves, before = spy(monkeypatch, ppo, "save_policy"), snapshot("reward")
     run(ppo, f"{flags} --critic.separate --save_path policy")
-    ids = random_ids([5, 3])
-    close(load_reward_model("policy/critic").at_every_token(ids), saves[0][0][0].critic.at_every_token(ids))
+    batch = random_ids([5, 3]), torch.arange(5).expand(2, 5)
+    close(load_reward_model("policy/critic").at(*batch), saves[0][0][0].critic.at(*batch))
     call(ppo, f"{flags} --critic.model policy/critic --save_path policy --overwrite")
     assert snapshot("reward") == before
 

@@ -130,9 +130,14 @@ def test_a_reference_that_the_reward_cannot_read(refused):
     refused(report, "--eval_dataset file.jsonl", "takes 202 tokens, but reward allows 128")
 
 
-def test_a_file_over_the_limit(refused, monkeypatch):
+@pytest.mark.parametrize(
+    ("opening", "message"), [(b"[", "limit of 1 GiB"), (b"{", "line 1 is over the limit of 64 MiB")]
+)
+def test_a_file_over_the_limit(refused, monkeypatch, opening, message):
     monkeypatch.setattr(rm, "MAX_FILE_BYTES", 10)
-    refused(rm, "", "over the limit")
+    monkeypatch.setattr(rm, "MAX_LINE_BYTES", 10)
+    Path("file.json").write_bytes(opening * 11)
+    refused(rm, "--label_dataset file.json", message)
 
 
 def test_a_pickled_model_is_not_opened(refused):

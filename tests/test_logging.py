@@ -1,12 +1,15 @@
 """runs/<name>/, TensorBoard, wandb and the terminal."""
 
 import contextlib
+import gc
+import itertools
 import json
 import re
 from pathlib import Path
 
+import torch
 import wandb
-from support import both_trainers, ppo, rm, run, spy, write_rows
+from support import all_trainers, both_trainers, ppo, rm, run, sft, spy, write_rows
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 METRICS = {
@@ -60,3 +63,30 @@ def test_samples_stay_text_even_in_an_ascii_terminal():
     output = Path("terminal").read_text()
     assert r"[/b]\x1b[2J\xe9" in output
     assert "\x1b[2J" not in output
+
+
+@all_trainers
+def test_each_step_logs_what_it_cost(script, monkeypatch):
+    monkeypatch.setattr(script.time, "perf_counter", itertools.count().__next__)
+    steps = spy(monkeypatch, script.RunLog, "trained")
+    row, sequences = run(script).rows[-1], steps[-1][0][1]
+    phases = ["sample", "score", "train"] if script is ppo else ["train"]
+    assert [name for name in row if name.startswith("time/")] == [f"time/{name}" for name in (*phases, "other")]
+    seconds = sum(row[f"time/{name}"] for name in phases)
+    assert row["speed/episodes_per_second"] == {sft: 6, rm: 4 * 2, ppo: 16}[script] / seconds
+    assert row["speed/tokens_per_second"] == sum(token >= 0 for ids in sequences for token in ids) / seconds
+    assert 0.1 < row["memory/gib"] < 1.05 * row["memory/peak_gib"] < 20
+
+
+def test_no_tensor_outlives_its_update(monkeypatch):
+    record, counts = ppo.RunLog.metrics, []
+
+    def count(log, step, *rest, **options):
+        if step in (3, 20):
+            gc.collect()
+            counts.append(sum(thing.numel() for thing in gc.get_objects() if type(thing) is torch.Tensor))
+        record(log, step, *rest, **options)
+
+    monkeypatch.setattr(ppo.RunLog, "metrics", count)
+    run(ppo, "--ppo.total_episodes 320 --task.query_length 1 --critic.separate")
+    assert counts[0] == counts[1] > 0

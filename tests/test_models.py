@@ -15,11 +15,13 @@ def make_policy(name):
 
 def test_padding_changes_no_logprob_or_value(family):
     policy, prompts, responses = make_policy(family), random_ids([1, 7, 3]), random_ids([4] * 3)
-    logprobs, values = policy(torch.nn.functional.pad(prompts, (2, 0), value=PAD), responses, 0.7)
+    logprobs, entropy, values = policy(torch.nn.functional.pad(prompts, (2, 0), value=PAD), responses, 0.7)
     for row, prompt in enumerate(unpadded(prompts)):
         for slot in range(4):  # the plain way: no padding, and only the tokens before the slot
             ids = torch.tensor([prompt + responses[row, :slot].tolist()])
-            close(logprobs[row, slot], (policy.lm(ids).logits[0, -1] / 0.7).log_softmax(-1))
+            choice = torch.distributions.Categorical(logits=policy.lm(ids).logits[0, -1] / 0.7)
+            close(logprobs[row, slot], choice.log_prob(responses[row, slot]))
+            close(entropy[row, slot], choice.entropy())
             close(values[row, slot], policy.value_head(policy.lm.base_model(ids).last_hidden_state[0, -1])[0])
 
 
@@ -74,8 +76,8 @@ def test_only_what_is_used_is_computed(monkeypatch):
     responses = ppo.sample(lm, prompts, 3, 1)
     ppo.Policy(lm)(prompts, responses, 1)
     ppo.RewardModel(lm)(prompts)
-    assert [logits.shape[1] for _, logits in vocabulary] == [1, 1, 1, 3]
-    assert [output.last_hidden_state.shape[1] for _, output in trunk] == [9, 1, 1, 11, 9]
+    assert [logits.shape[1] for _, logits in vocabulary] == [1, 1, 1]
+    assert [output.last_hidden_state.shape[1] for _, output in trunk] == [9, 1, 1, 2 * 11, 2 * 9]
     assert all(output.hidden_states is None for _, output in trunk)
 
 

@@ -7,6 +7,7 @@ import torch
 from support import (
     PAD,
     close,
+    gradient,
     load_reward_model,
     open_model,
     ppo,
@@ -69,7 +70,7 @@ def test_the_gradient_is_that_of_a_naive_update(monkeypatch):
         logprobs = (policy.lm.lm_head(states) / 0.7).log_softmax(-1)[range(6), response]
         errors = policy.value_head(states)[:, 0] - returns[row]
         ((-advantages[row] * logprobs + 0.1 * 0.5 * errors**2).mean() / 16).backward()
-    close(steps[0], torch.cat([weight.grad.flatten() for weight in policy.parameters()]), 1e-5)
+    close(steps[0], gradient(policy.parameters()), 1e-5)
 
 
 def test_whitening_spans_one_minibatch_and_each_epoch_shuffles(monkeypatch):
@@ -131,18 +132,18 @@ def test_the_schedule_rounds_up_and_falls_in_a_line():
 
 
 def test_rollouts_go_in_chunks(monkeypatch):
-    samples, passes = spy(monkeypatch, ppo, "sample"), spy(monkeypatch, ppo, "vocabulary_logprobs")
+    samples, passes = spy(monkeypatch, ppo, "sample"), spy(monkeypatch, ppo, "read_responses")
     run(ppo, "--ppo.total_episodes 16 --ppo.local_rollout_batch_size 6 --ppo.gradient_accumulation_steps 4")
     assert [len(responses) for _, responses in samples] == [6, 6, 4]
-    assert {len(logprobs) for _, logprobs in passes} == {4}
+    assert {len(logprobs) for _, (logprobs, *_) in passes} == {4}
 
 
 def test_statistics_match_their_definitions(monkeypatch, rollouts):
     passes, losses = spy(monkeypatch, ppo.Policy, "forward"), spy(monkeypatch, ppo, "ppo_loss")
     row = run(ppo).metrics[-1]
     rollout, (_, batch, _, returns, *_) = rollouts()[-1], losses[-1][0]
-    vocabulary, values = passes[-1][1]
-    log_ratio = vocabulary.gather(2, batch.responses[..., None])[..., 0] - batch.logprobs
+    logprobs, entropy, values = passes[-1][1]
+    log_ratio = logprobs - batch.logprobs
     kl, score = rollout.kl.sum() / 16, rollout.scores.mean()
     errors = [((values - returns) ** 2).mean().item(), losses[-2][1][1]["val/error"].item()]
     expected = {
@@ -151,7 +152,7 @@ def test_statistics_match_their_definitions(monkeypatch, rollouts):
         "objective/entropy": -rollout.logprobs.sum() / 16,
         "objective/non_score_reward": -row["objective/kl_coef"] * kl,
         "objective/score_total": score - row["objective/kl_coef"] * kl,
-        "ppo/policy/entropy": torch.distributions.Categorical(logits=vocabulary).entropy().mean(),
+        "ppo/policy/entropy": entropy.mean(),
         "ppo/policy/approxkl": 0.5 * (log_ratio**2).mean(),
         "ppo/policy/approxkl_avg": 0.25 * (log_ratio**2).mean(),  # the first of the two epochs has none
         "ppo/loss/total": row["ppo/loss/policy"] + 0.1 * row["ppo/loss/value"],

@@ -33,10 +33,10 @@ def test_one_epoch_at_a_falling_rate(monkeypatch):
     steps, checks = spy(monkeypatch, rm, "train_step"), spy(monkeypatch, rm, "evaluate")
     loaded = spy(monkeypatch, rm, "read_items")
     result = run(rm, "--labels.num_train 20 --lr 1e-3")
-    items, trained = loaded[0][1], [item for args, _ in steps for item in args[2]]
+    items, trained = list(loaded[0][1]), [item for args, _ in steps for item in args[2]]
     assert trained != items[:20]
     assert sorted(trained) == sorted(items[:20])
-    assert checks[0][0][1] == items[20:]  # less than a batch
+    assert list(checks[0][0][1]) == items[20:]  # less than a batch
     assert series(result, "train/lr") == pytest.approx([1e-3, 8e-4, 6e-4, 4e-4, 2e-4])
 
 
