@@ -21,7 +21,7 @@ from statistics import median
 import psutil
 
 SCRIPTS = Path(__file__).resolve().parent.parent / "lm_human_preference_details"
-WORDS = ["the", "film", "plot", "cast", "was", "is", "very", "quite", "and", "long", "new", "story", "with", "a", "of", "in"]
+WORDS = ["the", "film", "plot", "cast", "was", "is", "very", "quite", "and", "long", "new", "story"]
 
 
 def write_pairs(path: Path, count: int) -> None:
@@ -59,7 +59,7 @@ def watch_memory(model: str, updates: int) -> None:
         "--task.response_length 12 --rewards.trained_model= --critic.separate --save_path= --ppo.noptepochs 1 "
         f"--ppo.local_batch_size 8 --ppo.gradient_accumulation_steps 2 --ppo.total_episodes {8 * updates}"
     )
-    command = [sys.executable, SCRIPTS / "train_policy_accelerate.py", "--base_model", model, *flags.split()]
+    command = [sys.executable, str(SCRIPTS / "train_policy_accelerate.py"), "--base_model", model, *flags.split()]
     if status := subprocess.run(command, stdout=subprocess.DEVNULL).returncode:
         sys.exit(status)
     steps = [json.loads(line) for line in next(Path("runs").rglob("metrics.jsonl")).read_text().splitlines()]

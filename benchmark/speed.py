@@ -237,7 +237,7 @@ def print_results(results: dict[str, dict[str, Any]]) -> None:
     for name, result in results.items():
         for side, runs in result["runs"].items():
             seconds = [run["seconds"] for run in runs]
-            base = {"TRL": None, "ours": "TRL"}.get(side, "ours")
+            base = {"TRL": "", "ours": "TRL"}.get(side, "ours")
             ratios = ["", ""]
             if base in result["runs"]:
                 pairs = ratio(result, "seconds", base, side), ratio(result, "gib", side, base)

@@ -559,9 +559,10 @@ def train(args: Args) -> None:
         return
 
     seed_rank(args.seed, 0)
-    lm = load_weights(AutoModelForCausalLM, inputs.config, args.trust_remote_code)
+    # Loaded alike, the two round alike, so the first KL is exactly 0. A copy would be aligned differently in memory.
+    lm, reference = (load_weights(AutoModelForCausalLM, inputs.config, args.trust_remote_code) for _ in range(2))
     policy = Policy(lm, load_critic(inputs.critic) if inputs.critic else None)
-    reference = place_frozen(copy.deepcopy(lm), accelerator, args.deepspeed)
+    reference = place_frozen(reference, accelerator, args.deepspeed)
     score = load_scorer(args, inputs, accelerator)
     optimizer = make_adam(policy.to(accelerator.device).groups(), ppo.lr, ppo.eps, args)
     prepared_policy, optimizer = place_trained(policy, optimizer, accelerator)
@@ -637,7 +638,7 @@ def take(table: Tensor, index: Tensor) -> Tensor:
 def last_mlp_only_at(wanted: Tensor, count: int, trunk: PreTrainedModel) -> Iterator[None]:
     """No attention follows the last MLP, so it can skip the tokens whose output is not read, such as a query's."""
     mlps = [module for name, module in trunk.named_modules() if name.endswith(".mlp")]
-    if not mlps or trunk.is_gradient_checkpointing:  # a recomputation would come after the hooks have gone
+    if not mlps or trunk.is_activation_checkpointing:  # a recomputation would come after the hooks have gone
         yield
         return
 

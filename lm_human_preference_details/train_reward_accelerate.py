@@ -533,7 +533,7 @@ def take(table: Tensor, index: Tensor) -> Tensor:
 def last_mlp_only_at(wanted: Tensor, count: int, trunk: PreTrainedModel) -> Iterator[None]:
     """No attention follows the last MLP, so it can skip the tokens whose output is not read, such as a query's."""
     mlps = [module for name, module in trunk.named_modules() if name.endswith(".mlp")]
-    if not mlps or trunk.is_gradient_checkpointing:  # a recomputation would come after the hooks have gone
+    if not mlps or trunk.is_activation_checkpointing:  # a recomputation would come after the hooks have gone
         yield
         return
 

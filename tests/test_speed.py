@@ -112,7 +112,7 @@ def test_each_step_of_a_ppo_update_equals_the_plain_one(model, monkeypatch, crit
         trained = (weight for name, weight in plain.named_parameters() if name not in ("critic.gain", "critic.bias"))
         close(gradients[step], gradient(trained), 2e-5)
     logged = [result.metrics[1][f"ppo/loss/{name}_avg"] for name in ("policy", "value")]
-    close(logged, torch.tensor(losses).mean(0), 1e-5)
+    close(logged, torch.stack([torch.stack(pair) for pair in losses]).mean(0), 1e-5)
 
 
 def test_a_reward_step_equals_the_plain_one(model, monkeypatch):
@@ -150,7 +150,7 @@ def test_no_pad_is_read_and_a_shared_query_is_read_once(monkeypatch):
 
 def test_recomputing_a_pack_leaves_the_gradient_unchanged():
     scorer, ids, gradients = ppo.RewardModel(load_lm()).train(), random_ids([5, 2]), []
-    for switch in (scorer.trunk.gradient_checkpointing_disable, scorer.trunk.gradient_checkpointing_enable):
+    for switch in (scorer.trunk.activation_checkpointing_disable, scorer.trunk.activation_checkpointing_enable):
         switch()
         scorer.zero_grad()
         scorer(ids).sum().backward()
