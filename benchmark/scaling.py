@@ -2,23 +2,19 @@
 
     python benchmark/scaling.py
 
-Loading is the reward trainer's, which tokenises every row, and the PPO trainer's. Start-up is left out of the times.
+It loads with the reward trainer, which tokenises every row, and with the PPO trainer. The times leave out start-up.
 """
 
 import argparse
 import contextlib
-import io
 import json
 import random
-import runpy
+import re
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from statistics import median
-
-import psutil
 
 SCRIPTS = Path(__file__).resolve().parent.parent / "lm_human_preference_details"
 WORDS = ["the", "film", "plot", "cast", "was", "is", "very", "quite", "and", "long", "new", "story"]
@@ -32,22 +28,27 @@ def write_pairs(path: Path, count: int) -> None:
             file.write(json.dumps(dict(zip(("prompt", "chosen", "rejected"), texts, strict=True))) + "\n")
 
 
+def run_script(script: str, *flags: str) -> str:
+    result = subprocess.run([sys.executable, str(SCRIPTS / script), *flags], stdout=subprocess.PIPE, text=True)
+    if result.returncode:
+        sys.exit(result.returncode)
+    return result.stdout
+
+
 def time_loading(script: str, flags: list[str], rows: int) -> None:
     """A dry run, three times for each size in turn. The smallest file gives the cost that no row causes."""
-    trainer, sizes = runpy.run_path(str(SCRIPTS / script)), (20, rows, 10 * rows)
-    seconds: dict[int, list[float]] = {size: [] for size in sizes}
-    for size in sizes:
+    runs: dict[int, list[list[float]]] = {size: [] for size in (20, rows, 10 * rows)}
+    for size in runs:
         write_pairs(Path(f"{size}.jsonl"), size)
-    for size in sizes * 3:
-        args, started = trainer["parse_args"]([*flags, f"{size}.jsonl", "--dry_run"]), time.perf_counter()
-        with contextlib.redirect_stdout(io.StringIO()):
-            trainer["train"](args)
-        seconds[size].append(time.perf_counter() - started)
-    fixed, small, large = map(median, seconds.values())
+    for size in list(runs) * 3:
+        report = run_script(script, *flags, f"{size}.jsonl", "--dry_run")
+        runs[size].append(list(map(float, re.findall(r"checked in ([\d.]+) s, ([\d.]+) GiB", report)[0])))
+    (fixed, _), (small, small_gib), (large, large_gib) = (
+        map(median, zip(*each, strict=True)) for each in runs.values()
+    )
     print(
-        f"{script}: {rows:,} rows load in {small - fixed:.2f} s and {10 * rows:,} in {large - fixed:.2f} s: "
-        f"{(large - fixed) / (small - fixed):.1f} times as long. This process holds "
-        f"{psutil.Process().memory_info().rss / 2**30:.2f} GiB."
+        f"{script}: {rows:,} rows load in {small - fixed:.2f} s and {small_gib} GiB, and ten times as many in "
+        f"{large - fixed:.2f} s and {large_gib} GiB: {(large - fixed) / max(small - fixed, 0.01):.1f} times as long."
     )
 
 
@@ -59,9 +60,7 @@ def watch_memory(model: str, updates: int) -> None:
         "--task.response_length 12 --rewards.trained_model= --critic.separate --save_path= --ppo.noptepochs 1 "
         f"--ppo.local_batch_size 8 --ppo.gradient_accumulation_steps 2 --ppo.total_episodes {8 * updates}"
     )
-    command = [sys.executable, str(SCRIPTS / "train_policy_accelerate.py"), "--base_model", model, *flags.split()]
-    if status := subprocess.run(command, stdout=subprocess.DEVNULL).returncode:
-        sys.exit(status)
+    run_script("train_policy_accelerate.py", "--base_model", model, *flags.split())
     steps = [json.loads(line) for line in next(Path("runs").rglob("metrics.jsonl")).read_text().splitlines()]
     for name in (name for name in steps[0] if name.startswith("memory/")):
         early, late = steps[9][name], steps[-1][name]
@@ -78,7 +77,7 @@ def main() -> None:
         parser.exit(2, "error: that is too small to measure; give at least 100 --rows and 10 --updates\n")
     model = str(Path(args.base_model).resolve()) if Path(args.base_model).exists() else args.base_model
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        watch_memory(model, args.updates)  # first, since on Linux a child's peak memory starts at its parent's
+        watch_memory(model, args.updates)
         common = ["--base_model", model, "--task.query_dataset"]
         time_loading("train_reward_accelerate.py", [*common, "dummy", "--label_dataset"], args.rows)
         time_loading("train_policy_accelerate.py", ["--rewards.trained_model=", *common], 20 * args.rows)

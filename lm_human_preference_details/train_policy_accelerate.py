@@ -552,11 +552,12 @@ def run_epochs(
 
 def train(args: Args) -> None:
     ppo, adaptive_kl = args.ppo, args.rewards.adaptive_kl
+    started = time.time()
     check_sizes(args)
     accelerator = Accelerator(cpu=not args.cuda, gradient_accumulation_steps=ppo.gradient_accumulation_steps)
     inputs = check_inputs(args, accelerator)
     if args.dry_run:
-        return
+        return report_dry_run(started, accelerator)
 
     seed_rank(args.seed, 0)
     # Loaded alike, the two round alike, so the first KL is exactly 0. A copy would be aligned differently in memory.
@@ -1593,6 +1594,12 @@ def printable(text: str) -> str:
 def peak_memory_gib() -> float:
     """The most main memory that this process has held."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+def report_dry_run(started: float, accelerator: Accelerator) -> None:
+    accelerator.print(
+        f"The flags and data pass, checked in {time.time() - started:.2f} s, {peak_memory_gib():.2f} GiB."
+    )
 
 
 class RunLog:

@@ -438,6 +438,7 @@ def drift(lm: PreTrainedModel, reference: PreTrainedModel, stream: "QueryStream"
 
 
 def train(args: Args) -> None:
+    started = time.time()
     check_sizes(args)
     accelerator = Accelerator(cpu=not args.cuda, gradient_accumulation_steps=args.gradient_accumulation_steps)
     rank, ranks = accelerator.process_index, accelerator.num_processes
@@ -454,7 +455,7 @@ def train(args: Args) -> None:
     samples = (args.normalize_before or args.normalize_after) and not references or args.print_sample_output_freq
     stream = QueryStream(args.task if samples else Task("dummy", 1, 1), tokenizer, config, args.seed, accelerator)
     if args.dry_run:
-        return
+        return report_dry_run(started, accelerator)
 
     seed_rank(args.seed, 0)
     lm = load_weights(AutoModelForCausalLM, config, trust)
@@ -1343,6 +1344,12 @@ def printable(text: str) -> str:
 def peak_memory_gib() -> float:
     """The most main memory that this process has held."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+def report_dry_run(started: float, accelerator: Accelerator) -> None:
+    accelerator.print(
+        f"The flags and data pass, checked in {time.time() - started:.2f} s, {peak_memory_gib():.2f} GiB."
+    )
 
 
 class RunLog:

@@ -259,6 +259,7 @@ def check_held_out(
 
 
 def train(args: Args) -> None:
+    started = time.time()
     check_sizes(args)
     accelerator = Accelerator(cpu=not args.cuda, gradient_accumulation_steps=args.gradient_accumulation_steps)
     check_run(args, args.save_path)
@@ -266,7 +267,7 @@ def train(args: Args) -> None:
     config, tokenizer = open_pretrained(args.base_model, "--base_model", trust, args.task.chat_template)
     demonstrations, held_out = load_demonstrations(args, tokenizer, config, accelerator)
     if args.dry_run:
-        return
+        return report_dry_run(started, accelerator)
 
     lm = load_weights(AutoModelForCausalLM, config, trust).to(accelerator.device)
     prepared_lm, optimizer = place_trained(lm, make_adam(lm.parameters(), args.lr, args.eps, args), accelerator)
@@ -739,6 +740,12 @@ def printable(text: str) -> str:
 def peak_memory_gib() -> float:
     """The most main memory that this process has held."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+def report_dry_run(started: float, accelerator: Accelerator) -> None:
+    accelerator.print(
+        f"The flags and data pass, checked in {time.time() - started:.2f} s, {peak_memory_gib():.2f} GiB."
+    )
 
 
 class RunLog:
