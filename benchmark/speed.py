@@ -55,15 +55,15 @@ ONE_QUERY = Workload([25], 8, 1, 1)  # for bf16 on a processor that only emulate
 
 
 def matrix_peak(dtype: torch.dtype) -> float:
-    """FLOP/s: the best of two seconds of products, in the largest size that takes under a tenth of one."""
-    size, best, deadline = 256, 0.0, time.perf_counter() + 2
+    """FLOP/s: the best in four seconds of square products, whose size doubles for as long as they are quick."""
+    size, best, deadline = 256, 0.0, time.perf_counter() + 4
     while time.perf_counter() < deadline:
-        matrix = torch.rand(size, size, dtype=dtype, device=DEVICE)
-        matrix[0, 0].item()  # reading a number waits for a GPU
+        left, right, product = torch.rand(3, size, size, dtype=dtype, device=DEVICE)
+        product[0, 0].item()  # reading a number waits for a GPU
         started = time.perf_counter()
-        (matrix @ matrix.T)[0, 0].item()
+        torch.mm(left, right.T, out=product)[0, 0].item()
         seconds = time.perf_counter() - started
-        best, size = max(best, 2 * size**3 / seconds), min(size * (2 if seconds < 0.012 else 1), 8192)
+        best, size = max(best, 2 * size**3 / seconds), min(size * (2 if seconds < 0.05 else 1), 8192)
     return best
 
 
