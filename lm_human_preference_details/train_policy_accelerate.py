@@ -560,7 +560,7 @@ def train(args: Args) -> None:
         return report_dry_run(started, accelerator)
 
     seed_rank(args.seed, 0)
-    # Loaded alike, the two round alike, so the first KL is exactly 0. A copy would be aligned differently in memory.
+    # Not a copy, which would be aligned differently in memory, and so round differently: the first KL is exactly 0.
     lm, reference = (load_weights(AutoModelForCausalLM, inputs.config, args.trust_remote_code) for _ in range(2))
     policy = Policy(lm, load_critic(inputs.critic) if inputs.critic else None)
     reference = place_frozen(reference, accelerator, args.deepspeed)
@@ -652,13 +652,13 @@ def last_mlp_only_at(wanted: Tensor, count: int, trunk: PreTrainedModel) -> Iter
 
 
 def read_packed(trunk: PreTrainedModel, rows: Tensor, columns: Tensor) -> Tensor:
-    """Run the trunk on one row of N tokens, with no pad, and only once a start that neighbouring rows share."""
+    """`hidden_states` from one pack of N tokens: no pads, and one copy of a start that neighbouring rows share."""
     as_above = F.pad((rows[1:] == rows[:-1]).cummin(1).values, (0, 0, 1, 0))
-    is_new = (rows != PAD) & ~as_above
-    cells = is_new.flatten().nonzero()[:, 0]
+    is_new = (rows != PAD) & ~as_above  # [B, L]
+    cells = is_new.flatten().nonzero()[:, 0]  # [N]
     places = ((is_new.flatten().cumsum(0).view_as(rows) - 1) * is_new).cummax(0).values  # a repeat takes the one above
     inputs = {name: tensor.flatten()[cells][None] for name, tensor in model_inputs(rows).items()}
-    wanted = places.gather(1, columns)
+    wanted = places.gather(1, columns)  # [B, K]
     trunk.set_attn_implementation("packed")
     with last_mlp_only_at(wanted.unique(), len(cells), trunk):
         return take(trunk(**inputs, pack=(places, cells), use_cache=False).last_hidden_state[0], wanted)
@@ -677,7 +677,7 @@ def hidden_states(trunk: PreTrainedModel, ids: Tensor, columns: Tensor) -> Tenso
 class BlockwiseSoftmax(torch.autograd.Function):
     """The log-probs of N tokens and their entropies, a block of the vocabulary at a time, so [N, V] is never held."""
 
-    BLOCK = 2048
+    BLOCK = 2048  # few enough that a block's logits stay in a CPU's cache
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:

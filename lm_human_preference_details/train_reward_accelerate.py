@@ -547,13 +547,13 @@ def last_mlp_only_at(wanted: Tensor, count: int, trunk: PreTrainedModel) -> Iter
 
 
 def read_packed(trunk: PreTrainedModel, rows: Tensor, columns: Tensor) -> Tensor:
-    """Run the trunk on one row of N tokens, with no pad, and only once a start that neighbouring rows share."""
+    """`hidden_states` from one pack of N tokens: no pads, and one copy of a start that neighbouring rows share."""
     as_above = F.pad((rows[1:] == rows[:-1]).cummin(1).values, (0, 0, 1, 0))
-    is_new = (rows != PAD) & ~as_above
-    cells = is_new.flatten().nonzero()[:, 0]
+    is_new = (rows != PAD) & ~as_above  # [B, L]
+    cells = is_new.flatten().nonzero()[:, 0]  # [N]
     places = ((is_new.flatten().cumsum(0).view_as(rows) - 1) * is_new).cummax(0).values  # a repeat takes the one above
     inputs = {name: tensor.flatten()[cells][None] for name, tensor in model_inputs(rows).items()}
-    wanted = places.gather(1, columns)
+    wanted = places.gather(1, columns)  # [B, K]
     trunk.set_attn_implementation("packed")
     with last_mlp_only_at(wanted.unique(), len(cells), trunk):
         return take(trunk(**inputs, pack=(places, cells), use_cache=False).last_hidden_state[0], wanted)
