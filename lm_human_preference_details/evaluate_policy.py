@@ -468,14 +468,28 @@ def is_plain(model: PreTrainedModel) -> bool:
     return bool(re.match(rf"transformers\.models\.({families})\.", type(model).__module__))
 
 
-def packed_attention(module: nn.Module, *inputs: Tensor, pack: tuple[Tensor, Tensor] | None = None, **rest: Any) -> Any:
+class Pack(NamedTuple):
+    """How one row of N tokens stands for B rows that are padded on the right."""
+
+    places: Tensor  # [B, L], where in the pack each token of the rows is
+    cells: Tensor  # [N], the other way round: where each token of the pack is in the flattened rows
+    columns: Tensor  # [B, K], those of the rows whose output is read
+    wanted: Tensor  # [B, K], their places
+
+
+def packed_attention(module: Any, *inputs: Tensor, pack: Pack | None = None, **rest: Any) -> Any:
     """Attention alone needs rows, so it lays a pack of N tokens out in them. Its q, k and v are [1, heads, N, size]."""
     attend = AttentionInterface()["sdpa"]
     if pack is None:
         return attend(module, *inputs, **rest)
-    places, cells = pack  # [B, L]: where in the pack each token of the rows is. [N]: the other way round
-    rows = (take(part[0].transpose(0, 1), places).transpose(1, 2) for part in inputs[:3])
-    output, _ = attend(module, *rows, None, **rest)  # no mask: the pads are on the right, where no token looks
+    askers, cells, mask = pack.places, pack.cells, None  # no mask: the pads are on the right, where no token looks
+    if module.layer_idx == module.config.num_hidden_layers - 1:  # no later layer reads the other tokens' output
+        askers = pack.wanted
+        numbers = torch.arange(askers.numel(), device=askers.device)
+        cells = torch.zeros_like(cells).scatter_reduce(0, askers.flatten(), numbers, "amax")
+        mask = torch.arange(pack.places.shape[1], device=askers.device) <= pack.columns[:, None, :, None]
+    layouts = zip(inputs, (askers, pack.places, pack.places), strict=False)
+    output, _ = attend(module, *(take(x[0].transpose(0, 1), at).transpose(1, 2) for x, at in layouts), mask, **rest)
     return take(output.flatten(0, 1), cells[None]), None
 
 
@@ -507,14 +521,14 @@ def last_mlp_only_at(wanted: Tensor, count: int, trunk: PreTrainedModel) -> Iter
 def read_packed(trunk: PreTrainedModel, rows: Tensor, columns: Tensor) -> Tensor:
     """`hidden_states` from one pack of N tokens: no pads, and one copy of a start that neighbouring rows share."""
     as_above = F.pad((rows[1:] == rows[:-1]).cummin(1).values, (0, 0, 1, 0))
-    is_new = (rows != PAD) & ~as_above  # [B, L]
-    cells = is_new.flatten().nonzero()[:, 0]  # [N]
+    is_new = (rows != PAD) & ~as_above
+    cells = is_new.flatten().nonzero()[:, 0]
     places = ((is_new.flatten().cumsum(0).view_as(rows) - 1) * is_new).cummax(0).values  # a repeat takes the one above
     inputs = {name: tensor.flatten()[cells][None] for name, tensor in model_inputs(rows).items()}
-    wanted = places.gather(1, columns)  # [B, K]
+    pack = Pack(places, cells, columns, places.gather(1, columns))
     trunk.set_attn_implementation("packed")
-    with last_mlp_only_at(wanted.unique(), len(cells), trunk):
-        return take(trunk(**inputs, pack=(places, cells), use_cache=False).last_hidden_state[0], wanted)
+    with last_mlp_only_at(pack.wanted.unique(), len(cells), trunk):
+        return take(trunk(**inputs, pack=pack, use_cache=False).last_hidden_state[0], pack.wanted)
 
 
 def hidden_states(trunk: PreTrainedModel, ids: Tensor, columns: Tensor) -> Tensor:

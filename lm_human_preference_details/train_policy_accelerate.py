@@ -459,6 +459,11 @@ class Rollout(NamedTuple):
         return Rollout(*(tensor[rows] for tensor in self))
 
 
+def longest_first(prompts: Tensor, responses: Tensor) -> Tensor:
+    """An order of the rows [B] in which neighbours need little padding."""
+    return (torch.cat([prompts, responses], dim=1) == PAD).sum(1).argsort(stable=True)
+
+
 @torch.no_grad()
 def collect_rollout(
     policy: Policy,
@@ -484,8 +489,9 @@ def collect_rollout(
         _, has_value = masks(responses)
         return logprobs, values * has_value, logprobs - reference_logprobs
 
-    parts = map(measure, prompts.split(pass_size(args.ppo)), responses.split(pass_size(args.ppo)))
-    logprobs, values, kl = map(torch.cat, zip(*parts, strict=True))
+    order = longest_first(prompts, responses)
+    parts = [measure(prompts[rows], responses[rows]) for rows in order.split(pass_size(args.ppo))]
+    logprobs, values, kl = (torch.cat(part)[order.argsort()] for part in zip(*parts, strict=True))
     lap("score")
     return Rollout(queries, prompts, responses, logprobs, values, kl, scores, ended)
 
@@ -540,7 +546,7 @@ def run_epochs(
             advantages = whiten(advantages, has_action)
             counts = torch.stack([has_action.sum(), has_value.sum()]) / ppo.gradient_accumulation_steps
             counts = accelerator.reduce(counts, "mean")
-            for part in torch.arange(len(rows)).chunk(ppo.gradient_accumulation_steps):
+            for part in longest_first(minibatch.prompts, minibatch.responses).chunk(ppo.gradient_accumulation_steps):
                 with accelerator.accumulate(policy):  # the optimiser acts only on the last micro-batch
                     loss, stat = ppo_loss(policy, minibatch.select(part), advantages[part], returns[part], counts, args)
                     accelerator.backward(loss)
@@ -615,14 +621,28 @@ def is_plain(model: PreTrainedModel) -> bool:
     return bool(re.match(rf"transformers\.models\.({families})\.", type(model).__module__))
 
 
-def packed_attention(module: nn.Module, *inputs: Tensor, pack: tuple[Tensor, Tensor] | None = None, **rest: Any) -> Any:
+class Pack(NamedTuple):
+    """How one row of N tokens stands for B rows that are padded on the right."""
+
+    places: Tensor  # [B, L], where in the pack each token of the rows is
+    cells: Tensor  # [N], the other way round: where each token of the pack is in the flattened rows
+    columns: Tensor  # [B, K], those of the rows whose output is read
+    wanted: Tensor  # [B, K], their places
+
+
+def packed_attention(module: Any, *inputs: Tensor, pack: Pack | None = None, **rest: Any) -> Any:
     """Attention alone needs rows, so it lays a pack of N tokens out in them. Its q, k and v are [1, heads, N, size]."""
     attend = AttentionInterface()["sdpa"]
     if pack is None:
         return attend(module, *inputs, **rest)
-    places, cells = pack  # [B, L]: where in the pack each token of the rows is. [N]: the other way round
-    rows = (take(part[0].transpose(0, 1), places).transpose(1, 2) for part in inputs[:3])
-    output, _ = attend(module, *rows, None, **rest)  # no mask: the pads are on the right, where no token looks
+    askers, cells, mask = pack.places, pack.cells, None  # no mask: the pads are on the right, where no token looks
+    if module.layer_idx == module.config.num_hidden_layers - 1:  # no later layer reads the other tokens' output
+        askers = pack.wanted
+        numbers = torch.arange(askers.numel(), device=askers.device)
+        cells = torch.zeros_like(cells).scatter_reduce(0, askers.flatten(), numbers, "amax")
+        mask = torch.arange(pack.places.shape[1], device=askers.device) <= pack.columns[:, None, :, None]
+    layouts = zip(inputs, (askers, pack.places, pack.places), strict=False)
+    output, _ = attend(module, *(take(x[0].transpose(0, 1), at).transpose(1, 2) for x, at in layouts), mask, **rest)
     return take(output.flatten(0, 1), cells[None]), None
 
 
@@ -654,14 +674,14 @@ def last_mlp_only_at(wanted: Tensor, count: int, trunk: PreTrainedModel) -> Iter
 def read_packed(trunk: PreTrainedModel, rows: Tensor, columns: Tensor) -> Tensor:
     """`hidden_states` from one pack of N tokens: no pads, and one copy of a start that neighbouring rows share."""
     as_above = F.pad((rows[1:] == rows[:-1]).cummin(1).values, (0, 0, 1, 0))
-    is_new = (rows != PAD) & ~as_above  # [B, L]
-    cells = is_new.flatten().nonzero()[:, 0]  # [N]
+    is_new = (rows != PAD) & ~as_above
+    cells = is_new.flatten().nonzero()[:, 0]
     places = ((is_new.flatten().cumsum(0).view_as(rows) - 1) * is_new).cummax(0).values  # a repeat takes the one above
     inputs = {name: tensor.flatten()[cells][None] for name, tensor in model_inputs(rows).items()}
-    wanted = places.gather(1, columns)  # [B, K]
+    pack = Pack(places, cells, columns, places.gather(1, columns))
     trunk.set_attn_implementation("packed")
-    with last_mlp_only_at(wanted.unique(), len(cells), trunk):
-        return take(trunk(**inputs, pack=(places, cells), use_cache=False).last_hidden_state[0], wanted)
+    with last_mlp_only_at(pack.wanted.unique(), len(cells), trunk):
+        return take(trunk(**inputs, pack=pack, use_cache=False).last_hidden_state[0], pack.wanted)
 
 
 def hidden_states(trunk: PreTrainedModel, ids: Tensor, columns: Tensor) -> Tensor:
@@ -675,23 +695,25 @@ def hidden_states(trunk: PreTrainedModel, ids: Tensor, columns: Tensor) -> Tenso
 
 
 class BlockwiseSoftmax(torch.autograd.Function):
-    """The log-probs of N tokens and their entropies, a block of the vocabulary at a time, so [N, V] is never held."""
+    """The log-probs of N tokens and their entropies, a block of the vocabulary at a time, so [N, V] need not fit."""
 
     BLOCK = 2048  # few enough that a block's logits stay in a CPU's cache
+    KEEP = 2**24  # up to so many logits are kept for the backward pass; more are computed again
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         """[N, d], [V, d], [N] -> [N], [N]."""
-        size, parts = BlockwiseSoftmax.BLOCK, []
+        size, parts, kept = BlockwiseSoftmax.BLOCK, [], []
         for block in weight.split(size):
             product = block @ hidden.T  # [block, N]
             logits = product.float().div_(temperature)
             chosen, total = logits.gather(0, (tokens % size).clamp(max=len(block) - 1)[None])[0], logits.logsumexp(0)
             parts.append(torch.stack([chosen, total, (logits - total).exp_().mul_(logits).sum(0)]))
+            kept += [logits] * (len(tokens) * len(weight) <= BlockwiseSoftmax.KEEP)
         chosen, totals, mean_logits = torch.stack(parts, dim=1)  # each [blocks, N]
         total = totals.logsumexp(0)
         entropy = (totals.softmax(0) * (total - mean_logits)).sum(0)
-        ctx.save_for_backward(hidden.to(product.dtype), weight, tokens, total)  # autocast is off in the backward pass
+        ctx.save_for_backward(hidden.to(product.dtype), weight, tokens, total, *kept)  # backward has no autocast
         ctx.mark_non_differentiable(entropy)
         ctx.temperature = temperature
         return chosen.gather(0, tokens[None] // size)[0] - total, entropy
@@ -699,7 +721,7 @@ class BlockwiseSoftmax(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         """A log-prob's gradient is its own token's logit's, less every logit's weighted by its probability."""
-        hidden, weight, tokens, total = ctx.saved_tensors
+        hidden, weight, tokens, total, *kept = ctx.saved_tensors
         size, scale = BlockwiseSoftmax.BLOCK, gradients[0] / ctx.temperature
         to_hidden = scale[:, None] * weight[tokens]
         # Adding straight to the earlier micro-batches' gradient spares a [V, d], but would bypass the ranks' hooks.
@@ -709,7 +731,8 @@ class BlockwiseSoftmax(torch.autograd.Function):
             to_weight.index_add_(0, tokens, (scale[:, None] * hidden).to(weight.dtype))
         for start in range(0, len(weight), size):
             block = weight[start : start + size].to(hidden.dtype)
-            to_logits = (block @ hidden.T).float().div_(ctx.temperature).sub_(total).exp_().mul_(-scale).to(block.dtype)
+            logits = kept[start // size] if kept else (block @ hidden.T).float().div_(ctx.temperature)
+            to_logits = (logits - total).exp_().mul_(-scale).to(block.dtype)
             to_hidden += to_logits.T @ block
             if to_weight is not None:
                 to_weight[start : start + size] += to_logits @ hidden

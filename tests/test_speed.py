@@ -167,16 +167,17 @@ def test_a_finished_row_leaves_the_sampling_batch(monkeypatch):
     assert len(passes[-1][1]) < 12
 
 
-@pytest.mark.parametrize("vocabulary", [1, 7, 8, 9, 30])
+@pytest.mark.parametrize("vocabulary", [1, 7, 8, 9, 16, 30])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(None, 1e-4), (torch.bfloat16, 0.05)])
-def test_the_blockwise_softmax_is_the_softmax_and_keeps_no_logits(monkeypatch, vocabulary, dtype, tolerance):
+def test_the_blockwise_softmax_is_the_softmax_and_keeps_few_logits(monkeypatch, vocabulary, dtype, tolerance):
     monkeypatch.setattr(ppo.BlockwiseSoftmax, "BLOCK", 8)
+    monkeypatch.setattr(ppo.BlockwiseSoftmax, "KEEP", 5 * 9)
     hidden, weight, scale = torch.randn(5, 3), torch.randn(vocabulary, 3), torch.randn(5)
     inputs, tokens = [hidden.requires_grad_(), weight.requires_grad_()], torch.randint(vocabulary, (5,))
     with torch.autocast("cpu", dtype, enabled=bool(dtype)):
         logprobs, entropy = ppo.BlockwiseSoftmax.apply(hidden, weight, tokens, 0.7)
         choice = torch.distributions.Categorical(logits=(hidden @ weight.T).float() / 0.7)
-    assert [tuple(saved.shape) for saved in logprobs.grad_fn.saved_tensors] == [(5, 3), (vocabulary, 3), (5,), (5,)]
+    assert sum(saved.numel() for saved in logprobs.grad_fn.saved_tensors[4:]) == 5 * vocabulary * (vocabulary <= 9)
     close(torch.stack([logprobs, entropy]), torch.stack([choice.log_prob(tokens), choice.entropy()]))
     expected = torch.autograd.grad(choice.log_prob(tokens) @ scale, inputs)
     for passes in (1, 2):  # the second adds to a gradient that is there
