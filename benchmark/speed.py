@@ -42,7 +42,7 @@ class Workload(NamedTuple):
     micro_batch: int  # ours on a CPU; on a GPU we take the batch whole
 
 
-POSTS = [52, 236, 277, 327, 372, 409, 446, 512]  # shortest to longest of TL;DR's posts, at even quantiles
+POSTS = [196, 252, 286, 330, 369, 405, 433, 512]  # TL;DR's posts at even quantiles, with the longest at the limit
 WORKLOADS = {
     "short": Workload([round(n) for n in np.interp(range(32), [0, 16, 27, 31], [4, 22, 41, 64])], 24, 4, 8),
     "summaries": Workload(POSTS, 53, 4, 2),

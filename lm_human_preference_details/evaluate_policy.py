@@ -40,7 +40,7 @@ from operator import attrgetter
 from pathlib import Path
 from statistics import fmean, stdev
 from threading import Lock
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import requests
