@@ -10,6 +10,7 @@ import argparse
 import hashlib
 import itertools
 import json
+import re
 import resource
 import sys
 import time
@@ -26,7 +27,7 @@ from rich.table import Column, Table
 from rich.text import Text
 from torch import Tensor, nn
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, pipeline
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, StaticCache, pipeline
 
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 PAD = -1  # A4, B5: outside every vocabulary, so it is never EOS and no model can sample it
@@ -55,13 +56,25 @@ def model_inputs(ids: Tensor, start: int = 0) -> dict[str, Tensor]:
     }
 
 
+def is_plain(model: PreTrainedModel) -> bool:
+    """Whether this is one of the families whose tokens meet only in attention, and whose logits are a bare product."""
+    families = "gpt2|opt|gpt_neox|bloom|falcon|llama|mistral|qwen2|qwen3"
+    return bool(re.match(rf"transformers\.models\.({families})\.", type(model).__module__))
+
+
+def has_plain_attention(model: PreTrainedModel) -> bool:
+    """Whether, besides, its attention spans the whole row and goes through transformers' common interface."""
+    return is_plain(model) and model.is_backend_compatible() and not getattr(model.config, "sliding_window", None)
+
+
 @torch.no_grad()
 def sample(lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float, eos: int | None = None) -> Tensor:
     """A5: T tokens from the whole of softmax(logits / τ). B11: given an `eos`, PAD follows it. [B, Q] -> [B, T].
 
     Not `lm.generate`, which would inherit top-k, penalties and stopping rules from the checkpoint.
     """
-    ids, cache, cached = F.pad(prompts, (0, length), value=PAD), None, 0
+    ids, cached = F.pad(prompts, (0, length), value=PAD), 0
+    cache = StaticCache(lm.config, ids.shape[1]) if has_plain_attention(lm) else None  # the default is copied to grow
     going = torch.arange(len(ids), device=ids.device)  # the rows that have not ended
     for column in range(prompts.shape[1], ids.shape[1]):
         output = lm(**model_inputs(ids[going, :column], cached), cache=cache, use_cache=True, logits_to_keep=1)

@@ -71,6 +71,7 @@ from transformers import (
     AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
+    StaticCache,
 )
 from transformers import PreTrainedTokenizerBase as Tokenizer
 from transformers.activations import NewGELUActivation
@@ -334,13 +335,25 @@ def model_inputs(ids: Tensor, start: int = 0) -> dict[str, Tensor]:
     }
 
 
+def is_plain(model: PreTrainedModel) -> bool:
+    """Whether this is one of the families whose tokens meet only in attention, and whose logits are a bare product."""
+    families = "gpt2|opt|gpt_neox|bloom|falcon|llama|mistral|qwen2|qwen3"
+    return bool(re.match(rf"transformers\.models\.({families})\.", type(model).__module__))
+
+
+def has_plain_attention(model: PreTrainedModel) -> bool:
+    """Whether, besides, its attention spans the whole row and goes through transformers' common interface."""
+    return is_plain(model) and model.is_backend_compatible() and not getattr(model.config, "sliding_window", None)
+
+
 @torch.no_grad()
 def sample(lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float, eos: int | None = None) -> Tensor:
     """A5: T tokens from the whole of softmax(logits / τ). B11: given an `eos`, PAD follows it. [B, Q] -> [B, T].
 
     Not `lm.generate`, which would inherit top-k, penalties and stopping rules from the checkpoint.
     """
-    ids, cache, cached = F.pad(prompts, (0, length), value=PAD), None, 0
+    ids, cached = F.pad(prompts, (0, length), value=PAD), 0
+    cache = StaticCache(lm.config, ids.shape[1]) if has_plain_attention(lm) else None  # the default is copied to grow
     going = torch.arange(len(ids), device=ids.device)  # the rows that have not ended
     for column in range(prompts.shape[1], ids.shape[1]):
         output = lm(**model_inputs(ids[going, :column], cached), cache=cache, use_cache=True, logits_to_keep=1)
@@ -615,12 +628,6 @@ def train(args: Args) -> None:
 # ---- Speed: the same numbers with less work
 
 
-def is_plain(model: PreTrainedModel) -> bool:
-    """Whether this is one of the families whose tokens meet only in attention, and whose logits are a bare product."""
-    families = "gpt2|opt|gpt_neox|bloom|falcon|llama|mistral|qwen2|qwen3"
-    return bool(re.match(rf"transformers\.models\.({families})\.", type(model).__module__))
-
-
 class Pack(NamedTuple):
     """How one row of N tokens stands for B rows that are padded on the right."""
 
@@ -689,7 +696,7 @@ def hidden_states(trunk: PreTrainedModel, ids: Tensor, columns: Tensor) -> Tenso
     real = ids != PAD
     rows = ids.gather(1, real.argsort(descending=True, stable=True))[:, : real.sum(1).max()]  # pads last, and fewest
     columns = (real.cumsum(1) - 1).clamp(min=0).gather(1, columns)
-    if is_plain(trunk) and trunk.is_backend_compatible() and not getattr(trunk.config, "sliding_window", None):
+    if has_plain_attention(trunk):
         return read_packed(trunk, rows, columns)
     return trunk(**model_inputs(rows), use_cache=False).last_hidden_state.take_along_dim(columns[..., None], 1)
 
