@@ -96,7 +96,8 @@ def make_rows(workload: Workload, words: list[str], steps: int) -> list[dict[str
 
     if workload.epochs:
         return [{"query": text(length)} for length in lengths]
-    return [{"prompt": text(n), "chosen": text(size + 4), "rejected": text(size - 4)} for n in lengths * steps]
+    rows = [{"prompt": text(n), "chosen": text(size + 4), "rejected": text(size - 4)} for n in lengths * steps]
+    return [rows[index] for index in np.random.default_rng(1).permutation(len(rows)).argsort()]  # undoes the shuffle
 
 
 def useful_flop(workload: Workload, trunk: int, head: int) -> float:

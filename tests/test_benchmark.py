@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean
 
 import pytest
-from support import close
+from support import close, rm
 
 from benchmark import speed
 
@@ -17,6 +17,12 @@ def test_the_short_workload_is_the_stated_one():
     assert (round(fmean(workload.query_lengths)), max(workload.query_lengths)) == (25, 64)
     distilgpt2 = 6 * 12 * 768**2, 50257 * 768
     assert speed.useful_flop(workload, *distilgpt2) == pytest.approx(4.6e12, rel=0.02)
+
+
+def test_every_reward_step_gets_the_same_lengths():
+    rows = speed.make_rows(speed.WORKLOADS["reward"], ["a"], steps=3)
+    batches = rm.deal_batches(len(rows), 8, seed=rm.Args.seed, rank=0, ranks=1)
+    assert [[len(rows[index]["prompt"]) for index in batch] for batch in batches] == [speed.POSTS] * 3
 
 
 def result(trl_seconds, our_seconds, our_gib):
