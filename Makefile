@@ -5,7 +5,7 @@ DATA := data/quickstart
 MODELS := models/quickstart
 CPU_TORCH := --no-deps torch==2.13.0+cpu
 TASK := --base_model distilbert/distilgpt2 --task.query_dataset $(DATA) --task.query_length 6 \
-	--task.response_length 20 --task.temperature 1
+	--task.no_keep_end --task.response_length 20 --task.temperature 1 --resume
 
 # Huge pages spare a CPU run the page faults of its large, short-lived tensors.
 export THP_MEM_ALLOC_ENABLE ?= 1
@@ -30,11 +30,12 @@ $(DATA): | data/movie_reviews.tsv
 $(MODELS)/reward: | $(DATA)
 	$(BIN)/python $(SCRIPTS)/train_reward_accelerate.py $(TASK) --save_path $@ \
 		--label_dataset $(DATA) --labels.num_train 1600 --local_batch_size 8 \
-		--local_rollout_batch_size 64 --local_normalize_samples 128 --print_sample_output_freq 200
+		--local_rollout_batch_size 64 --local_normalize_samples 128 --print_sample_output_freq 200 \
+		--checkpoint_every 100
 
 $(MODELS)/policy: | $(MODELS)/reward
 	$(BIN)/python $(SCRIPTS)/train_policy_accelerate.py $(TASK) --save_path $@ \
-		--rewards.trained_model $(MODELS)/reward --task.truncate_after 8 --eval_dataset '' \
+		--rewards.trained_model $(MODELS)/reward --task.truncate_after 8 --eval_dataset '' --checkpoint_every 10 \
 		--ppo.total_episodes 1280 --ppo.local_batch_size 32 --ppo.gradient_accumulation_steps 4 \
 		--ppo.noptepochs 2 --ppo.lr 1.5e-4 --rewards.kl_coef 0.1 --rewards.adaptive_kl.target None
 

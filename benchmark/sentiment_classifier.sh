@@ -28,7 +28,7 @@ if todo "$OUT/policy"; then
         --task.query_dataset "$DATA" --task.query_length 6 --task.response_length 16 --task.temperature 1 \
         --task.truncate_token None --ppo.total_episodes 640 --ppo.local_batch_size 32 --ppo.noptepochs 2 \
         --ppo.gradient_accumulation_steps 2 --ppo.lr 1e-4 --rewards.kl_coef 0.3 --rewards.adaptive_kl.target None \
-        ${PPO_FLAGS:-}
+        --task.no_keep_end --resume ${PPO_FLAGS:-}
 fi
 if todo "$OUT/report.html"; then
     "$PYTHON" "$scripts/evaluate_policy.py" "${shared[@]}" --models "$BASE_MODEL" "$OUT/policy" --against "$BASE_MODEL" \

@@ -41,7 +41,8 @@ prepare() { # SOURCE NAME
     fi
 }
 train() { # STAGE FLAG...
-    "${launch[@]}" "$scripts/train_$1_accelerate.py" --task summarize --seed "$SEED" --save_path "$OUT/$1" "${@:2}"
+    "${launch[@]}" "$scripts/train_$1_accelerate.py" --task summarize --seed "$SEED" --save_path "$OUT/$1" --resume \
+        "${@:2}"
 }
 batch() { # GLOBAL_BATCH MICRO_BATCH [PREFIX]: the flags that share it among the GPUs
     echo "--${3:-}local_batch_size $(($1 / GPUS)) --${3:-}gradient_accumulation_steps $(($1 / GPUS / $2))"

@@ -21,7 +21,7 @@ task=(--task summarize --task.query_length 128 --task.response_length 56 --seed 
 steps=(--local_batch_size 8 --gradient_accumulation_steps 2)
 fit_reward() {
     "$PYTHON" "$scripts/train_reward_accelerate.py" "${task[@]}" "${steps[@]}" --label_dataset "$DATA" \
-        --task.query_dataset "$DATA" "$@" ${REWARD_FLAGS:-}
+        --task.query_dataset "$DATA" --resume "$@" ${REWARD_FLAGS:-}
 }
 
 if todo "$DATA"; then
@@ -30,7 +30,7 @@ if todo "$DATA"; then
 fi
 if todo "$OUT/sft"; then
     "$PYTHON" "$scripts/train_sft_accelerate.py" "${task[@]}" "${steps[@]}" --base_model "$BASE_MODEL" \
-        --dataset "$DATA" --lr 1e-4 --local_eval_samples 32 --save_path "$OUT/sft" ${SFT_FLAGS:-}
+        --dataset "$DATA" --lr 1e-4 --local_eval_samples 32 --resume --save_path "$OUT/sft" ${SFT_FLAGS:-}
 fi
 if todo "$OUT/reward"; then
     fit_reward --base_model "$OUT/sft" --lr 2e-5 --save_path "$OUT/reward"
@@ -43,7 +43,7 @@ if todo "$OUT/policy"; then
         --rewards.trained_model "$OUT/reward" --save_path "$OUT/policy" --print_sample_output_freq 12 \
         --ppo.total_episodes 1152 --ppo.local_batch_size 32 --ppo.nminibatches 2 --ppo.gradient_accumulation_steps 2 \
         --ppo.noptepochs 1 --ppo.lr 6e-6 --ppo.lam 1 --critic.no_separate --critic.lr 1e-5 --local_eval_samples 32 \
-        ${PPO_FLAGS:-}
+        --checkpoint_every 12 --resume ${PPO_FLAGS:-}
 fi
 if todo "$OUT/report.html"; then
     "$PYTHON" "$scripts/evaluate_policy.py" "${task[@]}" --models "$OUT/sft" "$OUT/policy" --eval_dataset "$DATA" \

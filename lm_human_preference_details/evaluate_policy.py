@@ -79,7 +79,7 @@ REFERENCES = "references"  # their name among the models
 @dataclass
 class Task:
     query_dataset: str = "books"  # books, tldr, cnndm, dummy, a Hub id, or a file or folder of queries
-    query_length: int = 64  # Q: a query keeps its first so many tokens
+    query_length: int = 64  # Q: the most tokens of a query
     response_length: int = 24  # T: tokens sampled for each response
     temperature: float = 0.7  # divides the logits, in sampling and in every log-prob
     start_text: str = ""  # one token: a query starts after its first occurrence (in any text flag, \n is a newline)
@@ -87,7 +87,9 @@ class Task:
     query_prefix: str = ""  # text before each query; the reward model does not see it
     query_suffix: str = ""  # text after each query; the reward model does not see it
     stop_at_eos: bool = False  # a response ends with EOS, as in 2020; otherwise it has T tokens, as in 2019
-    keep_end: bool = False  # a long query keeps its last Q tokens, and so its closing question
+    # a long query keeps its last Q tokens, and so its closing question; otherwise its first, as a document always
+    # does: one of books, tldr or cnndm, or any with a start or end text
+    keep_end: bool = True
     chat_template: bool = True  # put each query in the tokenizer's chat template, if it has one
 
 
@@ -133,8 +135,8 @@ class Args:
 
 # The published settings, which `--task NAME` makes the defaults.
 SETTINGS = {
-    "books": Task(start_text=".", end_text=".", chat_template=False),
-    "tldr": Task("tldr", 500, 75, query_suffix="\n\nTL;DR:", chat_template=False),
+    "books": Task(start_text=".", end_text=".", keep_end=False, chat_template=False),
+    "tldr": Task("tldr", 500, 75, query_suffix="\n\nTL;DR:", keep_end=False, chat_template=False),
     "cnndm": Task(
         "cnndm",
         500,
@@ -143,9 +145,10 @@ SETTINGS = {
         end_text="\n",
         query_prefix="Article:\n\n",
         query_suffix="\n\nTL;DR:",
+        keep_end=False,
         chat_template=False,
     ),
-    "summarize": Task("data/summarize/posts", 512, 53, stop_at_eos=True, keep_end=True, chat_template=False),
+    "summarize": Task("data/summarize/posts", 512, 53, stop_at_eos=True, chat_template=False),
 }
 TASKS = {
     **dict.fromkeys(("sentiment", "descriptiveness"), Args(task=SETTINGS["books"])),
@@ -457,6 +460,8 @@ def compare(args: Args) -> dict[str, Any]:
         if judge and name != opponent:
             pairs = [(queries[i], responses[name][i]["text"], row["text"]) for i, row in responses[opponent].items()]
             matches.append({"model": name, "against": opponent, **win_rates(judge_pairs(judge, pairs, args), pairs)})
+    for source in filter(attrgetter("shortened"), scorers):
+        print(printable(f"{source.shortened} texts were shortened to fit {source.name}, from the query's start."))
     report = {
         "format_version": FORMAT_VERSION,
         "args": asdict(args),
@@ -810,6 +815,10 @@ def require(condition: object, message: str) -> None:
         raise InputError(message)
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().split("\n")[0][:200] or type(error).__name__
+
+
 @contextlib.contextmanager
 def explained(what: str, fix: str) -> Iterator[None]:
     """Libraries fail in many ways on a wrong name or a damaged file. Each becomes one line."""
@@ -818,8 +827,7 @@ def explained(what: str, fix: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        cause = str(error).strip().split("\n")[0][:200] or type(error).__name__
-        raise InputError(f"cannot {what} ({cause}); {fix}") from error
+        raise InputError(f"cannot {what} ({first_line(error)}); {fix}") from error
 
 
 def require_range(args: object, low: float, high: float, flags: str, open_below: bool = False) -> None:
@@ -843,8 +851,17 @@ def require_writable(folder: Path, fix: str) -> None:
     require(nearest.is_dir() and os.access(nearest, os.W_OK), f"{nearest} is not a folder that you can write to; {fix}")
 
 
+def check_version(record: dict[str, Any], path: Path | str) -> None:
+    found = record.get("format_version", 1)
+    require(found <= FORMAT_VERSION, f"{path} is in a newer format ({found}, not {FORMAT_VERSION}); upgrade the script")
+
+
+def context_length(config: PreTrainedConfig) -> int:
+    return getattr(config, "max_position_embeddings", None) or sys.maxsize
+
+
 def require_fit(config: PreTrainedConfig, length: int, what: str, fix: str) -> None:
-    limit = getattr(config, "max_position_embeddings", None) or math.inf
+    limit = context_length(config)
     require(length <= limit, f"{what} takes {length} tokens, but {config.name_or_path} allows {limit}; {fix}")
 
 
@@ -889,7 +906,7 @@ def check_references(scorers: list["Reward"], texts: list[str]) -> None:
 
 # ---- Plumbing: rewards
 
-FORMAT_VERSION = 1  # of args.json, training.json and the reward model's config
+FORMAT_VERSION = 1  # of every JSON record that is stored: a run's, a checkpoint's, a model's and a report's
 
 
 class Reward:
@@ -898,6 +915,7 @@ class Reward:
     def __init__(self, source: RewardSource, flag: str, args: Args) -> None:
         self.name, self.args = source.function or source.trained_model, args
         self.function: Any = None
+        self.shortened = 0  # texts that were too long to score whole
         self.saved: dict[str, Any] = {}  # what train_reward_accelerate.py recorded
         if source.function:
             alone = source.trained_model in ("", RewardSource.trained_model) and not source.label
@@ -913,7 +931,7 @@ class Reward:
             self.is_ours or "ForSequenceClassification" in str(self.config.architectures),
             f"{self.name} is not a reward model; give {flag} a saved reward model or a sequence classifier",
         )
-        require(self.saved.get("format_version", 1) <= FORMAT_VERSION, f"{self.name} is in a newer format; upgrade")
+        check_version(self.saved, self.name)
         self.label = find_label(source.label, {} if self.is_ours else self.config.id2label, flag)
         kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(self.config), None)
         self.is_causal = kind is not None and type(self.config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING
@@ -955,18 +973,25 @@ class Reward:
         """Bare queries, and responses without their closing EOS -> scores [B]."""
         if self.function:
             return call_function(self.function, self.name, queries, responses)
-        if not self.is_ours:
-            return self.score_rows(list(map(self.classifier_ids, queries, responses)))
-        return self.score_ids(*([encode(self.tokenizer, text) for text in texts] for texts in (queries, responses)))
+        return self.score_rows(list(map(self.fitted_ids, queries, responses)))
 
-    def score_ids(self, queries: list[list[int]], responses: list[list[int]]) -> Tensor:
+    def fitted_ids(self, query: str, response: str) -> list[int]:
+        """Text can take more of the reward's tokens than the policy's. The query's start goes first, and is counted."""
+        ids = self.text_ids(query, response)
+        self.shortened += len(ids) > context_length(self.config)
+        while len(ids) > context_length(self.config):
+            query, response = query[len(query) // 16 + 1 :], response if query else response[: len(response) * 15 // 16]
+            ids = self.text_ids(query, response)
+        return ids
+
+    def join(self, query: list[int], response: list[int]) -> list[int]:
         """A3: our reward model reads no prefix or suffix. B8: it reads EOS if it was trained to."""
-        end = [find_eos(self.tokenizer)] if self.wants_eos else []
-        pairs = zip(queries, responses, strict=True)
-        return self.score_rows([as_prompt(self.tokenizer, query) + response + end for query, response in pairs])
+        return as_prompt(self.tokenizer, query) + response + ([find_eos(self.tokenizer)] if self.wants_eos else [])
 
-    def classifier_ids(self, query: str, response: str) -> list[int]:
-        """Another's classifier gets the special tokens or the chat template that its tokenizer gives."""
+    def text_ids(self, query: str, response: str) -> list[int]:
+        if self.is_ours:
+            return self.join(encode(self.tokenizer, query), encode(self.tokenizer, response))
+        # Another's classifier gets the special tokens or the chat template that its tokenizer gives.
         if self.tokenizer.chat_template:
             return as_chat(self.tokenizer, query, response)
         ids = self.tokenizer.encode(query + response, split_special_tokens=True, verbose=False)
@@ -1051,8 +1076,9 @@ SHORTEN = "lower --task.query_length or --task.response_length"
 class Lazy(Sequence[Any]):
     """[make(key) for key in keys], with an item made each time it is asked for, so that they need not fit in memory."""
 
-    def __init__(self, make: Callable[[Any], Any], keys: Sequence[Any]) -> None:
+    def __init__(self, make: Callable[[Any], Any], keys: Sequence[Any], checksum: int = 0) -> None:
         self.make, self.keys = make, keys
+        self.checksum = checksum  # of the whole source, by which a resumed run knows it
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -1061,7 +1087,8 @@ class Lazy(Sequence[Any]):
         return map(self.make, self.keys)
 
     def __getitem__(self, index: Any) -> Any:
-        return Lazy(self.make, self.keys[index]) if isinstance(index, slice) else self.make(self.keys[index])
+        keys = self.keys[index]
+        return Lazy(self.make, keys, self.checksum) if isinstance(index, slice) else self.make(keys)
 
 
 def is_hub_id(name: str) -> bool:
@@ -1185,7 +1212,7 @@ def load_queries(args: Args, tokenizer: Tokenizer) -> tuple[list[str], dict[int,
     for place, row in rows[: args.count]:
         text = query_text(row, place, tokenizer)
         whole = encode(tokenizer, text)
-        if ids := cut_query(whole, task.query_length, start, end, task.keep_end):
+        if ids := cut_query(whole, task.query_length, start, end, keeps_end(task)):
             if (reference := row.get("reference", row.get("response"))) is not None:
                 references[len(queries)] = require_text(reference, place)
             queries.append(text if ids == whole else decode(tokenizer, ids))
@@ -1278,6 +1305,11 @@ def single_token(tokenizer: Tokenizer, text: str, flag: str) -> int | None:
     return ids[0]
 
 
+def keeps_end(task: Task) -> bool:
+    """A prompt's question is at its end, while a document is read from its start (A1)."""
+    return task.keep_end and not (task.start_text or task.end_text or task.query_dataset in ("books", "tldr", "cnndm"))
+
+
 def cut_query(tokens: list[int], length: int, start: int | None, end: int | None, keep_end: bool = False) -> list[int]:
     """A1: begin after the first start token, keep Q tokens, stop at the last end token. [] means skip the document."""
     if start is not None:
@@ -1304,6 +1336,10 @@ def open_pretrained(
         config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     require(encode(tokenizer, "a"), f"{name} has no tokenizer; save one in the same folder")
+    unused = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}  # text yields none
+    needed = max({*tokenizer.get_vocab().values()} - unused | {tokenizer.eos_token_id or 0}) + 1
+    size = getattr(config.get_text_config(), "vocab_size", needed)
+    require(needed <= size, f"{name} has a tokenizer of {needed} ids but embeds {size}; save the model's own with it")
     if not chat_template:
         tokenizer.chat_template = None  # and so in the saved model, which makes the later stages do alike
     # A8: some families apply dropout as a function, so only the config can switch it off in train mode.
@@ -1368,7 +1404,7 @@ def trained_task(model: str) -> Task:
         return Task()
     with explained(f"read {path}", "mend or remove it"):
         run = json.loads(path.read_bytes())
-        require(run["format_version"] <= FORMAT_VERSION, f"{path} is in a newer format; upgrade")
+        check_version(run, path)
         names = {part.name for part in fields(Task)} - ({"temperature"} if "ppo" not in run else set())  # SFT has no τ
         return Task(**{name: value for name, value in run["task"].items() if name in names})
 

@@ -535,6 +535,10 @@ def require(condition: object, message: str) -> None:
         raise InputError(message)
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().split("\n")[0][:200] or type(error).__name__
+
+
 @contextlib.contextmanager
 def explained(what: str, fix: str) -> Iterator[None]:
     """Libraries fail in many ways on a wrong name or a damaged file. Each becomes one line."""
@@ -543,8 +547,7 @@ def explained(what: str, fix: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        cause = str(error).strip().split("\n")[0][:200] or type(error).__name__
-        raise InputError(f"cannot {what} ({cause}); {fix}") from error
+        raise InputError(f"cannot {what} ({first_line(error)}); {fix}") from error
 
 
 def printable(text: str) -> str:

@@ -7,6 +7,7 @@ The models are saved to models/<run>/reward and models/<run>/policy.
 """
 
 import argparse
+import signal
 import subprocess
 import sys
 import time
@@ -22,6 +23,7 @@ def main() -> None:
     parser.add_argument("--exp_name", "--exp-name", default=Path(__file__).stem, help="names the run")
     parser.add_argument("--seed", default="1", help="seeds both stages")
     parser.add_argument("--task", help="published settings for both stages, such as sentiment or tldr")
+    parser.add_argument("--resume", action="store_true", help="go on with the latest run of this name and seed")
     flags: dict[str, list[str]] = {stage: [] for stage in STAGES}
     try:
         args, words = parser.parse_known_args()
@@ -36,7 +38,9 @@ def main() -> None:
         scripts = {stage: Path(__file__).with_name(f"train_{stage}_accelerate.py") for stage in STAGES}
         if not all(script.is_file() for script in scripts.values()):
             raise ValueError("the two training scripts are missing; copy them beside this one")
-        folder = Path("models", f"{args.exp_name}__{args.seed}__{int(time.time())}")
+        stem = f"{args.exp_name}__{args.seed}__"
+        earlier = [path for path in Path("models").glob("*") if args.resume and path.name.startswith(stem)]
+        folder = max(earlier, default=Path("models", f"{stem}{int(time.time())}"))
         paths = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
         paths.add_argument("--save_path", "--save-path", default=str(folder / "reward"))
         reward_path = paths.parse_known_args(flags["reward"])[0].save_path
@@ -48,12 +52,16 @@ def main() -> None:
     def run(stage: str, *defaults: str) -> None:
         shared = [f"--exp_name={args.exp_name}", f"--seed={args.seed}", f"--save_path={folder / stage}"]
         shared += [f"--task={args.task}"] if args.task is not None else []
-        if status := subprocess.run([sys.executable, scripts[stage], *shared, *defaults, *flags[stage]]).returncode:
-            sys.exit(status)
+        child = subprocess.Popen([sys.executable, scripts[stage], *shared, *defaults, *flags[stage]])
+        for number in (signal.SIGINT, signal.SIGTERM):  # the stage saves a checkpoint before it stops
+            signal.signal(number, lambda number, _: child.send_signal(number))
+        if status := child.wait():
+            sys.exit(status if status > 0 else 128 - status)
 
-    run("policy", "--rewards.trained_model=", "--dry_run")  # a wrong flag must not wait for the first stage to end
-    run("reward")
-    run("policy", f"--rewards.trained_model={reward_path}")
+    # A wrong flag must not wait for the first stage to end. A dry run replaces nothing, even under --overwrite.
+    run("policy", "--rewards.trained_model=", "--dry_run", *["--overwrite"] * args.resume)
+    run("reward", *["--resume"] * args.resume)
+    run("policy", f"--rewards.trained_model={reward_path}", *["--resume"] * args.resume)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,8 @@ import argparse
 import codecs
 import contextlib
 import copy
+import errno
+import fcntl
 import functools
 import importlib.util
 import io
@@ -27,10 +29,13 @@ import itertools
 import json
 import math
 import os
+import random
 import re
 import resource
 import shutil
+import signal
 import sys
+import threading
 import time
 import traceback
 import uuid
@@ -58,7 +63,8 @@ from accelerate.utils import gather_object, set_seed
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
-from safetensors.torch import save_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
@@ -95,14 +101,17 @@ class RunArgs:
     use_tensorflow_adam: bool = True  # TensorFlow's Adam, whose first steps are gentler; otherwise torch's
     weight_decay: float = 0  # AdamW's decay, on every trained weight
     scheduler: Literal["linear", "cosine"] = "linear"  # how the rate falls to 0
-    overwrite: bool = False  # replace a model that is already saved at save_path
+    checkpoint_every: int = 500  # updates between checkpoints in <save_path>.checkpoints; 0 writes none
+    resume: bool = False  # go on from the last good checkpoint or, if there is none yet, start from the beginning
+    allow_changes: bool = False  # resume although the rates, the loss's settings or the episodes in all have changed
+    overwrite: bool = False  # replace a model that is already saved at save_path and, without resume, its checkpoints
     dry_run: bool = False  # check the flags and the data, then stop before loading any weights
 
 
 @dataclass
 class Task:
     query_dataset: str = "books"  # books, tldr, cnndm, dummy, a Hub id, or a file or folder of queries
-    query_length: int = 64  # Q: a query keeps its first so many tokens
+    query_length: int = 64  # Q: the most tokens of a query
     response_length: int = 24  # T: tokens sampled for each response
     temperature: float = 0.7  # divides the logits, in sampling and in every log-prob
     start_text: str = ""  # one token: a query starts after its first occurrence (in any text flag, \n is a newline)
@@ -110,7 +119,9 @@ class Task:
     query_prefix: str = ""  # text before each query; the reward model does not see it
     query_suffix: str = ""  # text after each query; the reward model does not see it
     stop_at_eos: bool = False  # a response ends with EOS, as in 2020; otherwise it has T tokens, as in 2019
-    keep_end: bool = False  # a long query keeps its last Q tokens, and so its closing question
+    # a long query keeps its last Q tokens, and so its closing question; otherwise its first, as a document always
+    # does: one of books, tldr or cnndm, or any with a start or end text
+    keep_end: bool = True
     chat_template: bool = True  # put each query in the tokenizer's chat template, if it has one
 
 
@@ -175,6 +186,7 @@ class PPO:
 
 @dataclass
 class Args(RunArgs):
+    checkpoint_every: int = 50  # updates between checkpoints in <save_path>.checkpoints; 0 writes none
     save_path: str = "models/policy"  # folder for the tuned model; empty saves nothing
     upload_model: bool = False  # push the saved model to the Hugging Face Hub
     hf_entity: str = ""  # owner of the upload; empty is the logged-in user
@@ -189,8 +201,8 @@ class Args(RunArgs):
 
 # The published settings, which `--task NAME` makes the defaults. Sizes are for each of eight ranks.
 SETTINGS = {
-    "books": Task(start_text=".", end_text=".", chat_template=False),
-    "tldr": Task("tldr", 500, 75, query_suffix="\n\nTL;DR:", chat_template=False),
+    "books": Task(start_text=".", end_text=".", keep_end=False, chat_template=False),
+    "tldr": Task("tldr", 500, 75, query_suffix="\n\nTL;DR:", keep_end=False, chat_template=False),
     "cnndm": Task(
         "cnndm",
         500,
@@ -199,9 +211,10 @@ SETTINGS = {
         end_text="\n",
         query_prefix="Article:\n\n",
         query_suffix="\n\nTL;DR:",
+        keep_end=False,
         chat_template=False,
     ),
-    "summarize": Task("data/summarize/posts", 512, 53, stop_at_eos=True, keep_end=True, chat_template=False),
+    "summarize": Task("data/summarize/posts", 512, 53, stop_at_eos=True, chat_template=False),
 }
 TASKS = {
     **dict.fromkeys(("sentiment", "descriptiveness"), Args(task=PolicyTask(**asdict(SETTINGS["books"])))),
@@ -575,8 +588,11 @@ def train(args: Args) -> None:
     check_sizes(args)
     accelerator = Accelerator(cpu=not args.cuda, gradient_accumulation_steps=ppo.gradient_accumulation_steps)
     inputs = check_inputs(args, accelerator)
+    checkpoints = inputs.checkpoints
     if args.dry_run:
         return report_dry_run(started, accelerator)
+    if checkpoints.is_finished:
+        return checkpoints.report_finished()
 
     seed_rank(args.seed, 0)
     # Not a copy, which would be aligned differently in memory, and so round differently: the first KL is exactly 0.
@@ -591,37 +607,42 @@ def train(args: Args) -> None:
 
     batch_size = ppo.local_batch_size * accelerator.num_processes
     updates = math.ceil(ppo.total_episodes / batch_size)  # A25
-    kl_coef = args.rewards.kl_coef
-    log = RunLog(args, updates, accelerator)
-    for update in range(1, updates + 1):
-        warming_up = update <= args.critic.warmup_updates
-        rates = [0 if warming_up else ppo.lr, ppo.lr if args.critic.lr is None else args.critic.lr]
-        lr, critic_lr = anneal(optimizer, rates, (update - 1) / updates, args.scheduler)
-        with accelerator.autocast():
-            rollout = roll_out(*inputs.queries.take(ppo.local_batch_size), log.lap)
-        _, has_value = masks(rollout.responses)
-        rewards = shape_rewards(rollout.scores, rollout.kl, kl_coef, has_value)
-        stats = run_epochs(prepared_policy, optimizer, rollout, rewards, args, accelerator)
-        log.trained(unpadded(torch.cat([rollout.prompts, rollout.responses], dim=1)))
+    kl_coef, history = carry_over(args, inputs)
+    log = RunLog(args, updates, checkpoints, accelerator)
+    with checkpoints.guarding(policy, optimizer, log):
+        for update in range(log.step + 1, updates + 1):
+            warming_up = update <= args.critic.warmup_updates
+            rates = [0 if warming_up else ppo.lr, ppo.lr if args.critic.lr is None else args.critic.lr]
+            lr, critic_lr = anneal(optimizer, rates, (update - 1) / updates, args.scheduler)
+            with accelerator.autocast():
+                rollout = roll_out(*inputs.queries.take(ppo.local_batch_size), log.lap)
+            _, has_value = masks(rollout.responses)
+            rewards = shape_rewards(rollout.scores, rollout.kl, kl_coef, has_value)
+            stats = run_epochs(prepared_policy, optimizer, rollout, rewards, args, accelerator)
+            log.trained(unpadded(torch.cat([rollout.prompts, rollout.responses], dim=1)))
 
-        metrics = rollout_metrics(rollout, kl_coef, inputs.tokenizer.eos_token_id, accelerator)
-        metrics |= epoch_metrics(stats, accelerator)
-        metrics |= {"ppo/lr": lr, "ppo/critic_lr": critic_lr, "ppo/episode": update * batch_size}
-        if inputs.held_out and log.wants_samples(update):
-            with own_randomness(args.seed, accelerator), accelerator.autocast():
-                metrics |= response_metrics("eval", roll_out(*inputs.held_out), accelerator)
-        if log.wants_samples(update):
-            log.samples(update, sample_table(rollout, rewards, inputs.tokenizer))
-        log.metrics(update, metrics, on_bar={"score": "objective/scores", "kl": "objective/kl"})
+            metrics = rollout_metrics(rollout, kl_coef, inputs.tokenizer.eos_token_id, accelerator)
+            metrics |= epoch_metrics(stats, accelerator)
+            metrics |= {"ppo/lr": lr, "ppo/critic_lr": critic_lr, "ppo/episode": update * batch_size}
+            if inputs.held_out and log.wants_samples(update):
+                with own_randomness(args.seed, accelerator), accelerator.autocast():
+                    metrics |= response_metrics("eval", roll_out(*inputs.held_out), accelerator)
+            if log.wants_samples(update):
+                log.samples(update, sample_table(rollout, rewards, inputs.tokenizer))
+            log.metrics(update, metrics, on_bar={"score": "objective/scores", "kl": "objective/kl"})
+            watch(history, log, inputs, args, accelerator)
 
-        if adaptive_kl and adaptive_kl.target is not None and not warming_up:
-            kl = metrics["objective/kl"].item()  # A29: over all ranks, so that they keep one coefficient
-            kl_coef = adapt_kl_coef(kl_coef, kl, adaptive_kl.target, batch_size, adaptive_kl.horizon)
+            if adaptive_kl and adaptive_kl.target is not None and not warming_up:
+                kl = metrics["objective/kl"].item()  # A29: over all ranks, so that they keep one coefficient
+                kl_coef = adapt_kl_coef(kl_coef, kl, adaptive_kl.target, batch_size, adaptive_kl.horizon)
+            cuts = {"queries": inputs.queries.counts, "shortened": inputs.reward.shortened}
+            checkpoints.reached(update, kl_coef=kl_coef, history=history, **cuts)
 
     summary = log.finish()
-    accelerator.print(inputs.queries.report())
+    accelerator.print(report_cuts(inputs))
     if args.save_path and accelerator.is_main_process:
         save_policy(policy, inputs, summary, args)
+    checkpoints.remove()
     accelerator.end_training()
 
 
@@ -761,6 +782,12 @@ def response_metrics(group: str, rollout: Rollout, accelerator: Accelerator) -> 
     return {f"{group}/{name}": accelerator.gather(values.float()).mean() for name, values in mine.items()}
 
 
+def variety(responses: Tensor) -> float:
+    """Different pairs of neighbouring tokens, as a share of all. Repeats within or across responses lower it."""
+    pairs = [pair for row in unpadded(responses) for pair in itertools.pairwise(row)]
+    return max(len(set(pairs)), 1) / max(len(pairs), 1)
+
+
 def rollout_metrics(rollout: Rollout, kl_coef: float, eos: int | None, accelerator: Accelerator) -> dict[str, Any]:
     """A26, A29: statistics of the global batch."""
     metrics = response_metrics("objective", rollout, accelerator)
@@ -770,6 +797,7 @@ def rollout_metrics(rollout: Rollout, kl_coef: float, eos: int | None, accelerat
         "objective/kl_coef": kl_coef,
         "objective/non_score_reward": -kl_coef * metrics["objective/kl"],
         "objective/score_total": metrics["objective/scores"] - kl_coef * metrics["objective/kl"],
+        "objective/variety": variety(responses),
         "ppo/val/mean": values[has_value].mean(),
         "ppo/val/var": values[has_value].var(correction=0),
         "ppo/val/num_eos_tokens": 0 if eos is None else (responses == eos).sum(),
@@ -797,6 +825,7 @@ def epoch_metrics(stats: list[dict[str, Tensor]], accelerator: Accelerator) -> d
         "ppo/val/ratio": ratios.mean(),
         "ppo/val/ratio_var": ratios.var(correction=0),
         "ppo/val/ratio_hist": ratios,
+        "ppo/val/first_ratio_error": (stat["ratios"][:, 0][has_action[:, 0]] - 1).abs().mean(),
         "ppo/val/advantage": advantages.mean(),
         "ppo/val/advantage_var": advantages.var(correction=0),
         "ppo/returns/mean": returns.mean(),
@@ -814,6 +843,63 @@ def sample_table(rollout: Rollout, rewards: Tensor, tokenizer: Tokenizer) -> dic
     }
 
 
+# ---- Plumbing: watching the run
+
+WINDOW = 5  # updates over which a symptom must last
+
+
+def diagnose(history: list[dict[str, float]], is_late: bool, is_half: bool, args: Args) -> Iterator[tuple[str, str]]:
+    """What looks wrong, and what to try. `history` holds the metrics of the first update, and then the latest."""
+    error, length = history[-1]["ppo/val/first_ratio_error"], args.task.response_length
+    if error > (0.05 if is_half else 0.001):
+        cause = "half precision rounds it (try `accelerate launch --mixed_precision no`)"
+        if not is_half:
+            cause = "the model is random or mixes rows (try --ppo.gradient_accumulation_steps for one row a pass)"
+        yield "first ratio", f"before any step, the ratio is off 1 by {error:.2g}: {cause}"
+    if len(history) <= WINDOW:
+        return
+    first, names = history[0], ("kl", "ended", "variety", "scores")
+    kl, ended, varied, score = (np.mean([row[f"objective/{name}"] for row in history[-WINDOW:]]) for name in names)
+    target = args.rewards.adaptive_kl and args.rewards.adaptive_kl.target
+    calm = "try a higher --rewards.kl_coef or a lower --ppo.lr"
+    if kl > (4 * target if target else length):
+        yield "KL runs away", f"the KL has run away to {kl:.1f}, where the score means little; {calm}"
+    if kl < -0.01 * length and all(row["objective/kl"] < 0 for row in history[-WINDOW:]):
+        yield "negative KL", f"the KL stays negative ({kl:.2f}), so it pays rather than costs; try a lower --ppo.lr"
+    if ended < (0.5 if is_late else 0.1):  # early on, learning to end is part of the task
+        fix = "a higher --task.response_length" + " or a lower --task.truncate_after" * (not args.task.stop_at_eos)
+        yield "penalised", f"{1 - ended:.0%} of responses do not end, and get the penalty for a score; try {fix}"
+    if varied < 0.5 * first["objective/variety"] and score > first["objective/scores"]:
+        fall = f"its variety fell from {first['objective/variety']:.2f} to {varied:.2f}"
+        yield "collapse", f"the text is collapsing into repeats while the score rises ({fall}); {calm}"
+
+
+def watch(
+    history: list[dict[str, float]], log: "RunLog", inputs: "Inputs", args: Args, accelerator: Accelerator
+) -> None:
+    history.append(log.last)
+    del history[1:-WINDOW]
+    is_late = log.step > min(log.steps / 2, 50)
+    for kind, message in diagnose(history, is_late, accelerator.mixed_precision != "no", args):
+        log.warn(kind, f"at update {log.step}, {message}")
+    if log.step == 1 and accelerator.is_main_process:  # a wrong length should not wait for the end to show
+        tqdm.write(report_cuts(inputs))
+
+
+def report_cuts(inputs: "Inputs") -> str:
+    count = inputs.reward.shortened
+    return inputs.queries.report() + f" {count} texts were shortened to fit the reward's tokens." * (count > 0)
+
+
+def carry_over(args: Args, inputs: "Inputs") -> tuple[float, list[dict[str, float]]]:
+    """Move to the checkpoint's place in the queries, and return its KL coefficient and history."""
+    saved = inputs.checkpoints.saved
+    inputs.queries.counts.update(saved.get("queries", {}))
+    inputs.reward.shortened = saved.get("shortened", 0)
+    is_new = not saved or "rewards.kl_coef" in inputs.checkpoints.changed
+    return args.rewards.kl_coef if is_new else saved["kl_coef"], saved.get("history", [])
+
+
 # ---- Plumbing: checking the inputs
 
 
@@ -826,6 +912,10 @@ def require(condition: object, message: str) -> None:
         raise InputError(message)
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().split("\n")[0][:200] or type(error).__name__
+
+
 @contextlib.contextmanager
 def explained(what: str, fix: str) -> Iterator[None]:
     """Libraries fail in many ways on a wrong name or a damaged file. Each becomes one line."""
@@ -834,8 +924,25 @@ def explained(what: str, fix: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        cause = str(error).strip().split("\n")[0][:200] or type(error).__name__
-        raise InputError(f"cannot {what} ({cause}); {fix}") from error
+        raise InputError(f"cannot {what} ({first_line(error)}); {fix}") from error
+
+
+LESS_MEMORY = "raise --ppo.gradient_accumulation_steps or lower --ppo.local_rollout_batch_size"
+
+
+@contextlib.contextmanager
+def if_room_runs_out() -> Iterator[None]:
+    """In memory or on the disk. torch has an exception for a GPU's memory, but only a message for a CPU's."""
+    try:
+        yield
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, InputError) else error
+        is_full = isinstance(cause, MemoryError | torch.OutOfMemoryError)
+        if is_full or re.search("out of memory|(can't|cannot) allocate memory", str(cause), re.I):
+            raise InputError(f"out of memory; {LESS_MEMORY} and pass --resume, or use a smaller --base_model") from None
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise InputError(f"cannot write ({error}); make room on the disk, and pass --resume") from None
+        raise
 
 
 def require_range(args: object, low: float, high: float, flags: str, open_below: bool = False) -> None:
@@ -848,12 +955,15 @@ def require_range(args: object, low: float, high: float, flags: str, open_below:
             require(fits, f"--{flag} is {value}; give a number {bounds}")
 
 
-def check_run(args: RunArgs, save_path: str) -> None:
-    require_range(args, 0, 2**31, "seed print_sample_output_freq weight_decay")
+def check_run(args: Args) -> None:
+    require_range(args, 0, 2**31, "seed print_sample_output_freq weight_decay checkpoint_every")
     require(re.fullmatch(r"[^/\\]{1,200}", args.exp_name), "--exp_name names a folder; give a short one with no slash")
     require_writable(Path("runs"), "work from another folder")
-    if save_path:
-        check_save_path(Path(save_path), args.overwrite)
+    require(args.resume or not args.allow_changes, "--allow_changes is for a run that is resumed; add --resume")
+    wants_checkpoints = args.resume or args.checkpoint_every not in (0, Args.checkpoint_every)
+    require(args.save_path or not wants_checkpoints, "checkpoints are kept beside the model; give a --save_path")
+    if args.save_path:
+        check_save_path(Path(args.save_path), args.overwrite or args.resume)  # `Checkpoints` sees whose model it is
 
 
 def check_task(args: Args) -> None:
@@ -886,8 +996,17 @@ def check_save_path(path: Path, overwrite: bool) -> None:
         require(overwrite, f"{path} already exists; {fix}, or pass --overwrite")
 
 
+def check_version(record: dict[str, Any], path: Path | str) -> None:
+    found = record.get("format_version", 1)
+    require(found <= FORMAT_VERSION, f"{path} is in a newer format ({found}, not {FORMAT_VERSION}); upgrade the script")
+
+
+def context_length(config: PreTrainedConfig) -> int:
+    return getattr(config, "max_position_embeddings", None) or sys.maxsize
+
+
 def require_fit(config: PreTrainedConfig, length: int, what: str, fix: str) -> None:
-    limit = getattr(config, "max_position_embeddings", None) or math.inf
+    limit = context_length(config)
     require(length <= limit, f"{what} takes {length} tokens, but {config.name_or_path} allows {limit}; {fix}")
 
 
@@ -982,12 +1101,13 @@ class Inputs(NamedTuple):
     queries: "QueryStream"
     held_out: tuple[Tensor, Tensor] | None  # this rank's queries and prompts, the same at each check
     upload_to: str
+    checkpoints: "Checkpoints"
 
 
 def check_inputs(args: Args, accelerator: Accelerator) -> Inputs:
     """Everything that can be opened, and found wrong, without loading weights."""
     task, adaptive_kl = args.task, args.rewards.adaptive_kl
-    check_run(args, args.save_path)
+    check_run(args)
     check_launch(args.deepspeed, accelerator)
     batch_size = args.ppo.local_batch_size * accelerator.num_processes
     require(
@@ -1009,7 +1129,15 @@ def check_inputs(args: Args, accelerator: Accelerator) -> Inputs:
     if name := held_out_name(args.eval_dataset, task.query_dataset, "queries"):
         stream = QueryStream(replace(task, query_dataset=name), tokenizer, config, args.seed, accelerator, True)
         held_out = stream.take(args.local_eval_samples)
-    return Inputs(config, tokenizer, reward, critic, truncate_token, queries, held_out, upload_to)
+        accelerator.print(stream.report("Held-out queries"))
+    sources = {
+        "base_model": args.base_model,
+        "task.query_dataset": queries.documents,
+        "critic.model": args.critic.model,
+    }
+    sources["rewards.trained_model"] = "" if reward.function else reward.name
+    checkpoints = Checkpoints(args, sources, [config, critic.config] if critic else [config], accelerator)
+    return Inputs(config, tokenizer, reward, critic, truncate_token, queries, held_out, upload_to, checkpoints)
 
 
 # ---- Plumbing: rewards
@@ -1021,6 +1149,7 @@ class Reward:
     def __init__(self, source: RewardSource, flag: str, args: Args) -> None:
         self.name, self.args = source.function or source.trained_model, args
         self.function: Any = None
+        self.shortened = 0  # texts that were too long to score whole
         self.saved: dict[str, Any] = {}  # what train_reward_accelerate.py recorded
         if source.function:
             alone = source.trained_model in ("", RewardSource.trained_model) and not source.label
@@ -1036,7 +1165,7 @@ class Reward:
             self.is_ours or "ForSequenceClassification" in str(self.config.architectures),
             f"{self.name} is not a reward model; give {flag} a saved reward model or a sequence classifier",
         )
-        require(self.saved.get("format_version", 1) <= FORMAT_VERSION, f"{self.name} is in a newer format; upgrade")
+        check_version(self.saved, self.name)
         self.label = find_label(source.label, {} if self.is_ours else self.config.id2label, flag)
         kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(self.config), None)
         self.is_causal = kind is not None and type(self.config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING
@@ -1078,18 +1207,25 @@ class Reward:
         """Bare queries, and responses without their closing EOS -> scores [B]."""
         if self.function:
             return call_function(self.function, self.name, queries, responses)
-        if not self.is_ours:
-            return self.score_rows(list(map(self.classifier_ids, queries, responses)))
-        return self.score_ids(*([encode(self.tokenizer, text) for text in texts] for texts in (queries, responses)))
+        return self.score_rows(list(map(self.fitted_ids, queries, responses)))
 
-    def score_ids(self, queries: list[list[int]], responses: list[list[int]]) -> Tensor:
+    def fitted_ids(self, query: str, response: str) -> list[int]:
+        """Text can take more of the reward's tokens than the policy's. The query's start goes first, and is counted."""
+        ids = self.text_ids(query, response)
+        self.shortened += len(ids) > context_length(self.config)
+        while len(ids) > context_length(self.config):
+            query, response = query[len(query) // 16 + 1 :], response if query else response[: len(response) * 15 // 16]
+            ids = self.text_ids(query, response)
+        return ids
+
+    def join(self, query: list[int], response: list[int]) -> list[int]:
         """A3: our reward model reads no prefix or suffix. B8: it reads EOS if it was trained to."""
-        end = [find_eos(self.tokenizer)] if self.wants_eos else []
-        pairs = zip(queries, responses, strict=True)
-        return self.score_rows([as_prompt(self.tokenizer, query) + response + end for query, response in pairs])
+        return as_prompt(self.tokenizer, query) + response + ([find_eos(self.tokenizer)] if self.wants_eos else [])
 
-    def classifier_ids(self, query: str, response: str) -> list[int]:
-        """Another's classifier gets the special tokens or the chat template that its tokenizer gives."""
+    def text_ids(self, query: str, response: str) -> list[int]:
+        if self.is_ours:
+            return self.join(encode(self.tokenizer, query), encode(self.tokenizer, response))
+        # Another's classifier gets the special tokens or the chat template that its tokenizer gives.
         if self.tokenizer.chat_template:
             return as_chat(self.tokenizer, query, response)
         ids = self.tokenizer.encode(query + response, split_special_tokens=True, verbose=False)
@@ -1179,7 +1315,7 @@ def load_scorer(args: Args, inputs: Inputs, accelerator: Accelerator) -> Scorer:
             ended &= (responses == eos).any(1)
             scored = scored.masked_fill(scored == eos, PAD)
         if same_ids:
-            return reward.score_ids(unpadded(queries), unpadded(scored)), ended
+            return reward.score_rows(list(map(reward.join, unpadded(queries), unpadded(scored)))), ended
         # The policy's ids would be nonsense to this reward.
         scores = reward.score_texts(decode_rows(inputs.tokenizer, queries), decode_rows(inputs.tokenizer, scored))
         return scores.to(ended.device), ended
@@ -1206,8 +1342,9 @@ PUBLISHED_QUERIES = {
 class Lazy(Sequence[Any]):
     """[make(key) for key in keys], with an item made each time it is asked for, so that they need not fit in memory."""
 
-    def __init__(self, make: Callable[[Any], Any], keys: Sequence[Any]) -> None:
+    def __init__(self, make: Callable[[Any], Any], keys: Sequence[Any], checksum: int = 0) -> None:
         self.make, self.keys = make, keys
+        self.checksum = checksum  # of the whole source, by which a resumed run knows it
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -1216,14 +1353,15 @@ class Lazy(Sequence[Any]):
         return map(self.make, self.keys)
 
     def __getitem__(self, index: Any) -> Any:
-        return Lazy(self.make, self.keys[index]) if isinstance(index, slice) else self.make(self.keys[index])
+        keys = self.keys[index]
+        return Lazy(self.make, keys, self.checksum) if isinstance(index, slice) else self.make(keys)
 
 
 def checked(make: Callable[[str, dict[str, Any]], Any], rows: Rows) -> Lazy:
     """Each row is made once now, so that a bad one stops the run at its start."""
     items = Lazy(lambda pair: make(*pair), rows)
-    for _ in tqdm(items, desc="checking the data", unit="row", leave=False, delay=10):
-        pass
+    for item in tqdm(items, desc="checking the data", unit="row", leave=False, delay=10):
+        items.checksum = zlib.crc32(ascii(item).encode(), items.checksum)
     return items
 
 
@@ -1453,6 +1591,11 @@ def single_token(tokenizer: Tokenizer, text: str, flag: str) -> int | None:
     return ids[0]
 
 
+def keeps_end(task: Task) -> bool:
+    """A prompt's question is at its end, while a document is read from its start (A1)."""
+    return task.keep_end and not (task.start_text or task.end_text or task.query_dataset in ("books", "tldr", "cnndm"))
+
+
 def cut_query(tokens: list[int], length: int, start: int | None, end: int | None, keep_end: bool = False) -> list[int]:
     """A1: begin after the first start token, keep Q tokens, stop at the last end token. [] means skip the document."""
     if start is not None:
@@ -1485,25 +1628,27 @@ class QueryStream:
         # A response that never ends is scored with an EOS after its T tokens.
         self.longest = len(self.prompt([])) + task.query_length + task.response_length + task.stop_at_eos
         require_fit(config, self.longest, "a prompt with its response", SHORTEN)
-        self.counts: Counter[str] = Counter()
-        queries = self.cut_forever(load_documents(task.query_dataset, tokenizer, held_out), np.random.default_rng(seed))
-        self.queries = itertools.chain([next(queries)], queries)  # a source with no usable query fails now
+        self.seed, self.documents = seed, load_documents(task.query_dataset, tokenizer, held_out)
+        next(self.cut_forever(Counter()))  # a source with no usable query fails now
+        self.counts: Counter[str] = Counter()  # of the documents drawn, and so the place in the order
+        self.queries = self.cut_forever(self.counts)
 
-    def cut_forever(self, documents: Sequence[str], rng: np.random.Generator) -> Iterator[list[int]]:
-        name, skipped_in_a_row = self.task.query_dataset, 0
-        while True:
-            for index in rng.permutation(len(documents)):
-                text = require_text(documents[int(index)], f"{name} row {index + 1}")
-                tokens = encode(self.tokenizer, clean_document(text, name))
-                query = cut_query(tokens, self.task.query_length, self.start, self.end, self.task.keep_end)
-                self.counts["skipped" if not query else "shortened" if len(query) < len(tokens) else "whole"] += 1
-                skipped_in_a_row = 0 if query else skipped_in_a_row + 1
-                require(
-                    skipped_in_a_row < min(2 * len(documents), 5000),
-                    f"the queries of {name} are empty or lack --task.start_text or --task.end_text; change one of them",
-                )
-                if query:
-                    yield query
+    def cut_forever(self, counts: Counter[str]) -> Iterator[list[int]]:
+        """It starts after the documents that `counts` holds when the first query is asked for."""
+        name, rng, skipped_in_a_row = self.task.query_dataset, np.random.default_rng(self.seed), 0
+        order = itertools.chain.from_iterable(map(rng.permutation, itertools.repeat(len(self.documents))))
+        for index in itertools.islice(order, counts.total(), None):
+            text = require_text(self.documents[int(index)], f"{name} row {index + 1}")
+            tokens = encode(self.tokenizer, clean_document(text, name))
+            query = cut_query(tokens, self.task.query_length, self.start, self.end, keeps_end(self.task))
+            counts["skipped" if not query else "shortened" if len(query) < len(tokens) else "whole"] += 1
+            skipped_in_a_row = 0 if query else skipped_in_a_row + 1
+            require(
+                skipped_in_a_row < min(2 * len(self.documents), 5000),
+                f"the queries of {name} are empty or lack --task.start_text or --task.end_text; change one of them",
+            )
+            if query:
+                yield query
 
     def take(self, count: int) -> tuple[Tensor, Tensor]:
         """This rank's next queries, bare [B, Q] and as prompts."""
@@ -1511,9 +1656,10 @@ class QueryStream:
         queries = list(itertools.islice(self.queries, count * ranks))[rank::ranks]
         return left_pad(queries, device), left_pad(list(map(self.prompt, queries)), device)
 
-    def report(self) -> str:
+    def report(self, label: str = "Queries drawn") -> str:
+        kept = f"{'last' if keeps_end(self.task) else 'first'} {self.task.query_length} tokens at most"
         return (
-            f"Queries drawn: {self.counts['whole']} whole, {self.counts['shortened']} shortened, "
+            f"{label}: {self.counts['whole']} whole, {self.counts['shortened']} shortened (to their {kept}), "
             f"{self.counts['skipped']} skipped (empty, or without the start or end text)."
         )
 
@@ -1532,6 +1678,10 @@ def open_pretrained(
         config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     require(encode(tokenizer, "a"), f"{name} has no tokenizer; save one in the same folder")
+    unused = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}  # text yields none
+    needed = max({*tokenizer.get_vocab().values()} - unused | {tokenizer.eos_token_id or 0}) + 1
+    size = getattr(config.get_text_config(), "vocab_size", needed)
+    require(needed <= size, f"{name} has a tokenizer of {needed} ids but embeds {size}; save the model's own with it")
     if not chat_template:
         tokenizer.chat_template = None  # and so in the saved model, which makes the later stages do alike
     # A8: some families apply dropout as a function, so only the config can switch it off in train mode.
@@ -1611,7 +1761,7 @@ def own_randomness(seed: int, accelerator: Accelerator) -> Iterator[None]:
 
 # ---- Plumbing: logging and saving
 
-FORMAT_VERSION = 1  # of args.json, training.json and the reward model's config
+FORMAT_VERSION = 1  # of every JSON record that is stored: a run's, a checkpoint's, a model's and a report's
 
 
 def printable(text: str) -> str:
@@ -1635,33 +1785,65 @@ def report_dry_run(started: float, accelerator: Accelerator) -> None:
 class RunLog:
     """Writes runs/<name>/, the progress bar and wandb. Every rank calls it; only the main one writes."""
 
-    def __init__(self, args: RunArgs, steps: int, accelerator: Accelerator) -> None:
-        self.is_main, self.started, self.device = accelerator.is_main_process, time.time(), accelerator.device
+    FILES = ("metrics.jsonl", "samples.jsonl")
+
+    def __init__(self, args: Args, steps: int, checkpoints: "Checkpoints", accelerator: Accelerator) -> None:
+        so_far = checkpoints.saved.get("log", {})  # what `state` gave at the checkpoint
+        self.is_main, self.device = accelerator.is_main_process, accelerator.device
+        self.started, self.lap_started = time.time() - so_far.get("seconds", 0), time.perf_counter()
         self.costs: dict[str, float] = {}  # of the step under way
-        self.lap_started = time.perf_counter()
-        self.steps, self.sample_freq = steps, args.print_sample_output_freq
-        self.last: dict[str, Any] = {}
+        self.step, self.steps, self.sample_freq = so_far.get("step", 0), steps, args.print_sample_output_freq
+        self.last: dict[str, float] = so_far.get("last", {})
+        self.warnings: dict[str, str] = so_far.get("warnings", {})
         self.wandb: Any = None
+        self.to_send: dict[str, Any] = {}  # to wandb, with the step's numbers
         libraries = {name: version(name) for name in ("torch", "transformers", "accelerate", "datasets", "tyro")}
         self.record = {"format_version": FORMAT_VERSION, **asdict(args), "versions": libraries}
         self.record["world_size"] = accelerator.num_processes
         if not self.is_main:
             return
-        for second in itertools.count(int(self.started)):  # runs that start together must not share a folder
-            self.folder = Path("runs", f"{args.exp_name}__{args.seed}__{second}")
-            with contextlib.suppress(FileExistsError):
-                self.folder.mkdir(parents=True)
-                break
-        (self.folder / "args.json").write_text(json.dumps(self.record, indent=2))
-        (self.folder / "samples.jsonl").touch()
-        self.board = SummaryWriter(self.folder)
+        self.run = checkpoints.begin()
+        self.folder = Path("runs", self.run["run"])
+        self.folder.mkdir(parents=True, exist_ok=True)
+        write_json(self.folder / "args.json", self.record)
+        for name in self.FILES:  # the steps after the checkpoint will be taken, and logged, again
+            with (self.folder / name).open("ab") as file:
+                file.truncate(min(file.tell(), so_far.get(name, 0)))
+        self.board = SummaryWriter(self.folder, purge_step=self.step + 1)
         if args.track:
-            import wandb
+            self.start_wandb(args)
+        self.bar = tqdm(total=steps, initial=self.step, desc=args.exp_name, unit="update", dynamic_ncols=True)
 
-            self.wandb = wandb
-            with explained("start wandb", "run `wandb login`, set WANDB_MODE=offline, or drop --track"):
-                wandb.init(args.wandb_entity, args.wandb_project_name, name=self.folder.name, config=self.record)
-        self.bar = tqdm(total=steps, desc=args.exp_name, unit="update", dynamic_ncols=True)
+    def start_wandb(self, args: Args) -> None:
+        import wandb
+
+        self.wandb = wandb
+        self.sent = self.folder / "wandb_step.json"  # wandb cannot take a step back, so none is sent again
+        self.last_sent = json.loads(self.sent.read_text()) if self.sent.exists() else 0
+        settings = wandb.Settings(finish_timeout=120)  # otherwise it waits for ever during an outage
+        options: dict[str, Any] = {"id": self.run["id"], "name": self.folder.name, "config": self.record}
+        start = functools.partial(wandb.init, args.wandb_entity, args.wandb_project_name, settings=settings, **options)
+        with explained("start wandb", "run `wandb login`, set WANDB_MODE=offline, or drop --track"):
+            try:
+                start(resume="allow" if args.resume else None)
+            except wandb.errors.CommError as error:
+                self.warn("wandb", f"wandb is offline ({first_line(error)}); upload the run later with `wandb sync`")
+                wandb.teardown()  # which frees the id
+                start(mode="offline")
+
+    @contextlib.contextmanager
+    def sparing_the_run(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.wandb = None
+            self.warn("wandb failed", f"wandb failed ({first_line(error)}); the logs go on in {self.folder}")
+
+    def warn(self, kind: str, message: str) -> None:
+        """Once for each kind."""
+        if self.is_main and kind not in self.warnings:
+            self.warnings[kind] = message
+            tqdm.write(f"warning: {printable(message)}", file=sys.stderr)
 
     def wants_samples(self, step: int) -> bool:
         return self.sample_freq > 0 and (step % self.sample_freq == 0 or step == self.steps)
@@ -1697,9 +1879,9 @@ class RunLog:
         self.lap("other")
         metrics, self.costs = metrics | self.costs | self.memory(), {}
         many = {name: value.cpu() for name, value in metrics.items() if torch.is_tensor(value) and value.ndim}
-        self.last = {name: float(value) for name, value in metrics.items() if name not in many}
+        self.step, self.last = step, {name: float(value) for name, value in metrics.items() if name not in many}
         for name, value in self.last.items():
-            require(math.isfinite(value), f"{name} is {value} at update {step}, so nothing is saved; lower the rate")
+            require(math.isfinite(value), f"{name} is {value} at update {step}, {DIVERGED}")
         if not self.is_main:
             return
         histograms = {name: np.histogram(values.double().numpy(), bins=32) for name, values in many.items()}
@@ -1709,9 +1891,12 @@ class RunLog:
             self.board.add_scalar(name, value, step)
         for name, values in many.items():
             self.board.add_histogram(name, values, step)
-        if self.wandb:
-            as_wandb = {name: self.wandb.Histogram(np_histogram=h) for name, h in histograms.items()}
-            self.wandb.log(self.last | as_wandb, step=step)
+        if self.wandb and step > self.last_sent:
+            write_json(self.sent, step)
+            with self.sparing_the_run():
+                self.to_send |= {name: self.wandb.Histogram(np_histogram=h) for name, h in histograms.items()}
+                self.wandb.log(self.last | self.to_send, step=step, commit=True)
+        self.to_send = {}
         self.bar.set_postfix({label: f"{self.last[name]:.2f}" for label, name in on_bar.items()}, refresh=False)
         self.bar.update()
 
@@ -1723,7 +1908,7 @@ class RunLog:
         rows = list(zip(*columns.values(), strict=True))
         self.append("samples.jsonl", ({"step": step, **dict(zip(columns, row, strict=True))} for row in rows))
         if self.wandb:
-            self.wandb.log({"query_responses": self.wandb.Table(list(columns), [list(row) for row in rows])}, step=step)
+            self.to_send["query_responses"] = self.wandb.Table(list(columns), [list(row) for row in rows])
         headers = (Column(name, overflow="fold") for name in columns)
         table = Table(*headers, title=f"Samples at update {step}", show_lines=True)
         for row in rows[:4]:
@@ -1731,31 +1916,89 @@ class RunLog:
         with tqdm.external_write_mode():
             Console().print(table)
 
+    def state(self) -> dict[str, Any]:
+        """Put the logs on the disk, and return how far they go."""
+        self.board.flush()
+        flush(*(self.folder / name for name in self.FILES))
+        sizes = {name: (self.folder / name).stat().st_size for name in self.FILES}
+        seconds = time.time() - self.started
+        return {"step": self.step, "seconds": seconds, "last": self.last, "warnings": self.warnings, **sizes}
+
+    def close(self, status: int = 0) -> None:
+        if self.is_main:
+            self.bar.close()
+            with contextlib.suppress(OSError):  # a full disk must not hide the message that names it
+                self.board.close()
+        if self.wandb:
+            with self.sparing_the_run():
+                self.wandb.finish(status)
+
     def finish(self) -> dict[str, Any]:
         """Close the logs, and return what a saved model keeps of its run."""
+        self.close()
         if not self.is_main:
             return {}
-        self.bar.close()
-        self.board.close()
-        if self.wandb:
-            self.wandb.finish()
         cost = {"seconds": time.time() - self.started, "peak_memory_gib": peak_memory_gib()}
-        return {**self.record, "run": self.folder.name, **cost, "last_metrics": self.last}
+        return {**self.record, **self.run, **cost, "last_metrics": self.last, "warnings": self.warnings}
+
+
+def flush(*paths: Path) -> None:
+    """Wait until these files or folders would outlast a power cut."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_json(path: Path, value: Any) -> None:
+    """The file is the old one or the new one, never a part."""
+    draft = path.with_suffix(".partial")
+    draft.write_text(json.dumps(value, indent=2))
+    flush(draft)
+    draft.replace(path)
+
+
+@contextlib.contextmanager
+def drafting(draft: Path) -> Iterator[None]:
+    """An empty folder, which ends up wholly on the disk or is removed."""
+    shutil.rmtree(draft, ignore_errors=True)  # a killed run may have left it
+    try:
+        draft.mkdir(parents=True)
+        yield
+        flush(*draft.rglob("*"), draft)
+    except BaseException:
+        shutil.rmtree(draft, ignore_errors=True)
+        raise
+
+
+def training_record(model: Path) -> dict[str, Any]:
+    return load_record(model / "training.json") if (model / "training.json").exists() else {}
+
+
+def load_record(path: Path) -> dict[str, Any]:
+    with explained(f"read {path}", "restore it from a copy, or delete it"):
+        record = json.loads(path.read_bytes())
+        check_version(record, path)
+    return record
 
 
 @contextlib.contextmanager
 def saving(save_path: str, overwrite: bool, summary: dict[str, Any]) -> Iterator[Path]:
     """A draft folder that takes the place of save_path only once it is whole."""
-    path = Path(save_path).resolve()
-    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.new")
-    draft.mkdir(parents=True)
-    yield draft
-    (draft / "training.json").write_text(json.dumps(summary, indent=2))
+    path, run_id = Path(save_path).resolve(), summary.get("id") or uuid.uuid4().hex
+    draft, old = (path.with_name(f"{path.name}.{run_id[:8]}.{age}") for age in ("new", "old"))
+    with explained(f"save the model to {path}", "make room on the disk, and pass --resume"), drafting(draft):
+        yield draft
+        (draft / "training.json").write_text(json.dumps(summary, indent=2))
     with explained(f"move the model to {path}", f"it is whole in {draft}"):
-        old = path.rename(draft.with_suffix(".old")) if overwrite and path.exists() else None
+        if path.exists() and (overwrite or training_record(path).get("id") == run_id):  # or killed after saving it
+            shutil.rmtree(old, ignore_errors=True)
+            path.rename(old)
         draft.rename(path)  # fails, rather than replaces, if another run has saved there meanwhile
-    if old:
-        shutil.rmtree(old)
+        flush(path.parent)
+    shutil.rmtree(old, ignore_errors=True)
     print(f"Saved {printable(save_path)}")
 
 
@@ -1792,6 +2035,310 @@ def save_policy(policy: Policy, inputs: Inputs, summary: dict[str, Any], args: A
         print(f"Uploaded {inputs.upload_to}")
 
 
+# ---- Plumbing: checkpoints
+
+DIVERGED = "so nothing is saved from it; lower the learning rate, which --resume accepts under --allow_changes"
+# A resumed run may differ in what it logs, and in how it fits in memory.
+FREE_FLAGS = (
+    r"exp_name|track|wandb_.*|cuda|trust_remote_code|print_sample_output_freq|checkpoint_every|resume|allow_changes|"
+    r"overwrite|dry_run|save_path|upload_model|hf_entity|eval_dataset|transfer_dataset|local_eval_samples|"
+    r"(ppo\.)?(gradient_accumulation_steps|local_rollout_batch_size)"
+)
+# On request it may also differ in these, which leave the stored weights and the place in the data meaningful.
+TUNING_FLAGS = (
+    r"(\w+\.)?(lr|eps|weight_decay|scheduler|total_episodes|noptepochs|cliprange|cliprange_value|vf_coef|gamma|lam|"
+    r"penalty_reward_value|kl_coef|adaptive_kl.*)"
+)
+
+
+def flatten(settings: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items():
+        yield from flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else [(f"{prefix}{name}", value)]
+
+
+def file_checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def fingerprint(source: Any) -> Any:
+    """Data and model folders are known by what they hold, so that they may move but not change."""
+    if not isinstance(source, str):
+        return {"rows": len(source), "checksum": getattr(source, "checksum", 0)}
+    weights = sorted(Path(source).glob("*.safetensors")) if source else []
+    return {"weights": list(map(file_checksum, weights))} if weights else source
+
+
+def count_weights(config: PreTrainedConfig, trust_remote_code: bool) -> int:
+    with explained(f"build {config.name_or_path} as a language model", "choose a causal one"), torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+    return model.num_parameters()
+
+
+def random_state(device: torch.device) -> dict[str, Any]:
+    """As plain JSON. A reward function may draw from Python's generator or numpy's."""
+    modules = {"cpu": torch} | ({} if device.type == "cpu" else {device.type: torch.get_device_module(device)})
+    return {
+        **{name: module.get_rng_state().numpy().tobytes().hex() for name, module in modules.items()},
+        "numpy": [part.tolist() if isinstance(part, np.ndarray) else part for part in np.random.get_state()],
+        "python": random.getstate(),
+    }
+
+
+def set_random_state(state: dict[str, Any], device: torch.device) -> None:
+    for name, module in ({device.type: torch.get_device_module(device)} | {"cpu": torch}).items():
+        if name in state:
+            module.set_rng_state(torch.frombuffer(bytearray.fromhex(state[name]), dtype=torch.uint8))
+    np.random.set_state(tuple(state["numpy"]))
+    random.setstate((state["python"][0], tuple(state["python"][1]), state["python"][2]))
+
+
+class Checkpoints:
+    """Keeps the last two of <save_path>.checkpoints/step_N/, until the model is saved. Opening it changes nothing."""
+
+    def __init__(
+        self, args: Args, sources: dict[str, Any], trained: list[PreTrainedConfig], accelerator: Accelerator
+    ) -> None:
+        """`sources` are the data and the models that the run reads, by flag."""
+        self.args, self.accelerator, self.every = args, accelerator, args.checkpoint_every if args.save_path else 0
+        self.folder = Path(f"{Path(args.save_path).resolve()}.checkpoints")
+        self.saved: dict[str, Any] = {}  # the state.json of the checkpoint to go on from
+        self.run: dict[str, Any] = {}  # the name, id and settings of the run to go on with
+        self.last_good: Path | None = None
+        self.changed: list[str] = []
+        self.is_finished, self.signal, self.signalled_at = False, 0, 0.0
+        flags = flatten(asdict(args) | {"world_size": accelerator.num_processes})
+        self.settings = {name: value for name, value in flags if not re.fullmatch(FREE_FLAGS, name)}
+        if not args.save_path:
+            return
+        if accelerator.distributed_type == DistributedType.DEEPSPEED and self.every:
+            accelerator.print("warning: no checkpoints are written under DeepSpeed", file=sys.stderr)
+            self.every = 0
+        require_writable(self.folder, "choose another --save_path")
+        self.settings |= {flag: fingerprint(source) for flag, source in sources.items()}
+        if self.folder.exists():
+            self.lock()
+        if args.resume:
+            self.find_place()
+        elif self.stored():
+            fix = "pass --resume to go on from it, or --overwrite to start again"
+            require(args.overwrite, f"{self.stored()[-1]} is the checkpoint of an unfinished run; {fix}")
+        if not self.is_finished:
+            self.check_space(4 * sum(count_weights(config, args.trust_remote_code) for config in trained))
+
+    def stored(self) -> list[Path]:
+        """Oldest first."""
+        return sorted(path for path in self.folder.glob("step_*") if re.fullmatch(r"step_\d{9}", path.name))
+
+    def lock(self) -> None:
+        """Two runs would prune each other's checkpoints. The lock ends with the process, however that ends."""
+        if self.accelerator.is_main_process:
+            try:
+                self.held = (self.folder / "lock").open("a")
+                fcntl.lockf(self.held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:  # any other number means that this file system has no locks
+                is_held = error.errno in (errno.EACCES, errno.EAGAIN)
+                require(not is_held, f"another run is using {self.folder}; wait for it, or choose another --save_path")
+
+    def find_place(self) -> None:
+        """Go on from the newest whole checkpoint. Without any, the run has either finished or barely begun."""
+        damaged = []
+        for path in reversed(self.stored()):
+            if state := self.read(path):
+                self.saved, self.run, self.last_good = state, state["run"], path
+                break
+            damaged.append(path.name)
+        problem = f"{' and '.join(damaged)} in {self.folder} {'are' if damaged[1:] else 'is'} cut off or damaged"
+        require(self.saved or not damaged, f"{problem}, and no other is left; start again with --overwrite alone")
+        result, note = training_record(Path(self.args.save_path)), self.folder / "run.json"
+        if self.saved:
+            self.check_settings()
+        elif result.get("settings") == self.settings:
+            self.is_finished = True
+        elif note.exists() and (run := load_record(note))["settings"] == self.settings:
+            self.run = run
+        if not self.is_finished and any(Path(self.args.save_path).glob("*")):
+            differences = self.describe(result["settings"]) if "settings" in result else ""
+            require(
+                self.args.overwrite or result.get("id", "") == self.run.get("id"),
+                f"{self.args.save_path} holds another run's model{differences and ': '}{differences}; "
+                "choose another --save_path, or pass --overwrite",
+            )
+        if damaged:
+            self.accelerator.print(printable(f"warning: {problem}; {self.status()}"), file=sys.stderr)
+
+    def read(self, path: Path) -> dict[str, Any]:
+        """Its state, or nothing if any part of it is not as it was written."""
+        with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
+            state = json.loads((path / "state.json").read_bytes())
+            check_version(state, path)
+            if state.pop("checksums") == self.checksums(path, state):
+                return state
+        return {}
+
+    def checksums(self, path: Path, state: dict[str, Any]) -> list[int]:
+        files = (path / f"{name}.safetensors" for name in ("model", "optimizer"))
+        return [zlib.crc32(json.dumps(state).encode()), *map(file_checksum, files)]
+
+    def differing(self, before: dict[str, Any]) -> list[str]:
+        """A flag that only one side has is from another version of the script, or in a group that is switched off."""
+        names = [name for name in before if name in self.settings and before[name] != self.settings[name]]
+        return names + [name for name in self.settings if name not in before and self.settings[name] is None]
+
+    def describe(self, before: dict[str, Any]) -> str:
+        def phrase(name: str) -> str:
+            flag, old, new = f"--{name}".replace("--world_size", "the ranks"), before.get(name), self.settings[name]
+            return (
+                f"{flag} holds other contents" if dict in (type(old), type(new)) else f"{flag} was {old!r}, not {new!r}"
+            )
+
+        return ", ".join(map(phrase, self.differing(before)))
+
+    def check_settings(self) -> None:
+        self.changed = self.differing(self.run["settings"])
+        changes, is_tuning = (
+            self.describe(self.run["settings"]),
+            all(re.fullmatch(TUNING_FLAGS, n) for n in self.changed),
+        )
+        fix = "pass --allow_changes" if is_tuning else "start again with --overwrite alone"
+        allowed = not self.changed or (is_tuning and self.args.allow_changes)
+        require(allowed, f"the run in {self.folder} differs: {changes}; put that back, or {fix}")
+        if self.changed:
+            self.accelerator.print(printable(f"Changed since the checkpoint: {changes}."))
+
+    def check_space(self, model_bytes: int) -> None:
+        """A checkpoint holds the weights and Adam's two moments. Two of them stand beside the model as it is saved."""
+        needed = model_bytes * (7 if self.every else 1)
+        needed -= sum(path.stat().st_size for path in self.folder.glob("step_*/*")) if self.every else 0
+        free = shutil.disk_usage(next(path for path in (self.folder, *self.folder.parents) if path.exists())).free
+        require(
+            needed <= free,
+            f"saving to {self.args.save_path} needs {needed / 1e6:,.0f} MB, but {free / 1e6:,.0f} MB are free; "
+            "make room, or choose another --save_path" + ", or pass --checkpoint_every 0" * bool(self.every),
+        )
+
+    def begin(self) -> dict[str, Any]:
+        """The run's name, id and settings. A new run claims a folder in runs/."""
+        if self.every:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self.lock()
+        if self.args.save_path and not self.saved:
+            self.prune(keep=None)
+        for second in itertools.count(int(time.time())):  # runs that start together must not share a folder
+            if self.run:
+                break
+            with contextlib.suppress(FileExistsError):
+                Path("runs", name := f"{self.args.exp_name}__{self.args.seed}__{second}").mkdir(parents=True)
+                self.run = {"format_version": FORMAT_VERSION, "run": name, "id": uuid.uuid4().hex}
+        self.run["settings"] = self.settings
+        if self.every:
+            write_json(self.folder / "run.json", self.run)
+        return self.run
+
+    def status(self) -> str:
+        return f"the last good checkpoint is {self.last_good}"
+
+    @contextlib.contextmanager
+    def guarding(self, model: nn.Module, optimizer: Any, log: RunLog) -> Iterator[None]:
+        """Restore the checkpoint, if any. Until the end, signals wait for `reached`, and errors name the checkpoint."""
+        self.weights = {name: weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
+        self.optimizer, self.log = optimizer, log
+        if self.last_good:
+            self.restore(self.last_good)
+        can_catch = self.every and threading.current_thread() is threading.main_thread()
+        usual = {number: signal.signal(number, self.note) for number in (signal.SIGINT, signal.SIGTERM) if can_catch}
+        try:
+            with if_room_runs_out():
+                yield
+        except BaseException as error:
+            log.close(status=1)
+            if isinstance(error, InputError) and self.last_good:
+                raise InputError(f"{error}; {self.status()}") from error.__cause__
+            raise
+        finally:
+            for number, handler in usual.items():
+                signal.signal(number, handler)
+
+    def note(self, number: int, _: Any) -> None:
+        if not self.signal:
+            self.signal, self.signalled_at = number, time.monotonic()
+            os.write(2, b"\nStopping once this update is saved. Press Ctrl-C again to stop at once.\n")
+        elif number == signal.SIGINT and time.monotonic() > self.signalled_at + 1:  # launchers repeat a signal at once
+            raise KeyboardInterrupt
+
+    def reached(self, step: int, **extra: Any) -> None:
+        """This step is over. `extra` is the loop's own state, which a resumed run finds in `saved`."""
+        stop, is_last = max(gather_object([self.signal])), step == self.log.steps
+        is_due = self.every and (stop or is_last or step % self.every == 0)
+        if is_due or is_last:  # the step's own metrics were measured before it moved the weights
+            is_finite = all(weight.isfinite().all() for weight in self.weights.values())
+            require(is_finite, f"the weights are not finite after update {step}, {DIVERGED}")
+        if is_due:
+            path = self.folder / f"step_{step:09d}"
+            extra["random"] = gather_object([random_state(self.accelerator.device)])
+            if self.accelerator.is_main_process:
+                with explained(f"write a checkpoint to {self.folder}", "make room on the disk, and pass --resume"):
+                    self.save(path, extra)
+            self.last_good = path
+        if stop:
+            self.log.close(status=1)
+            self.accelerator.print(f"Stopped; {printable(self.status())}; pass --resume to go on.", file=sys.stderr)
+            self.accelerator.wait_for_everyone()
+            sys.exit(128 + stop)
+
+    def save(self, path: Path, extra: dict[str, Any]) -> None:
+        self.prune(keep=self.last_good)  # first, so that the disk need never hold three
+        adam, draft = self.optimizer.state_dict(), path.with_suffix(".partial")
+        state = {"format_version": FORMAT_VERSION, "run": self.run, "log": self.log.state(), **extra}
+        state["adam_steps"] = [group.get("steps", 0) for group in adam["param_groups"]]
+        with drafting(draft):
+            for name, tensors in (("model", self.weights.items()), ("optimizer", flatten(adam["state"]))):
+                save_file({key: tensor.contiguous() for key, tensor in tensors}, draft / f"{name}.safetensors")
+            (draft / "state.json").write_text(json.dumps(state | {"checksums": self.checksums(draft, state)}))
+        draft.rename(path)
+        flush(self.folder)
+
+    def restore(self, path: Path) -> None:
+        adam = self.optimizer.state_dict()
+        with explained(f"restore {path}", "check --base_model"):
+            with safe_open(path / "model.safetensors", "pt") as file:
+                for name, weight in self.weights.items():
+                    weight.copy_(file.get_tensor(name))
+            for name, tensor in load_file(path / "optimizer.safetensors").items():
+                index, moment = name.split(".")
+                adam["state"].setdefault(int(index), {})[moment] = tensor.clone()  # or it would keep the file mapped
+        for group, steps in zip(adam["param_groups"], self.saved["adam_steps"], strict=True):
+            group["steps"] = steps
+        self.optimizer.load_state_dict(adam)
+        set_random_state(self.saved["random"][self.accelerator.process_index], self.accelerator.device)
+        if self.accelerator.is_main_process:
+            tqdm.write(printable(f"Resuming after update {self.log.step}, from {path}"))
+
+    def prune(self, keep: Path | None) -> None:
+        for path in [*self.folder.glob("step_*.partial"), *self.stored()]:
+            if path != keep:
+                shutil.rmtree(path.rename(path.with_suffix(".partial")))  # half of one must not pass for a checkpoint
+
+    def remove(self) -> None:
+        """The saved model has taken their place."""
+        if self.args.save_path and self.accelerator.is_main_process and self.folder.exists():
+            self.prune(keep=None)
+            for name in ("run.json", "run.partial", "lock"):
+                (self.folder / name).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # the user has put something else there
+                self.folder.rmdir()
+
+    def report_finished(self) -> None:
+        self.remove()
+        self.accelerator.print(printable(f"This run has finished, and its model is {self.args.save_path}"))
+
+
+# ---- Plumbing: the command line
+
+
 def parse_flags(argv: Sequence[str] | None, description: str, **options: Any) -> Args:
     """Parse the command line, with tyro's boxed complaints cut down to one line."""
     complaint = io.StringIO()
@@ -1822,10 +2369,14 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        train(parse_args())
+        with if_room_runs_out():
+            train(parse_args())
     except InputError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
+    except KeyboardInterrupt:
+        print("\nInterrupted; pass --resume to go on from the last checkpoint, if there is one.", file=sys.stderr)
+        sys.exit(130)
 
 
 if __name__ == "__main__":

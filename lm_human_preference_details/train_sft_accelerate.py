@@ -15,21 +15,27 @@ import argparse
 import codecs
 import contextlib
 import copy
+import errno
+import fcntl
 import functools
 import io
 import itertools
 import json
 import math
 import os
+import random
 import re
 import resource
 import shutil
+import signal
 import sys
+import threading
 import time
 import uuid
 import weakref
 import zlib
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
@@ -43,13 +49,15 @@ import torch
 import torch.nn.functional as F
 import transformers
 import tyro
-from accelerate import Accelerator, DistributedType
+from accelerate import Accelerator, DistributedType, PartialState
 from accelerate.utils import gather_object, set_seed
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 from rouge_score.rouge_scorer import RougeScorer
 from rouge_score.tokenizers import DefaultTokenizer
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
@@ -76,14 +84,17 @@ class RunArgs:
     use_tensorflow_adam: bool = True  # TensorFlow's Adam, whose first steps are gentler; otherwise torch's
     weight_decay: float = 0  # AdamW's decay, on every trained weight
     scheduler: Literal["linear", "cosine"] = "linear"  # how the rate falls to 0
-    overwrite: bool = False  # replace a model that is already saved at save_path
+    checkpoint_every: int = 500  # updates between checkpoints in <save_path>.checkpoints; 0 writes none
+    resume: bool = False  # go on from the last good checkpoint or, if there is none yet, start from the beginning
+    allow_changes: bool = False  # resume although the rates, the loss's settings or the episodes in all have changed
+    overwrite: bool = False  # replace a model that is already saved at save_path and, without resume, its checkpoints
     dry_run: bool = False  # check the flags and the data, then stop before loading any weights
 
 
 @dataclass
 class DemonstrationTask:
     query_length: int = 512  # Q: a longer query keeps its last so many tokens, and so its closing question
-    response_length: int = 53  # T: the most tokens sampled in a held-out check; a demonstration is never cut
+    response_length: int = 53  # T: the most tokens sampled in a held-out check; it cuts no demonstration
     temperature: float = 0.01  # divides the logits in a held-out check
     query_prefix: str = ""  # text before each query (in any text flag, \n is a newline)
     query_suffix: str = ""  # text after each query
@@ -100,6 +111,7 @@ class Args(RunArgs):
     dataset: str = "data/summarize/posts"  # demonstrations: a Hub id, or a file or folder
     eval_dataset: str | None = None  # held-out demonstrations; None is those of a prepared folder, and empty is none
     local_eval_samples: int = 64  # held-out responses that a rank samples for ROUGE; the loss reads all
+    max_length: int | None = None  # a query with its response is cut to so many tokens; None is the model's limit
     epochs: int = 1  # passes over the demonstrations
     local_batch_size: int = 16  # demonstrations a rank a step
     gradient_accumulation_steps: int = 1  # micro-batches that a batch is split into; must divide it
@@ -117,7 +129,7 @@ TASKS = {"summarize": Args(task=DemonstrationTask(chat_template=False))}
 
 class Demonstration(NamedTuple):
     prompt: list[int]
-    response: list[int]  # B4: it closes with EOS
+    response: list[int]  # B4: it closes with EOS, unless it was cut: the model must not learn to stop there
 
     @property
     def ids(self) -> list[int]:
@@ -262,8 +274,8 @@ def check_held_out(
         responses += unpadded(sample(lm, prompts, args.task.response_length, args.task.temperature, eos))
     table = {
         "query": [decode(tokenizer, row.prompt) for row in sampled],
-        "response": [decode(tokenizer, ids[:-1] if ids[-1] == eos else ids) for ids in responses],
-        "reference": [decode(tokenizer, row.response[:-1]) for row in sampled],
+        "response": [decode(tokenizer, filter(eos.__ne__, ids)) for ids in responses],
+        "reference": [decode(tokenizer, filter(eos.__ne__, row.response)) for row in sampled],
     }
     each = rouge(table["reference"], table["response"]) | {"ended": [float(ids[-1] == eos) for ids in responses]}
     metrics = {f"test/{name}": float(np.mean(gather_object(values))) for name, values in each.items()}
@@ -274,31 +286,36 @@ def train(args: Args) -> None:
     started = time.time()
     check_sizes(args)
     accelerator = Accelerator(cpu=not args.cuda, gradient_accumulation_steps=args.gradient_accumulation_steps)
-    check_run(args, args.save_path)
+    check_run(args)
     trust = args.trust_remote_code
     config, tokenizer = open_pretrained(args.base_model, "--base_model", trust, args.task.chat_template)
     demonstrations, held_out = load_demonstrations(args, tokenizer, config, accelerator)
+    checkpoints = Checkpoints(args, {"base_model": args.base_model, "dataset": demonstrations}, [config], accelerator)
     if args.dry_run:
         return report_dry_run(started, accelerator)
+    if checkpoints.is_finished:
+        return checkpoints.report_finished()
 
     lm = load_weights(AutoModelForCausalLM, config, trust).to(accelerator.device)
     prepared_lm, optimizer = place_trained(lm, make_adam(lm.parameters(), args.lr, args.eps, args), accelerator)
     seed_rank(args.seed, accelerator.process_index)
     batch_size = args.local_batch_size * accelerator.num_processes
     batches = shuffled_batches(len(demonstrations), batch_size, args.epochs, args.seed)
-    log = RunLog(args, len(batches), accelerator)
-    for step, batch in enumerate(batches, 1):
-        (lr,) = anneal(optimizer, [args.lr], (step - 1) / len(batches), args.scheduler)
-        sequences = [demonstrations[index].ids for index in batch]
-        loss = fit_batch(prepared_lm, optimizer, sequences, args, accelerator)
-        log.trained(sequences[accelerator.process_index :: accelerator.num_processes])
-        metrics = {"train/loss": loss, "train/lr": lr}
-        if held_out and log.wants_samples(step):
-            with accelerator.autocast():
-                figures, table = check_held_out(lm, held_out, tokenizer, args, accelerator)
-            metrics |= figures
-            log.samples(step, table)
-        log.metrics(step, metrics, on_bar={"loss": "train/loss"})
+    log = RunLog(args, len(batches), checkpoints, accelerator)
+    with checkpoints.guarding(lm, optimizer, log):
+        for step, batch in enumerate(batches[log.step :], log.step + 1):
+            (lr,) = anneal(optimizer, [args.lr], (step - 1) / len(batches), args.scheduler)
+            sequences = [demonstrations[index].ids for index in batch]
+            loss = fit_batch(prepared_lm, optimizer, sequences, args, accelerator)
+            log.trained(sequences[accelerator.process_index :: accelerator.num_processes])
+            metrics = {"train/loss": loss, "train/lr": lr}
+            if held_out and log.wants_samples(step):
+                with accelerator.autocast():
+                    figures, table = check_held_out(lm, held_out, tokenizer, args, accelerator)
+                metrics |= figures
+                log.samples(step, table)
+            log.metrics(step, metrics, on_bar={"loss": "train/loss"})
+            checkpoints.reached(step)
 
     summary = log.finish()
     accelerator.print(
@@ -309,6 +326,7 @@ def train(args: Args) -> None:
         with saving(args.save_path, args.overwrite, summary) as folder:
             lm.save_pretrained(folder)
             tokenizer.save_pretrained(folder)
+    checkpoints.remove()
     accelerator.end_training()
 
 
@@ -341,6 +359,10 @@ def require(condition: object, message: str) -> None:
         raise InputError(message)
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().split("\n")[0][:200] or type(error).__name__
+
+
 @contextlib.contextmanager
 def explained(what: str, fix: str) -> Iterator[None]:
     """Libraries fail in many ways on a wrong name or a damaged file. Each becomes one line."""
@@ -349,8 +371,25 @@ def explained(what: str, fix: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        cause = str(error).strip().split("\n")[0][:200] or type(error).__name__
-        raise InputError(f"cannot {what} ({cause}); {fix}") from error
+        raise InputError(f"cannot {what} ({first_line(error)}); {fix}") from error
+
+
+LESS_MEMORY = "raise --gradient_accumulation_steps"
+
+
+@contextlib.contextmanager
+def if_room_runs_out() -> Iterator[None]:
+    """In memory or on the disk. torch has an exception for a GPU's memory, but only a message for a CPU's."""
+    try:
+        yield
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, InputError) else error
+        is_full = isinstance(cause, MemoryError | torch.OutOfMemoryError)
+        if is_full or re.search("out of memory|(can't|cannot) allocate memory", str(cause), re.I):
+            raise InputError(f"out of memory; {LESS_MEMORY} and pass --resume, or use a smaller --base_model") from None
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise InputError(f"cannot write ({error}); make room on the disk, and pass --resume") from None
+        raise
 
 
 def require_range(args: object, low: float, high: float, flags: str, open_below: bool = False) -> None:
@@ -363,12 +402,15 @@ def require_range(args: object, low: float, high: float, flags: str, open_below:
             require(fits, f"--{flag} is {value}; give a number {bounds}")
 
 
-def check_run(args: RunArgs, save_path: str) -> None:
-    require_range(args, 0, 2**31, "seed print_sample_output_freq weight_decay")
+def check_run(args: Args) -> None:
+    require_range(args, 0, 2**31, "seed print_sample_output_freq weight_decay checkpoint_every")
     require(re.fullmatch(r"[^/\\]{1,200}", args.exp_name), "--exp_name names a folder; give a short one with no slash")
     require_writable(Path("runs"), "work from another folder")
-    if save_path:
-        check_save_path(Path(save_path), args.overwrite)
+    require(args.resume or not args.allow_changes, "--allow_changes is for a run that is resumed; add --resume")
+    wants_checkpoints = args.resume or args.checkpoint_every not in (0, Args.checkpoint_every)
+    require(args.save_path or not wants_checkpoints, "checkpoints are kept beside the model; give a --save_path")
+    if args.save_path:
+        check_save_path(Path(args.save_path), args.overwrite or args.resume)  # `Checkpoints` sees whose model it is
 
 
 def check_task(args: Args) -> None:
@@ -394,8 +436,17 @@ def check_save_path(path: Path, overwrite: bool) -> None:
         require(overwrite, f"{path} already exists; {fix}, or pass --overwrite")
 
 
+def check_version(record: dict[str, Any], path: Path | str) -> None:
+    found = record.get("format_version", 1)
+    require(found <= FORMAT_VERSION, f"{path} is in a newer format ({found}, not {FORMAT_VERSION}); upgrade the script")
+
+
+def context_length(config: PreTrainedConfig) -> int:
+    return getattr(config, "max_position_embeddings", None) or sys.maxsize
+
+
 def require_fit(config: PreTrainedConfig, length: int, what: str, fix: str) -> None:
-    limit = getattr(config, "max_position_embeddings", None) or math.inf
+    limit = context_length(config)
     require(length <= limit, f"{what} takes {length} tokens, but {config.name_or_path} allows {limit}; {fix}")
 
 
@@ -406,7 +457,7 @@ def check_sizes(args: Args) -> None:
 
 
 def check_steps(args: Args) -> None:
-    require_range(args, 1, math.inf, "local_batch_size gradient_accumulation_steps")
+    require_range(args, 1, math.inf, "local_batch_size gradient_accumulation_steps max_length")
     require_range(args, 0, math.inf, "lr")
     require_range(args, 0, math.inf, "eps", open_below=True)
     require(
@@ -428,8 +479,9 @@ CONVERT = "or convert it with `python -m lm_human_preference_details.prepare_dat
 class Lazy(Sequence[Any]):
     """[make(key) for key in keys], with an item made each time it is asked for, so that they need not fit in memory."""
 
-    def __init__(self, make: Callable[[Any], Any], keys: Sequence[Any]) -> None:
+    def __init__(self, make: Callable[[Any], Any], keys: Sequence[Any], checksum: int = 0) -> None:
         self.make, self.keys = make, keys
+        self.checksum = checksum  # of the whole source, by which a resumed run knows it
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -438,14 +490,15 @@ class Lazy(Sequence[Any]):
         return map(self.make, self.keys)
 
     def __getitem__(self, index: Any) -> Any:
-        return Lazy(self.make, self.keys[index]) if isinstance(index, slice) else self.make(self.keys[index])
+        keys = self.keys[index]
+        return Lazy(self.make, keys, self.checksum) if isinstance(index, slice) else self.make(keys)
 
 
 def checked(make: Callable[[str, dict[str, Any]], Any], rows: Rows) -> Lazy:
     """Each row is made once now, so that a bad one stops the run at its start."""
     items = Lazy(lambda pair: make(*pair), rows)
-    for _ in tqdm(items, desc="checking the data", unit="row", leave=False, delay=10):
-        pass
+    for item in tqdm(items, desc="checking the data", unit="row", leave=False, delay=10):
+        items.checksum = zlib.crc32(ascii(item).encode(), items.checksum)
     return items
 
 
@@ -559,31 +612,79 @@ def query_text(row: dict[str, Any], place: str, tokenizer: Tokenizer) -> str:
     return without_template(tokenizer, require_text(row[query_column(row, place)], place), place)
 
 
+def cut_to_fit(query: list[int], responses: list[list[int]], room: int) -> tuple[list[int], list[list[int]]]:
+    """Keep the query's end, in half of the room if it needs that, and the responses from just before they differ."""
+    longest = max(map(len, responses))
+    kept = min(len(query), max(room - longest, room // 2))
+    room -= kept
+    shared = len(os.path.commonprefix(responses)) if len(responses) > 1 else 0
+    start = max(min(longest - room, shared - max(room // 4, 1)), 0)
+    return query[len(query) - kept :], [response[start : start + room] for response in responses]
+
+
+def fit(
+    query: list[int], responses: list[list[int]], prompt: Callable[[list[int]], list[int]], limit: int
+) -> tuple[list[int], list[list[int]]]:
+    """The query and responses, cut until the prompt and any one response take `limit` tokens at most."""
+    room = limit - len(prompt([]))
+    while True:  # a chat template may tokenise the same words a little differently
+        require(room >= 4, f"{limit} tokens leave no room for text; raise --max_length")
+        kept, parts = cut_to_fit(query, responses, room)
+        if len(prompt(kept)) + max(map(len, parts)) <= limit:
+            return kept, parts
+        room -= 1
+
+
+def max_length(args: Args, config: PreTrainedConfig) -> int:
+    require_fit(config, args.max_length or 0, "--max_length", "lower it")
+    return args.max_length or context_length(config)
+
+
+class Cuts:
+    """Counts what cutting does to the rows of a source, and keeps the first few places of each kind."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self.places: dict[str, list[str]] = {}
+
+    def note(self, place: str, kind: str, happened: bool) -> None:
+        if happened:
+            self.counts[kind] += 1
+            self.places[kind] = [*self.places.get(kind, []), place][:3]
+
+    def report(self) -> None:
+        for kind, count in self.counts.items():
+            PartialState().print(printable(f"{count} {kind}: {', '.join(self.places[kind])}") + ", ..." * (count > 3))
+
+
 def load_demonstrations(
     args: Args, tokenizer: Tokenizer, config: PreTrainedConfig, accelerator: Accelerator
 ) -> tuple[Sequence[Demonstration], Sequence[Demonstration]]:
     """Those to train on, and those held out."""
-    task, eos = args.task, find_eos(tokenizer)
+    task, eos, limit = args.task, find_eos(tokenizer), max_length(args, config)
+    prompt = functools.partial(as_prompt, tokenizer, prefix=task.query_prefix, suffix=task.query_suffix)
 
     def read(name: str, flag: str, held_out: bool) -> Sequence[Demonstration]:
-        shortened = 0
+        cuts = Cuts()
 
         def demonstration(place: str, row: dict[str, Any]) -> Demonstration:
-            nonlocal shortened
             query = encode(tokenizer, query_text(row, place, tokenizer))
             fields = [field for field in ("response", "completion", "reference") if field in row]
             require(fields, f"{place} has an unknown layout, with fields {list(row)}; name one `response`, {CONVERT}")
             response = encode(tokenizer, require_text(row[fields[0]], place)) + [eos]
-            prompt = as_prompt(tokenizer, query[-task.query_length :], task.query_prefix, task.query_suffix)
-            require(prompt, f"{place} has an empty query; fill it in, or give a --task.query_prefix")
-            longest = len(prompt) + max(len(response), task.response_length * held_out)
-            require_fit(config, longest, place, "shorten it, or lower --task.query_length or --task.response_length")
-            shortened += len(query) > task.query_length
-            return Demonstration(prompt, response)
+            kept, (part,) = fit(query[-task.query_length :], [response], prompt, limit)
+            if held_out:  # its prompt must also leave room to sample
+                room = context_length(config) - task.response_length - len(prompt([]))
+                kept = kept[max(len(kept) - max(room, 1), 0) :]
+                require_fit(config, len(prompt(kept)) + task.response_length, place, "lower --task.response_length")
+            require(prompt(kept), f"{place} has an empty query; fill it in, or give a --task.query_prefix")
+            cuts.note(place, "row(s) lost the start of their query", kept != query)
+            cuts.note(place, f"row(s) lost the end of their response, and its EOS, at {limit} tokens", part != response)
+            return Demonstration(prompt(kept), part)
 
         demonstrations = checked(demonstration, read_rows(name, "demonstrations", flag, held_out))
-        side = "held out" if held_out else "to train on"
-        accelerator.print(f"{len(demonstrations)} demonstrations {side}; {shortened} lost the start of their query.")
+        accelerator.print(f"{len(demonstrations)} demonstrations {'held out' if held_out else 'to train on'}.")
+        cuts.report()
         return demonstrations
 
     demonstrations = read(args.dataset, "--dataset", False)
@@ -678,6 +779,10 @@ def open_pretrained(
         config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     require(encode(tokenizer, "a"), f"{name} has no tokenizer; save one in the same folder")
+    unused = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}  # text yields none
+    needed = max({*tokenizer.get_vocab().values()} - unused | {tokenizer.eos_token_id or 0}) + 1
+    size = getattr(config.get_text_config(), "vocab_size", needed)
+    require(needed <= size, f"{name} has a tokenizer of {needed} ids but embeds {size}; save the model's own with it")
     if not chat_template:
         tokenizer.chat_template = None  # and so in the saved model, which makes the later stages do alike
     # A8: some families apply dropout as a function, so only the config can switch it off in train mode.
@@ -739,7 +844,7 @@ def seed_rank(seed: int, rank: int) -> None:
 
 # ---- Plumbing: logging and saving
 
-FORMAT_VERSION = 1  # of args.json, training.json and the reward model's config
+FORMAT_VERSION = 1  # of every JSON record that is stored: a run's, a checkpoint's, a model's and a report's
 
 
 def printable(text: str) -> str:
@@ -763,33 +868,65 @@ def report_dry_run(started: float, accelerator: Accelerator) -> None:
 class RunLog:
     """Writes runs/<name>/, the progress bar and wandb. Every rank calls it; only the main one writes."""
 
-    def __init__(self, args: RunArgs, steps: int, accelerator: Accelerator) -> None:
-        self.is_main, self.started, self.device = accelerator.is_main_process, time.time(), accelerator.device
+    FILES = ("metrics.jsonl", "samples.jsonl")
+
+    def __init__(self, args: Args, steps: int, checkpoints: "Checkpoints", accelerator: Accelerator) -> None:
+        so_far = checkpoints.saved.get("log", {})  # what `state` gave at the checkpoint
+        self.is_main, self.device = accelerator.is_main_process, accelerator.device
+        self.started, self.lap_started = time.time() - so_far.get("seconds", 0), time.perf_counter()
         self.costs: dict[str, float] = {}  # of the step under way
-        self.lap_started = time.perf_counter()
-        self.steps, self.sample_freq = steps, args.print_sample_output_freq
-        self.last: dict[str, Any] = {}
+        self.step, self.steps, self.sample_freq = so_far.get("step", 0), steps, args.print_sample_output_freq
+        self.last: dict[str, float] = so_far.get("last", {})
+        self.warnings: dict[str, str] = so_far.get("warnings", {})
         self.wandb: Any = None
+        self.to_send: dict[str, Any] = {}  # to wandb, with the step's numbers
         libraries = {name: version(name) for name in ("torch", "transformers", "accelerate", "datasets", "tyro")}
         self.record = {"format_version": FORMAT_VERSION, **asdict(args), "versions": libraries}
         self.record["world_size"] = accelerator.num_processes
         if not self.is_main:
             return
-        for second in itertools.count(int(self.started)):  # runs that start together must not share a folder
-            self.folder = Path("runs", f"{args.exp_name}__{args.seed}__{second}")
-            with contextlib.suppress(FileExistsError):
-                self.folder.mkdir(parents=True)
-                break
-        (self.folder / "args.json").write_text(json.dumps(self.record, indent=2))
-        (self.folder / "samples.jsonl").touch()
-        self.board = SummaryWriter(self.folder)
+        self.run = checkpoints.begin()
+        self.folder = Path("runs", self.run["run"])
+        self.folder.mkdir(parents=True, exist_ok=True)
+        write_json(self.folder / "args.json", self.record)
+        for name in self.FILES:  # the steps after the checkpoint will be taken, and logged, again
+            with (self.folder / name).open("ab") as file:
+                file.truncate(min(file.tell(), so_far.get(name, 0)))
+        self.board = SummaryWriter(self.folder, purge_step=self.step + 1)
         if args.track:
-            import wandb
+            self.start_wandb(args)
+        self.bar = tqdm(total=steps, initial=self.step, desc=args.exp_name, unit="update", dynamic_ncols=True)
 
-            self.wandb = wandb
-            with explained("start wandb", "run `wandb login`, set WANDB_MODE=offline, or drop --track"):
-                wandb.init(args.wandb_entity, args.wandb_project_name, name=self.folder.name, config=self.record)
-        self.bar = tqdm(total=steps, desc=args.exp_name, unit="update", dynamic_ncols=True)
+    def start_wandb(self, args: Args) -> None:
+        import wandb
+
+        self.wandb = wandb
+        self.sent = self.folder / "wandb_step.json"  # wandb cannot take a step back, so none is sent again
+        self.last_sent = json.loads(self.sent.read_text()) if self.sent.exists() else 0
+        settings = wandb.Settings(finish_timeout=120)  # otherwise it waits for ever during an outage
+        options: dict[str, Any] = {"id": self.run["id"], "name": self.folder.name, "config": self.record}
+        start = functools.partial(wandb.init, args.wandb_entity, args.wandb_project_name, settings=settings, **options)
+        with explained("start wandb", "run `wandb login`, set WANDB_MODE=offline, or drop --track"):
+            try:
+                start(resume="allow" if args.resume else None)
+            except wandb.errors.CommError as error:
+                self.warn("wandb", f"wandb is offline ({first_line(error)}); upload the run later with `wandb sync`")
+                wandb.teardown()  # which frees the id
+                start(mode="offline")
+
+    @contextlib.contextmanager
+    def sparing_the_run(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.wandb = None
+            self.warn("wandb failed", f"wandb failed ({first_line(error)}); the logs go on in {self.folder}")
+
+    def warn(self, kind: str, message: str) -> None:
+        """Once for each kind."""
+        if self.is_main and kind not in self.warnings:
+            self.warnings[kind] = message
+            tqdm.write(f"warning: {printable(message)}", file=sys.stderr)
 
     def wants_samples(self, step: int) -> bool:
         return self.sample_freq > 0 and (step % self.sample_freq == 0 or step == self.steps)
@@ -825,9 +962,9 @@ class RunLog:
         self.lap("other")
         metrics, self.costs = metrics | self.costs | self.memory(), {}
         many = {name: value.cpu() for name, value in metrics.items() if torch.is_tensor(value) and value.ndim}
-        self.last = {name: float(value) for name, value in metrics.items() if name not in many}
+        self.step, self.last = step, {name: float(value) for name, value in metrics.items() if name not in many}
         for name, value in self.last.items():
-            require(math.isfinite(value), f"{name} is {value} at update {step}, so nothing is saved; lower the rate")
+            require(math.isfinite(value), f"{name} is {value} at update {step}, {DIVERGED}")
         if not self.is_main:
             return
         histograms = {name: np.histogram(values.double().numpy(), bins=32) for name, values in many.items()}
@@ -837,9 +974,12 @@ class RunLog:
             self.board.add_scalar(name, value, step)
         for name, values in many.items():
             self.board.add_histogram(name, values, step)
-        if self.wandb:
-            as_wandb = {name: self.wandb.Histogram(np_histogram=h) for name, h in histograms.items()}
-            self.wandb.log(self.last | as_wandb, step=step)
+        if self.wandb and step > self.last_sent:
+            write_json(self.sent, step)
+            with self.sparing_the_run():
+                self.to_send |= {name: self.wandb.Histogram(np_histogram=h) for name, h in histograms.items()}
+                self.wandb.log(self.last | self.to_send, step=step, commit=True)
+        self.to_send = {}
         self.bar.set_postfix({label: f"{self.last[name]:.2f}" for label, name in on_bar.items()}, refresh=False)
         self.bar.update()
 
@@ -851,7 +991,7 @@ class RunLog:
         rows = list(zip(*columns.values(), strict=True))
         self.append("samples.jsonl", ({"step": step, **dict(zip(columns, row, strict=True))} for row in rows))
         if self.wandb:
-            self.wandb.log({"query_responses": self.wandb.Table(list(columns), [list(row) for row in rows])}, step=step)
+            self.to_send["query_responses"] = self.wandb.Table(list(columns), [list(row) for row in rows])
         headers = (Column(name, overflow="fold") for name in columns)
         table = Table(*headers, title=f"Samples at update {step}", show_lines=True)
         for row in rows[:4]:
@@ -859,32 +999,394 @@ class RunLog:
         with tqdm.external_write_mode():
             Console().print(table)
 
+    def state(self) -> dict[str, Any]:
+        """Put the logs on the disk, and return how far they go."""
+        self.board.flush()
+        flush(*(self.folder / name for name in self.FILES))
+        sizes = {name: (self.folder / name).stat().st_size for name in self.FILES}
+        seconds = time.time() - self.started
+        return {"step": self.step, "seconds": seconds, "last": self.last, "warnings": self.warnings, **sizes}
+
+    def close(self, status: int = 0) -> None:
+        if self.is_main:
+            self.bar.close()
+            with contextlib.suppress(OSError):  # a full disk must not hide the message that names it
+                self.board.close()
+        if self.wandb:
+            with self.sparing_the_run():
+                self.wandb.finish(status)
+
     def finish(self) -> dict[str, Any]:
         """Close the logs, and return what a saved model keeps of its run."""
+        self.close()
         if not self.is_main:
             return {}
-        self.bar.close()
-        self.board.close()
-        if self.wandb:
-            self.wandb.finish()
         cost = {"seconds": time.time() - self.started, "peak_memory_gib": peak_memory_gib()}
-        return {**self.record, "run": self.folder.name, **cost, "last_metrics": self.last}
+        return {**self.record, **self.run, **cost, "last_metrics": self.last, "warnings": self.warnings}
+
+
+def flush(*paths: Path) -> None:
+    """Wait until these files or folders would outlast a power cut."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_json(path: Path, value: Any) -> None:
+    """The file is the old one or the new one, never a part."""
+    draft = path.with_suffix(".partial")
+    draft.write_text(json.dumps(value, indent=2))
+    flush(draft)
+    draft.replace(path)
+
+
+@contextlib.contextmanager
+def drafting(draft: Path) -> Iterator[None]:
+    """An empty folder, which ends up wholly on the disk or is removed."""
+    shutil.rmtree(draft, ignore_errors=True)  # a killed run may have left it
+    try:
+        draft.mkdir(parents=True)
+        yield
+        flush(*draft.rglob("*"), draft)
+    except BaseException:
+        shutil.rmtree(draft, ignore_errors=True)
+        raise
+
+
+def training_record(model: Path) -> dict[str, Any]:
+    return load_record(model / "training.json") if (model / "training.json").exists() else {}
+
+
+def load_record(path: Path) -> dict[str, Any]:
+    with explained(f"read {path}", "restore it from a copy, or delete it"):
+        record = json.loads(path.read_bytes())
+        check_version(record, path)
+    return record
 
 
 @contextlib.contextmanager
 def saving(save_path: str, overwrite: bool, summary: dict[str, Any]) -> Iterator[Path]:
     """A draft folder that takes the place of save_path only once it is whole."""
-    path = Path(save_path).resolve()
-    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.new")
-    draft.mkdir(parents=True)
-    yield draft
-    (draft / "training.json").write_text(json.dumps(summary, indent=2))
+    path, run_id = Path(save_path).resolve(), summary.get("id") or uuid.uuid4().hex
+    draft, old = (path.with_name(f"{path.name}.{run_id[:8]}.{age}") for age in ("new", "old"))
+    with explained(f"save the model to {path}", "make room on the disk, and pass --resume"), drafting(draft):
+        yield draft
+        (draft / "training.json").write_text(json.dumps(summary, indent=2))
     with explained(f"move the model to {path}", f"it is whole in {draft}"):
-        old = path.rename(draft.with_suffix(".old")) if overwrite and path.exists() else None
+        if path.exists() and (overwrite or training_record(path).get("id") == run_id):  # or killed after saving it
+            shutil.rmtree(old, ignore_errors=True)
+            path.rename(old)
         draft.rename(path)  # fails, rather than replaces, if another run has saved there meanwhile
-    if old:
-        shutil.rmtree(old)
+        flush(path.parent)
+    shutil.rmtree(old, ignore_errors=True)
     print(f"Saved {printable(save_path)}")
+
+
+# ---- Plumbing: checkpoints
+
+DIVERGED = "so nothing is saved from it; lower the learning rate, which --resume accepts under --allow_changes"
+# A resumed run may differ in what it logs, and in how it fits in memory.
+FREE_FLAGS = (
+    r"exp_name|track|wandb_.*|cuda|trust_remote_code|print_sample_output_freq|checkpoint_every|resume|allow_changes|"
+    r"overwrite|dry_run|save_path|upload_model|hf_entity|eval_dataset|transfer_dataset|local_eval_samples|"
+    r"(ppo\.)?(gradient_accumulation_steps|local_rollout_batch_size)"
+)
+# On request it may also differ in these, which leave the stored weights and the place in the data meaningful.
+TUNING_FLAGS = (
+    r"(\w+\.)?(lr|eps|weight_decay|scheduler|total_episodes|noptepochs|cliprange|cliprange_value|vf_coef|gamma|lam|"
+    r"penalty_reward_value|kl_coef|adaptive_kl.*)"
+)
+
+
+def flatten(settings: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items():
+        yield from flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else [(f"{prefix}{name}", value)]
+
+
+def file_checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def fingerprint(source: Any) -> Any:
+    """Data and model folders are known by what they hold, so that they may move but not change."""
+    if not isinstance(source, str):
+        return {"rows": len(source), "checksum": getattr(source, "checksum", 0)}
+    weights = sorted(Path(source).glob("*.safetensors")) if source else []
+    return {"weights": list(map(file_checksum, weights))} if weights else source
+
+
+def count_weights(config: PreTrainedConfig, trust_remote_code: bool) -> int:
+    with explained(f"build {config.name_or_path} as a language model", "choose a causal one"), torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+    return model.num_parameters()
+
+
+def random_state(device: torch.device) -> dict[str, Any]:
+    """As plain JSON. A reward function may draw from Python's generator or numpy's."""
+    modules = {"cpu": torch} | ({} if device.type == "cpu" else {device.type: torch.get_device_module(device)})
+    return {
+        **{name: module.get_rng_state().numpy().tobytes().hex() for name, module in modules.items()},
+        "numpy": [part.tolist() if isinstance(part, np.ndarray) else part for part in np.random.get_state()],
+        "python": random.getstate(),
+    }
+
+
+def set_random_state(state: dict[str, Any], device: torch.device) -> None:
+    for name, module in ({device.type: torch.get_device_module(device)} | {"cpu": torch}).items():
+        if name in state:
+            module.set_rng_state(torch.frombuffer(bytearray.fromhex(state[name]), dtype=torch.uint8))
+    np.random.set_state(tuple(state["numpy"]))
+    random.setstate((state["python"][0], tuple(state["python"][1]), state["python"][2]))
+
+
+class Checkpoints:
+    """Keeps the last two of <save_path>.checkpoints/step_N/, until the model is saved. Opening it changes nothing."""
+
+    def __init__(
+        self, args: Args, sources: dict[str, Any], trained: list[PreTrainedConfig], accelerator: Accelerator
+    ) -> None:
+        """`sources` are the data and the models that the run reads, by flag."""
+        self.args, self.accelerator, self.every = args, accelerator, args.checkpoint_every if args.save_path else 0
+        self.folder = Path(f"{Path(args.save_path).resolve()}.checkpoints")
+        self.saved: dict[str, Any] = {}  # the state.json of the checkpoint to go on from
+        self.run: dict[str, Any] = {}  # the name, id and settings of the run to go on with
+        self.last_good: Path | None = None
+        self.changed: list[str] = []
+        self.is_finished, self.signal, self.signalled_at = False, 0, 0.0
+        flags = flatten(asdict(args) | {"world_size": accelerator.num_processes})
+        self.settings = {name: value for name, value in flags if not re.fullmatch(FREE_FLAGS, name)}
+        if not args.save_path:
+            return
+        if accelerator.distributed_type == DistributedType.DEEPSPEED and self.every:
+            accelerator.print("warning: no checkpoints are written under DeepSpeed", file=sys.stderr)
+            self.every = 0
+        require_writable(self.folder, "choose another --save_path")
+        self.settings |= {flag: fingerprint(source) for flag, source in sources.items()}
+        if self.folder.exists():
+            self.lock()
+        if args.resume:
+            self.find_place()
+        elif self.stored():
+            fix = "pass --resume to go on from it, or --overwrite to start again"
+            require(args.overwrite, f"{self.stored()[-1]} is the checkpoint of an unfinished run; {fix}")
+        if not self.is_finished:
+            self.check_space(4 * sum(count_weights(config, args.trust_remote_code) for config in trained))
+
+    def stored(self) -> list[Path]:
+        """Oldest first."""
+        return sorted(path for path in self.folder.glob("step_*") if re.fullmatch(r"step_\d{9}", path.name))
+
+    def lock(self) -> None:
+        """Two runs would prune each other's checkpoints. The lock ends with the process, however that ends."""
+        if self.accelerator.is_main_process:
+            try:
+                self.held = (self.folder / "lock").open("a")
+                fcntl.lockf(self.held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:  # any other number means that this file system has no locks
+                is_held = error.errno in (errno.EACCES, errno.EAGAIN)
+                require(not is_held, f"another run is using {self.folder}; wait for it, or choose another --save_path")
+
+    def find_place(self) -> None:
+        """Go on from the newest whole checkpoint. Without any, the run has either finished or barely begun."""
+        damaged = []
+        for path in reversed(self.stored()):
+            if state := self.read(path):
+                self.saved, self.run, self.last_good = state, state["run"], path
+                break
+            damaged.append(path.name)
+        problem = f"{' and '.join(damaged)} in {self.folder} {'are' if damaged[1:] else 'is'} cut off or damaged"
+        require(self.saved or not damaged, f"{problem}, and no other is left; start again with --overwrite alone")
+        result, note = training_record(Path(self.args.save_path)), self.folder / "run.json"
+        if self.saved:
+            self.check_settings()
+        elif result.get("settings") == self.settings:
+            self.is_finished = True
+        elif note.exists() and (run := load_record(note))["settings"] == self.settings:
+            self.run = run
+        if not self.is_finished and any(Path(self.args.save_path).glob("*")):
+            differences = self.describe(result["settings"]) if "settings" in result else ""
+            require(
+                self.args.overwrite or result.get("id", "") == self.run.get("id"),
+                f"{self.args.save_path} holds another run's model{differences and ': '}{differences}; "
+                "choose another --save_path, or pass --overwrite",
+            )
+        if damaged:
+            self.accelerator.print(printable(f"warning: {problem}; {self.status()}"), file=sys.stderr)
+
+    def read(self, path: Path) -> dict[str, Any]:
+        """Its state, or nothing if any part of it is not as it was written."""
+        with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
+            state = json.loads((path / "state.json").read_bytes())
+            check_version(state, path)
+            if state.pop("checksums") == self.checksums(path, state):
+                return state
+        return {}
+
+    def checksums(self, path: Path, state: dict[str, Any]) -> list[int]:
+        files = (path / f"{name}.safetensors" for name in ("model", "optimizer"))
+        return [zlib.crc32(json.dumps(state).encode()), *map(file_checksum, files)]
+
+    def differing(self, before: dict[str, Any]) -> list[str]:
+        """A flag that only one side has is from another version of the script, or in a group that is switched off."""
+        names = [name for name in before if name in self.settings and before[name] != self.settings[name]]
+        return names + [name for name in self.settings if name not in before and self.settings[name] is None]
+
+    def describe(self, before: dict[str, Any]) -> str:
+        def phrase(name: str) -> str:
+            flag, old, new = f"--{name}".replace("--world_size", "the ranks"), before.get(name), self.settings[name]
+            return (
+                f"{flag} holds other contents" if dict in (type(old), type(new)) else f"{flag} was {old!r}, not {new!r}"
+            )
+
+        return ", ".join(map(phrase, self.differing(before)))
+
+    def check_settings(self) -> None:
+        self.changed = self.differing(self.run["settings"])
+        changes, is_tuning = (
+            self.describe(self.run["settings"]),
+            all(re.fullmatch(TUNING_FLAGS, n) for n in self.changed),
+        )
+        fix = "pass --allow_changes" if is_tuning else "start again with --overwrite alone"
+        allowed = not self.changed or (is_tuning and self.args.allow_changes)
+        require(allowed, f"the run in {self.folder} differs: {changes}; put that back, or {fix}")
+        if self.changed:
+            self.accelerator.print(printable(f"Changed since the checkpoint: {changes}."))
+
+    def check_space(self, model_bytes: int) -> None:
+        """A checkpoint holds the weights and Adam's two moments. Two of them stand beside the model as it is saved."""
+        needed = model_bytes * (7 if self.every else 1)
+        needed -= sum(path.stat().st_size for path in self.folder.glob("step_*/*")) if self.every else 0
+        free = shutil.disk_usage(next(path for path in (self.folder, *self.folder.parents) if path.exists())).free
+        require(
+            needed <= free,
+            f"saving to {self.args.save_path} needs {needed / 1e6:,.0f} MB, but {free / 1e6:,.0f} MB are free; "
+            "make room, or choose another --save_path" + ", or pass --checkpoint_every 0" * bool(self.every),
+        )
+
+    def begin(self) -> dict[str, Any]:
+        """The run's name, id and settings. A new run claims a folder in runs/."""
+        if self.every:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self.lock()
+        if self.args.save_path and not self.saved:
+            self.prune(keep=None)
+        for second in itertools.count(int(time.time())):  # runs that start together must not share a folder
+            if self.run:
+                break
+            with contextlib.suppress(FileExistsError):
+                Path("runs", name := f"{self.args.exp_name}__{self.args.seed}__{second}").mkdir(parents=True)
+                self.run = {"format_version": FORMAT_VERSION, "run": name, "id": uuid.uuid4().hex}
+        self.run["settings"] = self.settings
+        if self.every:
+            write_json(self.folder / "run.json", self.run)
+        return self.run
+
+    def status(self) -> str:
+        return f"the last good checkpoint is {self.last_good}"
+
+    @contextlib.contextmanager
+    def guarding(self, model: nn.Module, optimizer: Any, log: RunLog) -> Iterator[None]:
+        """Restore the checkpoint, if any. Until the end, signals wait for `reached`, and errors name the checkpoint."""
+        self.weights = {name: weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
+        self.optimizer, self.log = optimizer, log
+        if self.last_good:
+            self.restore(self.last_good)
+        can_catch = self.every and threading.current_thread() is threading.main_thread()
+        usual = {number: signal.signal(number, self.note) for number in (signal.SIGINT, signal.SIGTERM) if can_catch}
+        try:
+            with if_room_runs_out():
+                yield
+        except BaseException as error:
+            log.close(status=1)
+            if isinstance(error, InputError) and self.last_good:
+                raise InputError(f"{error}; {self.status()}") from error.__cause__
+            raise
+        finally:
+            for number, handler in usual.items():
+                signal.signal(number, handler)
+
+    def note(self, number: int, _: Any) -> None:
+        if not self.signal:
+            self.signal, self.signalled_at = number, time.monotonic()
+            os.write(2, b"\nStopping once this update is saved. Press Ctrl-C again to stop at once.\n")
+        elif number == signal.SIGINT and time.monotonic() > self.signalled_at + 1:  # launchers repeat a signal at once
+            raise KeyboardInterrupt
+
+    def reached(self, step: int, **extra: Any) -> None:
+        """This step is over. `extra` is the loop's own state, which a resumed run finds in `saved`."""
+        stop, is_last = max(gather_object([self.signal])), step == self.log.steps
+        is_due = self.every and (stop or is_last or step % self.every == 0)
+        if is_due or is_last:  # the step's own metrics were measured before it moved the weights
+            is_finite = all(weight.isfinite().all() for weight in self.weights.values())
+            require(is_finite, f"the weights are not finite after update {step}, {DIVERGED}")
+        if is_due:
+            path = self.folder / f"step_{step:09d}"
+            extra["random"] = gather_object([random_state(self.accelerator.device)])
+            if self.accelerator.is_main_process:
+                with explained(f"write a checkpoint to {self.folder}", "make room on the disk, and pass --resume"):
+                    self.save(path, extra)
+            self.last_good = path
+        if stop:
+            self.log.close(status=1)
+            self.accelerator.print(f"Stopped; {printable(self.status())}; pass --resume to go on.", file=sys.stderr)
+            self.accelerator.wait_for_everyone()
+            sys.exit(128 + stop)
+
+    def save(self, path: Path, extra: dict[str, Any]) -> None:
+        self.prune(keep=self.last_good)  # first, so that the disk need never hold three
+        adam, draft = self.optimizer.state_dict(), path.with_suffix(".partial")
+        state = {"format_version": FORMAT_VERSION, "run": self.run, "log": self.log.state(), **extra}
+        state["adam_steps"] = [group.get("steps", 0) for group in adam["param_groups"]]
+        with drafting(draft):
+            for name, tensors in (("model", self.weights.items()), ("optimizer", flatten(adam["state"]))):
+                save_file({key: tensor.contiguous() for key, tensor in tensors}, draft / f"{name}.safetensors")
+            (draft / "state.json").write_text(json.dumps(state | {"checksums": self.checksums(draft, state)}))
+        draft.rename(path)
+        flush(self.folder)
+
+    def restore(self, path: Path) -> None:
+        adam = self.optimizer.state_dict()
+        with explained(f"restore {path}", "check --base_model"):
+            with safe_open(path / "model.safetensors", "pt") as file:
+                for name, weight in self.weights.items():
+                    weight.copy_(file.get_tensor(name))
+            for name, tensor in load_file(path / "optimizer.safetensors").items():
+                index, moment = name.split(".")
+                adam["state"].setdefault(int(index), {})[moment] = tensor.clone()  # or it would keep the file mapped
+        for group, steps in zip(adam["param_groups"], self.saved["adam_steps"], strict=True):
+            group["steps"] = steps
+        self.optimizer.load_state_dict(adam)
+        set_random_state(self.saved["random"][self.accelerator.process_index], self.accelerator.device)
+        if self.accelerator.is_main_process:
+            tqdm.write(printable(f"Resuming after update {self.log.step}, from {path}"))
+
+    def prune(self, keep: Path | None) -> None:
+        for path in [*self.folder.glob("step_*.partial"), *self.stored()]:
+            if path != keep:
+                shutil.rmtree(path.rename(path.with_suffix(".partial")))  # half of one must not pass for a checkpoint
+
+    def remove(self) -> None:
+        """The saved model has taken their place."""
+        if self.args.save_path and self.accelerator.is_main_process and self.folder.exists():
+            self.prune(keep=None)
+            for name in ("run.json", "run.partial", "lock"):
+                (self.folder / name).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # the user has put something else there
+                self.folder.rmdir()
+
+    def report_finished(self) -> None:
+        self.remove()
+        self.accelerator.print(printable(f"This run has finished, and its model is {self.args.save_path}"))
+
+
+# ---- Plumbing: the command line
 
 
 def parse_flags(argv: Sequence[str] | None, description: str, **options: Any) -> Args:
@@ -917,10 +1419,14 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        train(parse_args())
+        with if_room_runs_out():
+            train(parse_args())
     except InputError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
+    except KeyboardInterrupt:
+        print("\nInterrupted; pass --resume to go on from the last checkpoint, if there is one.", file=sys.stderr)
+        sys.exit(130)
 
 
 if __name__ == "__main__":

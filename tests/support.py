@@ -201,6 +201,13 @@ def run(script, flags="", *words):
     return SimpleNamespace(folder=folder, rows=rows, metrics=metrics, samples=read_rows(folder / "samples.jsonl"))
 
 
+def stopped(script, flags, capsys):
+    """Run a command that must not finish. Returns its exit status, and the last line of its errors."""
+    with pytest.raises(SystemExit) as stop:
+        call(script, flags)
+    return stop.value.code, capsys.readouterr().err.splitlines()[-1]
+
+
 def series(result, name):
     return [row[name] for row in result.metrics]
 

@@ -39,11 +39,15 @@ def test_cutting_a_query(tokens, start, end, expected):
     assert ppo.cut_query(tokens, 4, start, end) == expected
 
 
-def test_queries_are_cut_to_q_and_counted():
-    write_rows("queries.jsonl", [{"query": "123456789"}, {"query": "12"}, {"query": ""}])
-    queries, report = draw_queries(ppo.Task("queries.jsonl", query_length=7, response_length=3), 40)
-    assert set(queries) == {"1234567", "12"}
-    assert "20 whole, 20 shortened" in report
+@pytest.mark.parametrize(
+    ("settings", "kept", "end"),
+    [({}, "345678.", "last"), ({"keep_end": False}, "12.3456", "first"), ({"end_text": "."}, "12.", "first")],
+)
+def test_queries_are_cut_to_q_and_counted(settings, kept, end):
+    write_rows("queries.jsonl", [{"query": "12.345678."}, {"query": "1."}, {"query": ""}])
+    queries, report = draw_queries(ppo.Task("queries.jsonl", query_length=7, response_length=3, **settings), 40)
+    assert set(queries) == {kept, "1."}
+    assert f"20 whole, 20 shortened (to their {end} 7 tokens" in report
     assert "19 skipped" in report or "20 skipped" in report  # the last pass may end before it meets the empty one
 
 

@@ -1,10 +1,13 @@
 """Bad input ends in one line and status 2, before any weights load, with no file changed."""
 
 import json
+import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from support import both_trainers, edit_json, ppo, report, rm, sft
+from safetensors.torch import load_file
+from support import all_trainers, both_trainers, call, edit_json, ppo, report, rm, sft
 
 GOOD = {"query": "a", "responses": ["b", "c"], "best": 0}
 
@@ -74,6 +77,13 @@ def test_flags_of_both_trainers(refused, script, flags, message):
         (sft, "--gradient_accumulation_steps 3", "3 does not divide --local_batch_size 8"),
         (sft, "--eval_dataset data/train --task.response_length 128", "but base allows 128"),
         (sft, "--epochs 0", "--epochs is 0"),
+        (sft, "--max_length 129", "--max_length takes 129 tokens, but base allows 128"),
+        (rm, "--max_length 3", "leave no room for text"),
+        (sft, "--save_path= --resume", "give a --save_path"),
+        (rm, "--save_path= --checkpoint_every 3", "give a --save_path"),
+        (ppo, "--allow_changes", "add --resume"),
+        (ppo, "--checkpoint_every -1", "--checkpoint_every is -1"),
+        (sft, "--save_path reward --resume", "reward holds another run's model"),
         (report, "--models base base", "name each model once"),
         (report, "--models reward", "writes no text"),
         (report, "--against other", "--against other is unknown"),
@@ -115,7 +125,6 @@ def test_unreadable_files(refused, script, flag, data, message):
     [
         *(({"best": best}, "out of range; give a whole number from 0 to 1") for best in (2, -1, 0.5, True, "2", None)),
         ({"responses": ["b"]}, "needs two or more"),
-        ({"responses": ["b", "1" * 200]}, "line 2 takes 201 tokens"),
         ({"query": "", "responses": ["", "c"]}, "line 2 has an empty query and an empty response"),
         ({"query": [60000], "sample0": [1], "sample1": [2]}, "not a list of GPT-2 ids"),
     ],
@@ -138,6 +147,20 @@ def test_a_file_over_the_limit(refused, monkeypatch, opening, message):
     monkeypatch.setattr(rm, "MAX_LINE_BYTES", 10)
     Path("file.json").write_bytes(opening * 11)
     refused(rm, "--label_dataset file.json", message)
+
+
+@all_trainers
+def test_too_little_disk_space(refused, monkeypatch, script):
+    model_bytes = sum(weight.nbytes for weight in load_file("base/model.safetensors").values())
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=7 * model_bytes - 1))
+    refused(script, "", "or pass --checkpoint_every 0")
+    call(script, "--checkpoint_every 0 --dry_run")
+
+
+@all_trainers
+def test_a_tokenizer_with_more_ids_than_the_model(refused, script):
+    edit_json("base/config.json", vocab_size=280)
+    refused(script, "", "has a tokenizer of 300 ids but embeds 280")
 
 
 def test_a_pickled_model_is_not_opened(refused):

@@ -180,5 +180,5 @@ def test_the_real_comparisons(real_summaries, gpt2, name, count, longer_wins):
     assert not {row["query"] for row in sides[0]} & {row["query"] for row in sides[1]}
     assert all(row["query"].rstrip().endswith("\n\nTL;DR:") for row in rows)
     assert max(len(gpt2.encode(row["query"])) for row in rows) <= (400 if name == "batch13.jsonl.gz" else 1919)
-    items = [rm.read_item(row, "", rm.Args(), gpt2) for row in rows]
+    items = [rm.read_item(row, "", rm.Args(), gpt2, 4096, rm.Cuts()) for row in rows]
     assert fmean(item.longer_wins for item in items) == pytest.approx(longer_wins, abs=5e-4)

@@ -7,7 +7,6 @@ import pytest
 import torch
 from support import (
     EOS,
-    call,
     close,
     edit_json,
     load_reward_model,
@@ -16,6 +15,7 @@ from support import (
     rm,
     run,
     save_classifier,
+    stopped,
     swap_two_ids,
     write_function,
 )
@@ -78,11 +78,8 @@ def test_a_function_reads_bare_text_and_may_import_its_neighbours(monkeypatch):
 
 
 def fails(capsys, flags, message):
-    with pytest.raises(SystemExit) as stop:
-        call(ppo, flags)
-    assert stop.value.code == 2
-    assert message in capsys.readouterr().err.splitlines()[-1]
-    assert not Path("models").exists()
+    status, line = stopped(ppo, flags, capsys)
+    assert (status, message in line, Path("models/policy").exists()) == (2, True, False)
 
 
 @pytest.mark.parametrize(

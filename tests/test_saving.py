@@ -72,9 +72,10 @@ def test_a_result_is_replaced_only_on_request(script, refused):
 
 def test_a_failed_save_leaves_the_old_model():
     before = snapshot("reward")
-    with pytest.raises(OSError), ppo.saving("reward", True, {}) as draft:
+    with pytest.raises(ppo.InputError, match="make room"), ppo.saving("reward", True, {}) as draft:
         (draft / "config.json").write_text("half")
         raise OSError("disk full")
+    assert not draft.exists()
     assert snapshot("reward") == before
 
 

@@ -75,7 +75,7 @@ def test_a_long_query_keeps_its_end_and_a_long_response_is_whole(monkeypatch, ca
     passes = spy(monkeypatch, sft, "summed_loss")
     run(sft, "--dataset long.jsonl --task.query_length 4 --task.query_prefix < --task.query_suffix >")
     assert open_model()[1].decode(unpadded(passes[0][0][1])[0]) == "<789:>1234567890<|endoftext|>"
-    assert "8 lost the start of their query" in capsys.readouterr().out
+    assert "8 row(s) lost the start of their query: long.jsonl line 1, " in capsys.readouterr().out
 
 
 def test_a_hub_dataset_is_checked_on_its_validation_split(local_hub, capsys):

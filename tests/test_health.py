@@ -1,0 +1,84 @@
+"""Warnings about a run that is going wrong."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from support import call, comparisons, ppo, rm, run, write_function, write_rows
+
+HEALTHY = {"kl": 6, "ended": 0.8, "variety": 0.8, "scores": 1}
+
+
+def warnings(script, flags):
+    call(script, f"--save_path out {flags}")
+    return json.loads(Path("out/training.json").read_text())["warnings"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_late", "expected"),
+    [
+        ({}, True, []),
+        ({"kl": 25}, False, ["KL runs away"]),
+        ({"kl": -1}, False, ["negative KL"]),
+        ({"kl": -0.01}, True, []),
+        ({"ended": 0.4}, False, []),
+        ({"ended": 0.4}, True, ["penalised"]),
+        ({"ended": 0.05}, False, ["penalised"]),
+        ({"variety": 0.3}, False, ["collapse"]),
+        ({"variety": 0.3, "scores": -1}, False, []),
+    ],
+)
+def test_each_symptom_must_last_and_names_a_flag(changes, is_late, expected):
+    first, good, bad = (
+        {f"objective/{name}": value for name, value in (HEALTHY | row).items()} | {"ppo/val/first_ratio_error": 0}
+        for row in ({"scores": 0}, {}, changes)
+    )
+    found = dict(ppo.diagnose([first, *[bad] * 5], is_late, False, ppo.Args()))
+    assert list(found) == expected
+    assert all(" --" in message for message in found.values())
+    assert not list(ppo.diagnose([first, *[good] * 4, bad], is_late, False, ppo.Args()))
+
+
+def test_variety_example():
+    assert ppo.variety(torch.tensor([[1, 2, 1, 2], [1, 2, 3, ppo.PAD]])) == 3 / 5
+
+
+def test_a_run_that_hacks_its_reward(capsys):
+    reward = write_function("return [text.count('the') for text in responses]")
+    flags = "--rewards.kl_coef 0 --rewards.adaptive_kl.target None --ppo.total_episodes 640 --task.temperature 1"
+    assert warnings(ppo, f"{reward} {flags} --ppo.lr 2e-2").keys() == {"KL runs away", "collapse"}
+    assert capsys.readouterr().err.count("warning: at update") == 2
+
+
+def test_a_gentle_run_has_none():
+    assert warnings(ppo, "--ppo.lr 1e-4 --ppo.total_episodes 160") == {}
+
+
+def test_responses_that_never_end():
+    assert (
+        "--task.response_length" in warnings(ppo, "--task.stop_at_eos --ppo.lr 0 --ppo.total_episodes 96")["penalised"]
+    )
+
+
+def test_dropout_that_is_left_on_shows_in_the_first_ratio(monkeypatch, capsys):
+    load = ppo.load_weights
+
+    def with_dropout(*args):
+        model = load(*args)
+        model.base_model.drop.p = 0.5
+        return model
+
+    monkeypatch.setattr(ppo, "load_weights", with_dropout)
+    run(ppo)
+    assert "at update 1, before any step, the ratio is off 1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("padded", "expected"), [("good", ["longer wins"]), ("bad", [])])
+def test_a_reward_model_that_does_no_better_than_length(padded, expected):
+    rows = [
+        row | {"responses": [" the" * 12 * (padded in text) + text for text in row["responses"]]}
+        for row in comparisons(60)
+    ]
+    write_rows("pairs.jsonl", rows)
+    assert list(warnings(rm, "--label_dataset pairs.jsonl --lr 1e-3")) == expected
