@@ -114,7 +114,9 @@ def trial(trainer: str, flags: list[str], kills: int, seed: int) -> tuple[list[s
         places.append(kill(broken, len(rows), 0, ".new"))
         broken.finish()
         expected = unbroken.results()
-        return places, {name: bool(value) and value == expected[name] for name, value in broken.results().items()}
+        return places, {
+            name: value == expected[name] for name, value in broken.results().items() if value or expected[name]
+        }
 
 
 def main() -> None:
@@ -126,8 +128,8 @@ def main() -> None:
     args = parser.parse_args()
     places, same = trial(args.trainer, args.flags, args.kills, args.kill_seed)
     print("Kills: " + ", ".join(f"{places.count(place)} {place}" for place in dict.fromkeys(places)))
-    print(", ".join(f"{name} {'identical' if is_same else 'DIFFERENT or absent'}" for name, is_same in same.items()))
-    sys.exit(not all(same.values()))
+    print(", ".join(f"{name} {'identical' if is_same else 'DIFFERENT'}" for name, is_same in same.items()))
+    sys.exit(not (same.get("weights") and all(same.values())))
 
 
 if __name__ == "__main__":
