@@ -1386,6 +1386,8 @@ def find_file(name: str, layout: str, held_out: bool) -> Path:
     """A file itself, or the one of this layout and side in a folder from prepare_data.py."""
     if not name or not Path(name).is_dir():
         return Path(name)
+    if Path(name, "prepared.json").exists():
+        load_record(Path(name, "prepared.json"))  # a newer format is refused
     sides = [side for side in (("valid", "test") if held_out else ("train",)) if Path(name, side).is_dir()]
     if held_out and Path(name, "train").is_dir():
         sides.append("test")  # never the training side
@@ -1428,7 +1430,7 @@ def index_lines(path: Path) -> Rows:
     for number, text in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), ""), 1):
         place, line = f"{path} line {number}", text.encode("latin-1")
         require(len(line) <= MAX_LINE_BYTES, f"{place} is over the limit of 64 MiB; write one JSON object a line")
-        with explained(f"read {place}", "save it as JSON lines in UTF-8"):
+        with explained(f"read {place}", f"save it as JSON lines in UTF-8, {CONVERT}"):
             if (text := line.decode("utf-8-sig")).strip():
                 as_row(parse_json(text, place), place)
                 index.extend((number, start, len(line), zlib.crc32(line)))
@@ -1438,7 +1440,7 @@ def index_lines(path: Path) -> Rows:
 
 def parse_rows(data: bytes, path: str, layout: str, flag: str) -> Rows:
     """JSON lines or one JSON array, read whole."""
-    with explained(f"read {path}", "save it as JSON lines in UTF-8"):
+    with explained(f"read {path}", f"save it as JSON lines in UTF-8, {CONVERT}"):
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     if text.lstrip().startswith("["):
         rows = [(f"{path} item {n}", row) for n, row in enumerate(parse_json(text, path), 1)]
@@ -1460,7 +1462,10 @@ def as_row(value: Any, place: str) -> dict[str, Any]:
 
 
 def require_text(value: Any, place: str) -> str:
-    require(isinstance(value, str), f"{place} has {json.dumps(value)[:40]} where text belongs; write a string")
+    if not isinstance(value, str):
+        raise InputError(
+            f"{place} has {json.dumps(value, default=str)[:40]} where text belongs; write a string, {CONVERT}"
+        )
     require(not re.search("[\ud800-\udfff]", value), f"{place} has half of a Unicode surrogate pair; remove it")
     return value
 
@@ -1761,7 +1766,7 @@ def own_randomness(seed: int, accelerator: Accelerator) -> Iterator[None]:
 
 # ---- Plumbing: logging and saving
 
-FORMAT_VERSION = 1  # of every JSON record that is stored: a run's, a checkpoint's, a model's and a report's
+FORMAT_VERSION = 1  # in every stored JSON record: of data, a run, a checkpoint, a model or a report
 
 
 def printable(text: str) -> str:

@@ -523,6 +523,8 @@ def find_file(name: str, layout: str, held_out: bool) -> Path:
     """A file itself, or the one of this layout and side in a folder from prepare_data.py."""
     if not name or not Path(name).is_dir():
         return Path(name)
+    if Path(name, "prepared.json").exists():
+        load_record(Path(name, "prepared.json"))  # a newer format is refused
     sides = [side for side in (("valid", "test") if held_out else ("train",)) if Path(name, side).is_dir()]
     if held_out and Path(name, "train").is_dir():
         sides.append("test")  # never the training side
@@ -565,7 +567,7 @@ def index_lines(path: Path) -> Rows:
     for number, text in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), ""), 1):
         place, line = f"{path} line {number}", text.encode("latin-1")
         require(len(line) <= MAX_LINE_BYTES, f"{place} is over the limit of 64 MiB; write one JSON object a line")
-        with explained(f"read {place}", "save it as JSON lines in UTF-8"):
+        with explained(f"read {place}", f"save it as JSON lines in UTF-8, {CONVERT}"):
             if (text := line.decode("utf-8-sig")).strip():
                 as_row(parse_json(text, place), place)
                 index.extend((number, start, len(line), zlib.crc32(line)))
@@ -575,7 +577,7 @@ def index_lines(path: Path) -> Rows:
 
 def parse_rows(data: bytes, path: str, layout: str, flag: str) -> Rows:
     """JSON lines or one JSON array, read whole."""
-    with explained(f"read {path}", "save it as JSON lines in UTF-8"):
+    with explained(f"read {path}", f"save it as JSON lines in UTF-8, {CONVERT}"):
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     if text.lstrip().startswith("["):
         rows = [(f"{path} item {n}", row) for n, row in enumerate(parse_json(text, path), 1)]
@@ -597,7 +599,10 @@ def as_row(value: Any, place: str) -> dict[str, Any]:
 
 
 def require_text(value: Any, place: str) -> str:
-    require(isinstance(value, str), f"{place} has {json.dumps(value)[:40]} where text belongs; write a string")
+    if not isinstance(value, str):
+        raise InputError(
+            f"{place} has {json.dumps(value, default=str)[:40]} where text belongs; write a string, {CONVERT}"
+        )
     require(not re.search("[\ud800-\udfff]", value), f"{place} has half of a Unicode surrogate pair; remove it")
     return value
 
@@ -650,11 +655,22 @@ class Cuts:
     def note(self, place: str, kind: str, happened: bool) -> None:
         if happened:
             self.counts[kind] += 1
-            self.places[kind] = [*self.places.get(kind, []), place][:3]
+            self.places[kind] = list(dict.fromkeys([*self.places.get(kind, []), place]))[:3]
 
     def report(self) -> None:
         for kind, count in self.counts.items():
             PartialState().print(printable(f"{count} {kind}: {', '.join(self.places[kind])}") + ", ..." * (count > 3))
+
+
+def response_text(value: Any, query: str, place: str, tokenizer: Tokenizer, cuts: Cuts) -> str:
+    """As written, except that a chat template does the work of the space that parts it from its query."""
+    text = require_text(value, place)
+    is_glued = bool(query[-1:].strip()) and text[:1].isalpha() and not tokenizer.chat_template
+    cuts.note(
+        place, "response(s) repeat their query (prepare_data.py mends that)", bool(query) and text.startswith(query)
+    )
+    cuts.note(place, "response(s) follow their query with no space (prepare_data.py mends that)", is_glued)
+    return text.removeprefix(" ") if tokenizer.chat_template else text
 
 
 def load_demonstrations(
@@ -668,10 +684,11 @@ def load_demonstrations(
         cuts = Cuts()
 
         def demonstration(place: str, row: dict[str, Any]) -> Demonstration:
-            query = encode(tokenizer, query_text(row, place, tokenizer))
+            asked = query_text(row, place, tokenizer)
             fields = [field for field in ("response", "completion", "reference") if field in row]
             require(fields, f"{place} has an unknown layout, with fields {list(row)}; name one `response`, {CONVERT}")
-            response = encode(tokenizer, require_text(row[fields[0]], place)) + [eos]
+            answer = response_text(row[fields[0]], asked, place, tokenizer, cuts)
+            query, response = encode(tokenizer, asked), encode(tokenizer, answer) + [eos]
             kept, (part,) = fit(query[-task.query_length :], [response], prompt, limit)
             if held_out:  # its prompt must also leave room to sample
                 room = context_length(config) - task.response_length - len(prompt([]))
@@ -844,7 +861,7 @@ def seed_rank(seed: int, rank: int) -> None:
 
 # ---- Plumbing: logging and saving
 
-FORMAT_VERSION = 1  # of every JSON record that is stored: a run's, a checkpoint's, a model's and a report's
+FORMAT_VERSION = 1  # in every stored JSON record: of data, a run, a checkpoint, a model or a report
 
 
 def printable(text: str) -> str:

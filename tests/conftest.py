@@ -74,10 +74,10 @@ def movie_ratings():
 
 
 @pytest.fixture
-def real_summaries():
-    folder = Path(os.environ.get("SUMMARY_DATA", ROOT.parent / "shared/data/summarize_from_feedback"))
+def public_data():
+    folder = Path(os.environ.get("PUBLIC_DATA", ROOT.parent / "shared/data"))
     if not folder.exists():
-        pytest.skip("OpenAI's comparisons are absent; set SUMMARY_DATA to a folder that holds batch13.jsonl.gz")
+        pytest.skip("the public datasets are absent; set PUBLIC_DATA to a folder that holds them")
     return folder
 
 

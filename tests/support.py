@@ -13,6 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
 from lm_human_preference_details import evaluate_policy as report
+from lm_human_preference_details import prepare_data
 from lm_human_preference_details import train_policy_accelerate as ppo
 from lm_human_preference_details import train_reward_accelerate as rm
 from lm_human_preference_details import train_sft_accelerate as sft
@@ -189,6 +190,25 @@ def command_line(script, flags="", *words):
 def call(script, *flags):
     with mock.patch.object(sys, "argv", [script.__file__, *command_line(script, *flags)]):
         script.main()
+
+
+def convert(source, flags="--test_fraction 0", *words):
+    """Prepare a path, or else rows or bytes, and return the rows that were written, by side and file."""
+    if isinstance(source, list):
+        write_rows("in.jsonl", source)
+    elif isinstance(source, bytes):
+        Path("in.txt").write_bytes(source)
+    name = {list: "in.jsonl", bytes: "in.txt"}.get(type(source), source)
+    call(prepare_data, f"{name} --output_dir out --overwrite {flags}", *words)
+    return {path.as_posix()[4:-6]: read_rows(path) for path in Path("out").glob("*/*.jsonl")}
+
+
+def queries_of(files, side):
+    return {row["query"] for name, rows in files.items() if name.startswith(side) for row in rows}
+
+
+def skipped():
+    return Path("out/skipped.txt").read_text(encoding="utf-8").splitlines()
 
 
 def run(script, flags="", *words):

@@ -1,10 +1,13 @@
 """From a table of ratings to comparisons and queries."""
 
 import random
+from collections import defaultdict
 from pathlib import Path
+from statistics import fmean
 
+import datasets
 import pytest
-from support import call, read_rows, sentence, snapshot
+from support import call, convert, read_rows, sentence, skipped, snapshot
 
 from lm_human_preference_details import prepare_data
 
@@ -41,8 +44,10 @@ def test_texts_are_split_before_they_are_paired(seed):
 
 
 def test_the_real_ratings(movie_ratings):
-    ratings = prepare_data.read_ratings(movie_ratings)
-    assert ratings.keys() == {line.split("\t")[2].strip() for line in movie_ratings.read_text().splitlines()}
+    by_text = defaultdict(list)
+    for _, rating, text in (line.split("\t") for line in movie_ratings.read_text().splitlines()):
+        by_text[text.strip()].append(float(rating))
+    ratings = {text: fmean(values) for text, values in by_text.items()}
     assert check_prepared(ratings, str(movie_ratings)) == pytest.approx(0.1, abs=0.01)
 
 
@@ -55,7 +60,7 @@ def test_no_test_fraction_keeps_the_order(capsys):
     assert not Path("out/test").exists()
     output = capsys.readouterr().out
     assert "1 repeats were merged" in output
-    assert "2 comparisons; 1 texts have no partner" in output
+    assert "1 train texts have no partner" in output
 
 
 @pytest.mark.parametrize(
@@ -73,8 +78,44 @@ def test_no_test_fraction_keeps_the_order(capsys):
     ids=["clean", "BOM", "UTF-16", "Windows-1252", "CRLF and empty rows", "title", "CSV", "decimal commas"],
 )
 def test_a_saved_form_reads_like_the_clean_file(data):
-    Path("in.txt").write_bytes(data)
-    assert prepare_data.read_ratings(Path("in.txt")) == RATINGS
+    files = convert(data, "--test_fraction 0 --min_gap 4")
+    assert [row["query"] + row["reference"] for row in files["train/queries"]] == list(RATINGS)
+    assert [row["responses"][row["best"]] for row in files["train/comparisons"]] == [next(iter(RATINGS))] * 2
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Dull\t0\nFine\t1\n",
+        "neg\tDull\npos\tFine\n",
+        '{"sentence": "Dull", "label": false}\n{"sentence": "Fine", "label": true}',
+        "review,sentiment\nDull,Negative\nFine,Positive\n",
+        "text,rank\nDull,2\nFine,1\n",
+    ],
+)
+def test_labels_of_two_kinds(text):
+    assert [row["responses"][row["best"]] for row in convert(text.encode())["train/comparisons"]] == ["Fine"] * 2
+
+
+def test_a_dataset_keeps_its_split_and_its_names_of_classes():
+    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["pos", "neg"]))
+    parts = {"train": ["Fine", "Dull", "Unlabelled"], "test": ["Great", "Poor", "Unknown"]}
+    tables = {side: {"text": texts, "label": [0, 1, -1]} for side, texts in parts.items()}
+    splits = {side: datasets.Dataset.from_dict(table, features) for side, table in tables.items()}
+    datasets.DatasetDict(splits).save_to_disk("saved")
+    files = convert("saved", "")
+    for side, texts in parts.items():
+        assert [row["responses"][row["best"]] for row in files[f"{side}/comparisons"]] == texts[:1] * 2
+    assert skipped() == ["saved train row 3: no `label`", "saved test row 3: no `label`"]
+
+
+def test_rows_that_cannot_be_used_are_listed():
+    convert(f"{CLEAN}4\tgreat\tA film\n5\t1\n6\t1\tA\tfilm\n7\t1\tFine\n8\t0\tFair".encode())
+    assert skipped() == [
+        "line 4: a rating that is not a number",
+        "line 5: no `text`",
+        "line 6: more cells than the table has columns (put its text in quotes)",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -82,11 +123,11 @@ def test_a_saved_form_reads_like_the_clean_file(data):
     [
         (None, "", "there is no file"),
         ("", "", "is empty"),
-        ("rating,text\n", "", "is empty below its header"),
+        ("rating,text\n", "", "is empty"),
         ("Just some prose.\n", "", "unknown layout"),
-        (CLEAN + "4\tgood\tA film\n", "", "line 4 has 'good' for a rating"),
-        (CLEAN + "4\t1\n", "", "line 4 has too few cells"),
-        ("rating,text\n1,Good, very\n", "", "line 2 has too many cells"),
+        ("text,label\nBuy now,spam\n", "", "put numbers in `label`"),
+        ("".join(f"{n}\tA numbered question\n" for n in range(9)), "", "unknown layout"),
+        (CLEAN, "--tokenizer base", "--tokenizer has no use"),
         (CLEAN, "--min_gap 9", "lower --min_gap"),
         (CLEAN, "--test_fraction 1", "--test_fraction is 1"),
         (CLEAN, "--output_dir data", "data already exists"),

@@ -3,11 +3,10 @@
 import gzip
 import json
 import random
-from pathlib import Path
 from statistics import fmean
 
 import pytest
-from support import call, open_model, read_rows, rm, sentence, summary_rows, write_rows
+from support import call, convert, open_model, queries_of, read_rows, rm, sentence, skipped, summary_rows, write_rows
 
 from lm_human_preference_details import prepare_data
 
@@ -18,15 +17,8 @@ COMPARISON = summary_rows(1)[0] | {"info": POST}
 NEWS = COMPARISON | {"info": {"id": "n", "article": "Rain.", "title": "Rain", "post": None}, "batch": "cnndm0"}
 
 
-def prepare(rows, flags=""):
-    if rows:
-        write_rows("in.jsonl", rows)
-    call(prepare_data, f"{'in.jsonl' * bool(rows)} --output_dir out --overwrite --tokenizer base {flags}")
-    return {path.as_posix()[4:-6]: read_rows(path) for path in Path("out").glob("*/*.jsonl")}
-
-
-def queries(files, side):
-    return {row["query"] for name, rows in files.items() if name.startswith(side) for row in rows}
+def prepare(source, flags=""):
+    return convert(source, f"--tokenizer base {flags}")
 
 
 def naive_shorten(text, excess):
@@ -47,7 +39,7 @@ def test_a_demonstration_in_the_template():
 def test_a_long_post_loses_paragraphs_and_then_characters(kept):
     query = HEAD + kept + "\n\nTL;DR:"
     files = prepare([DEMONSTRATION], f"--test_fraction 0 --query_length {len(open_model()[1].encode(query))}")
-    assert queries(files, "train") == {query}
+    assert queries_of(files, "train") == {query}
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -87,10 +79,9 @@ def test_the_reference_is_the_authors_summary_or_else_the_most_chosen(capsys):
     rows = [row("a", "1", "2"), row("a", "3", "1"), row("a", "3", "2"), row("b", "4", "5", "ref"), row("c", "", "6")]
     files = prepare(rows, "--test_fraction 0")
     assert [row.get("reference") for row in files["train/queries"]] == [" 3", " 5", None]
-    assert (
-        "1 by the author; 1 chosen in comparisons, and so mostly written by models; 1 missing"
-        in capsys.readouterr().out
-    )
+    output = capsys.readouterr().out
+    for origin in ("a reference that the source gives", "their preferred answer as reference", "no reference"):
+        assert f"1 judged queries have {origin}" in output
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -100,10 +91,10 @@ def test_no_post_is_on_both_sides_even_across_files(seed):
     files = prepare(rows + reposts, flags)
     assert len(files["train/comparisons"]) + len(files["test/comparisons"]) == 500
     assert len(files["test/queries"]) / 200 == pytest.approx(0.25, abs=0.08)
-    assert not queries(files, "train") & queries(files, "test")
+    assert not queries_of(files, "train") & queries_of(files, "test")
     demonstrations = prepare([row["info"] | {"summary": "a"} for row in rows[::4]], flags)
-    assert queries(demonstrations, "train") <= queries(files, "train")
-    assert queries(demonstrations, "test") <= queries(files, "test")
+    assert queries_of(demonstrations, "train") <= queries_of(files, "train")
+    assert queries_of(demonstrations, "test") <= queries_of(files, "test")
 
 
 def test_the_sources_split_is_kept_and_news_is_set_apart():
@@ -111,7 +102,7 @@ def test_the_sources_split_is_kept_and_news_is_set_apart():
     rows[1]["split"] = "valid2"  # and so its post's other row is held out too
     files = prepare([*rows, NEWS])
     assert [len(files[f"{side}/comparisons"]) for side in ("train", "test", "news")] == [6, 2, 1]
-    assert queries(files, "news") == {"Article:\nRain.\n\nTL;DR:\n"}
+    assert queries_of(files, "news") == {"Article:\nRain.\n\nTL;DR:\n"}
 
 
 def test_a_folder_and_a_hub_dataset_give_their_three_splits(local_hub):
@@ -119,9 +110,9 @@ def test_a_folder_and_a_hub_dataset_give_their_three_splits(local_hub):
     local_hub(rows[:3], validation=rows[3:5], test=rows[5:])
     for name, part in {"train": rows[:3], "valid": rows[3:5], "test": rows[5:]}.items():
         write_rows(f"posts/{name}.jsonl", part)
-    files = prepare([], "posts")
+    files = prepare("posts")
     assert [len(files[f"{side}/queries"]) for side in ("train", "valid", "test")] == [3, 2, 1]
-    assert prepare([], "someone/posts") == files
+    assert prepare("someone/posts") == files
 
 
 LINE = json.dumps(DEMONSTRATION, ensure_ascii=False)
@@ -139,41 +130,41 @@ LINE = json.dumps(DEMONSTRATION, ensure_ascii=False)
     ids=["gzip", "UTF-16 and CRLF", "Windows-1252", "array with a BOM", "r/ and spaces"],
 )
 def test_a_saved_form_reads_like_the_clean_file(data):
-    Path("saved.txt").write_bytes(data)
-    assert prepare([], "saved.txt --test_fraction 0") == prepare([DEMONSTRATION], "--test_fraction 0")
+    assert prepare(data, "--test_fraction 0") == prepare([DEMONSTRATION], "--test_fraction 0")
+
+
+def test_rows_that_cannot_be_used_are_listed():
+    rows = [{"a": 1}, DEMONSTRATION | {"title": None}, COMPARISON | {"choice": 2}, COMPARISON | {"summaries": []}, NEWS]
+    files = prepare([COMPARISON, *rows], "--test_fraction 0 --article_length 9")
+    assert len(files["train/comparisons"]) == 1
+    assert skipped() == [
+        "line 2: no `post`",
+        "line 3: no `title`",
+        "line 4: a `choice` that is not 0 or 1",
+        "line 5: not two `summaries`",
+        "line 6: a template that is too long even with an empty text (raise --article_length)",
+    ]
 
 
 @pytest.mark.parametrize(
-    ("row", "flags", "message"),
+    ("flags", "message"),
     [
-        ({"a": 1}, "", "line 2 has an unknown layout, with fields ['a']"),
-        ({"summary": "a"}, "", "line 2 has no `post`"),
-        (DEMONSTRATION | {"title": None}, "", "`title` in in.jsonl line 2 has null"),
-        (COMPARISON | {"choice": 2}, "", "has 2 for its `choice`"),
-        (COMPARISON | {"summaries": []}, "", "does not have two"),
-        (COMPARISON, "--query_length 9", "even with an empty text; raise --query_length"),
-        (NEWS, "--article_length 9", "raise --article_length"),
-        (COMPARISON, "", "only one post"),
-        (COMPARISON, "--min_gap 2", "--min_gap is for rated texts"),
-        (COMPARISON, "--tokenizer ./absent", "check --tokenizer"),
+        ("--query_length 9", "even with an empty text (raise --query_length)"),
+        ("", "only one query"),
+        ("--min_gap 2", "--min_gap has no use"),
+        ("--tokenizer ./absent", "check --tokenizer"),
     ],
 )
-def test_bad_input(refused, row, flags, message):
-    write_rows("in.jsonl", [DEMONSTRATION, row])
+def test_bad_input(refused, flags, message):
+    write_rows("in.jsonl", [DEMONSTRATION, COMPARISON])
     refused(prepare_data, f"in.jsonl --output_dir out --tokenizer base {flags}", message)
-
-
-def test_a_file_that_unpacks_past_the_limit(refused, monkeypatch):
-    monkeypatch.setattr(prepare_data, "MAX_FILE_BYTES", 1000)
-    Path("in.gz").write_bytes(gzip.compress(f"{LINE}\n".encode() * 100))
-    refused(prepare_data, "in.gz --output_dir out", "unpacks to over the limit")
 
 
 @pytest.mark.parametrize(
     ("name", "count", "longer_wins"), [("batch13.jsonl.gz", 1097, 0.709), ("batch0_cnndm.jsonl.gz", 437, 0.670)]
 )
-def test_the_real_comparisons(real_summaries, gpt2, name, count, longer_wins):
-    call(prepare_data, f"{real_summaries / name} --output_dir out --query_length 400")
+def test_the_real_comparisons(public_data, gpt2, name, count, longer_wins):
+    call(prepare_data, f"{public_data / 'summarize_from_feedback' / name} --output_dir out --query_length 400")
     sides = [read_rows(f"out/{side}/comparisons.jsonl") for side in ("train", "test")]
     rows = sides[0] + sides[1]
     assert len(rows) == count

@@ -122,8 +122,7 @@ def test_sigkill_at_random_moments(script, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     words = command_line(script, f"{SIX[script]} --checkpoint_every 1")
     places, same = kill_resume.trial(Path(script.__file__).stem, words, kills=4, seed=0)
-    del same["samples"]  # SFT has none here, and the test above compares them
-    assert all(same.values()), same
+    assert same["weights"] and all(same.values()), same
     assert set(places) != {"after the end"}
 
 
