@@ -211,7 +211,7 @@ class Columns:
         self.sample: list[Fields] = []
         self.repeated: set[str] = set()
         self.used: list[str] = []
-        size, fault = 0, "is empty"
+        size, fault = 0, "has no rows, or only a header"
         for row in table.rows():
             if row.fault:
                 fault = f"has no usable row ({row.place}: {row.fault})"
@@ -545,6 +545,7 @@ class Prompts:
 
 TIES = re.compile("tie.*|tied|draw|equal.*|same|both.*|neither|none|nopreference|")
 POSITIONS = {"first": 0, "left": 0, "second": 1, "right": 1, "third": 2, "fourth": 3}
+THOUSANDS = re.compile(r"[1-9]\d{0,2}([,.]\d{3})+")
 ALL_PAIRS_UP_TO = 16  # answers to one prompt; beyond that, pairs would far outnumber the judgements behind them
 
 
@@ -721,7 +722,7 @@ class Verdicts:
         items = self.items(row)
         expect(len(items) == len(answers), "not one verdict for each answer")
         if self.kind == "votes":  # a count has no decimals, so 1,200 and 1.200 are thousands
-            items = [re.sub(r"(?<=^[1-9])[,.](?=\d{3}$)", "", n) if isinstance(n, str) else n for n in items]
+            items = [re.sub("[,.]", "", n) if isinstance(n, str) and THOUSANDS.fullmatch(n) else n for n in items]
         # A row may have fewer answers than the table has columns.
         scores = {
             i: as_number(item, "a verdict") for i, item in enumerate(items) if answers[i] or item not in ("", None)
@@ -1419,9 +1420,8 @@ def text_rows(text: TextFile, args: Args) -> tuple[str, Callable[[], Iterator[Ro
     suffix = Path(text.path.name.casefold().removesuffix(".gz")).suffix
     lines = [line.strip() for line in text.first_lines if line.strip() and not line.startswith("```")] or [""]
     objects = [line[:1] + line[-1:] == "{}" for line in lines]
-    is_json = re.match(r"""{\s*["'}]|\[\s*[{"\[\]]""", "".join(line[:9] for line in lines[:3])) or 2 * sum(
-        objects
-    ) > len(lines)
+    opens_json = re.match(r"""{\s*["'}]|\[\s*[{"\[\]]""", "".join(line[:9] for line in lines[:3]))
+    is_json = opens_json or 2 * sum(objects) > len(lines)
     kind = args.read_as or ("json" if is_json else None)
     if kind in (None, "table"):
         delimiter, is_regular = find_delimiter(text, args)
@@ -1579,11 +1579,9 @@ def find_header(rows: list[list[str]], args: Args) -> Header:
     known = [sum(key in usual or bool(NUMBERED.fullmatch(key)) for key in row) for row in keys]
     best = known.index(max(known))
     # Short answers may spell names too, but no header comes after a row that is as full as it.
-    if (
-        known[best] > 1
-        and (best == first or filled[best] > 2 or not known[first])
-        and max(filled[:best], default=0) <= max(filled[best] - 1, 2)
-    ):
+    follows_titles = max(filled[:best], default=0) <= max(filled[best] - 1, 2)
+    beats_first_row = best == first or filled[best] > 2 or not known[first]
+    if known[best] > 1 and follows_titles and beats_first_row:
         return Header(1 + known[best], rows[best], best, True)
     body = rows[first:]
     for names in UNNAMED:
@@ -1598,7 +1596,7 @@ def find_header(rows: list[list[str]], args: Args) -> Header:
 
 def find_delimiter(text: TextFile, args: Args) -> tuple[str, bool]:
     """The one that makes most sense of the first rows, and whether they are regular enough to be called a table."""
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    csv.field_size_limit(MAX_ROW_CHARACTERS + HEAD_CHARACTERS)  # `text_cells` keeps the limit itself
     options = []
     for delimiter in "\t;,|":
         reader = csv.reader((f"{line}\n" for line in text.first_lines), delimiter=delimiter, skipinitialspace=True)
@@ -1612,7 +1610,7 @@ def find_delimiter(text: TextFile, args: Args) -> tuple[str, bool]:
             is_regular = header.evidence == 1 and not header.titles
         else:  # prose has commas too
             are_names = delimiter == "\t" or all(re.fullmatch(r"\w+( \w+)?", name) for name in header.names)
-            is_regular = are_names and share == 1 and len(body) > 1
+            is_regular = are_names and share == 1 and len(body) > 1 if header.is_written else share > 0.5
         options.append((header.evidence, share > 0.5, delimiter, is_regular))
     return max(options, key=lambda option: option[:2])[2:]
 
@@ -1642,10 +1640,17 @@ def text_cells(text: TextFile, delimiter: str, quoted: bool) -> Iterator[Cells]:
 
 def is_quoted(text: TextFile) -> bool:
     """Spreadsheets quote their cells, while plain tab-separated files use quotes as ordinary characters."""
-    with contextlib.suppress(InputError):
-        rows = text_cells(text, "\t", True)
-        return not any("\t" in cell and "\n" in cell for _, cells in rows for cell in cells)
-    return False
+    width = 0
+    try:
+        for _, cells in text_cells(text, "\t", True):
+            # If each line of a row is as wide as a row, then two stray quotes have joined rows.
+            widths = [line.count("\t") + 1 for line in "\t".join(cells).split("\n") if line]
+            if len(widths) > 1 and widths[0] > 1 and set(widths) in ({width}, {len(cells)}):
+                return False
+            width = len(cells)
+    except InputError:
+        return False
+    return True
 
 
 def header_of(rows: Iterator[Cells], args: Args) -> Header:
@@ -1778,7 +1783,7 @@ def check_args(args: Args) -> None:
     with explained(f"look at {args.source} and {path}", "check both paths"):
         require(path.resolve() != Path.cwd() and not path.is_file(), f"{path} is a file or the working folder; {fix}")
         require(not Path(args.source).resolve().is_relative_to(path.resolve()), f"{path} holds the source; {fix}")
-        Path(args.source).exists()
+        Path(args.source).exists()  # fails here, in one line, if the name is too long or its folder is closed
         ours = r"(train|valid|test|news)(/(comparisons|demonstrations|queries)\.jsonl)?|prepared\.json|skipped\.txt"
         for entry in path.rglob("*"):
             name = entry.relative_to(path).as_posix()

@@ -123,8 +123,8 @@ def test_rows_that_cannot_be_used_are_listed():
     [
         (None, "", "there is no file"),
         ("", "", "is empty"),
-        ("rating,text\n", "", "is empty"),
-        ("Just some prose.\n", "", "unknown layout"),
+        ("rating,text\n", "", "only a header"),
+        ("Just some prose.\nAnd more.\n", "", "unknown layout"),
         ("text,label\nBuy now,spam\n", "", "put numbers in `label`"),
         ("".join(f"{n}\tA numbered question\n" for n in range(9)), "", "unknown layout"),
         (CLEAN, "--tokenizer base", "--tokenizer has no use"),

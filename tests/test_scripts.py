@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -65,19 +66,24 @@ def test_each_script_runs_when_copied_alone(script, flags, result):
     assert Path(result).exists()
 
 
-def test_both_stages_in_one_command():
+def test_both_stages_in_one_command_that_is_stopped_and_resumed():
     flags = [
         re.sub("^--", f"--{stage}.", word)
         for stage, script in [("reward", rm), ("policy", ppo)]
         for word in " ".join(command_line(script)).replace("--rewards.trained_model reward", "").split()
     ]
     shutil.rmtree("reward")
-    subprocess.run(
-        [sys.executable, train_both_accelerate.__file__, "--exp_name=two", "--seed", "3", *flags], check=True
-    )
+    flags += ["--policy.ppo.total_episodes=480", "--policy.checkpoint_every=1", "--resume"]
+    command = [sys.executable, train_both_accelerate.__file__, "--exp_name=two", "--seed", "3", *flags]
+    with subprocess.Popen(command) as first:
+        while first.poll() is None and not any(Path("models").glob("*/policy.checkpoints/step_*")):
+            time.sleep(0.01)
+        first.terminate()
+    assert first.returncode == 143
+    subprocess.run(command, check=True)
     (folder,) = Path("models").glob("two__3__*")
     assert sorted(path.parent.name for path in folder.glob("*/model.safetensors")) == ["policy", "reward"]
-    assert sorted(len(read_rows(path)) for path in Path("runs").glob("two__3__*/metrics.jsonl")) == [2, 4]
+    assert sorted(len(read_rows(path)) for path in Path("runs").glob("two__3__*/metrics.jsonl")) == [4, 30]
 
 
 @pytest.mark.parametrize(
