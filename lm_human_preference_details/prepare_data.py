@@ -1732,7 +1732,7 @@ def is_heading(paragraph: str) -> bool:
 
 # ---- Plumbing: checking, counting and writing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # in every stored JSON record: of data, a run, a checkpoint, a model or a report
 
 
 class InputError(Exception):
