@@ -305,6 +305,7 @@ def several_answers(columns: Columns, keys: list[str]) -> Layout:
     def answers(row: Fields) -> list[Any]:
         found = [row.get(key) for key in keys] if len(keys) > 1 else as_list(value_of(row, keys[0]))
         expect(len(found) > 1, "fewer than two answers")
+        expect(len(found) <= MAX_ANSWERS, f"over the limit of {MAX_ANSWERS} answers")
         return found
 
     verdicts, prompts = Verdicts(columns, keys, answers), Prompts(columns, answers)
@@ -744,7 +745,7 @@ class Verdicts:
         is_written = isinstance(value, str) and not is_list(value) and re.search("[>=]", value)
         tiers = [tier.split("=") for tier in value.split(">")] if is_written else [[name] for name in as_list(value)]
         names = [(name, -place) for place, tier in enumerate(tiers) for name in tier]
-        expect(len(names) == len(answers) <= 1000, "an order that does not name each answer once")
+        expect(len(names) == len(answers), "an order that does not name each answer once")
         base = int(0 not in (to_number(name) for name, _ in names))
         found = ((self.position(name, answers, base), score) for name, score in names)
         scores = {index: float(score) for index, score in found if index is not None}
@@ -1107,7 +1108,7 @@ def to_number(value: Any) -> float | None:
     """With a decimal point or a decimal comma."""
     if isinstance(value, bool | list | dict):
         return None
-    text = str(value).strip().replace("\N{MINUS SIGN}", "-").replace(",", ".")
+    text = unicodedata.normalize("NFKC", str(value).strip()).replace("\N{MINUS SIGN}", "-").replace(",", ".")
     return float(text) if re.fullmatch(r"[+-]?(\d{1,15}+(\.\d*+)?|\.\d++)([eE][+-]?\d\d?)?", text) else None
 
 
@@ -1152,6 +1153,7 @@ def as_list(value: Any) -> list[Any]:
 
 MAX_ROW_CHARACTERS = 2**24
 MAX_DEPTH = 100
+MAX_ANSWERS = 1000  # in one row
 MAX_GROWTH, ALWAYS_UNPACKED_BYTES = 100, 2**26  # a packed file may grow so many times, or else to this size
 MAX_SHARED_BYTES = 2**28  # of the parts of a workbook that are read whole
 HEAD_CHARACTERS = 2**18  # by which a text file is judged
@@ -1717,6 +1719,8 @@ def prose_rows(text: TextFile, in_paragraphs: bool) -> Iterator[Row]:
             yield Row(place, {}, GUTENBERG_MATTER)
         elif not in_book or (is_book and re.match("(Produced|E-?text prepared|Transcribed) by", paragraph)):
             yield Row(place, {}, GUTENBERG_MATTER)
+        elif re.fullmatch(r"```\w*", paragraph):
+            yield Row(place, {}, "a Markdown fence")
         elif in_paragraphs and is_heading(paragraph):
             yield Row(place, {}, "a heading")
         else:

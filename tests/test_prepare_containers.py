@@ -150,6 +150,7 @@ BOOK = (
         ("Say hi, please\n\n[1] Is it so?\nName a fish", "", ["Say hi, please", "[1] Is it so?", "Name a fish"]),
         ('Prompt\nSay hi, please\n"Good, or ""bad""?"', "", ["Say hi, please", 'Good, or "bad"?']),
         ('["One", "Two"]', "", ["One", "Two"]),
+        ("```text\nOne\nTwo\n```", "", ["One", "Two"]),
     ],
 )
 def test_text_gives_queries(text, flags, queries):
@@ -183,6 +184,7 @@ UNREADABLE = {
     "a row is over the limit": lambda: ('prompt,chosen,rejected\n"' + "a\n" * 2000).encode(),
     "line 2 is nested over the limit": lambda: f'{LINE}{{"prompt": {"[" * 101}{"]" * 101}}}'.encode(),
     "line 1 is nested over the limit": lambda: b"[" * 100_000,
+    "over the limit of 1 answers": lambda: b'{"prompt": "Why?", "ranked": ["So.", "No."]}',
     "in unpacks to over the limit": lambda: gzip.compress(b"\n" * 10**6),
     "unpacks to over the limit of 100 times": lambda: archive("xl/sharedStrings.xml", b" " * 10**6),
     "check that it is whole": lambda: gzip.compress(LINE.encode())[:-9],
@@ -200,6 +202,7 @@ UNREADABLE = {
 def test_what_cannot_be_read_is_refused(refused, monkeypatch, message):
     monkeypatch.setattr(prepare_data, "MAX_ROW_CHARACTERS", 1000)
     monkeypatch.setattr(prepare_data, "ALWAYS_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr(prepare_data, "MAX_ANSWERS", 1)
     Path("in").write_bytes(UNREADABLE[message]())
     refused(prepare_data, "in --output_dir new/out", message)
 
