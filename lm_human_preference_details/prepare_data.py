@@ -1577,7 +1577,7 @@ def find_header(rows: list[list[str]], args: Args) -> Header:
     if asked and all(map(str.isdigit, asked)):
         return Header(int(filled[first] > 1), [str(n + 1) for n in range(max(map(len, rows)))], first, False)
     usual = {*" ".join([*NAMES.values(), *VERDICTS.values()]).split(), *asked}
-    keys = ({key_of(cell) for cell in cells[:1000] if len(cell) < 100} for cells in rows)
+    keys = ({key_of(cell) for cell in cells[:1000] if len(cell) < 100 and "```" not in cell} for cells in rows)
     known = [sum(key in usual or bool(NUMBERED.fullmatch(key)) for key in row) for row in keys]
     best = known.index(max(known))
     # Short answers may spell names too, but no header comes after a row that is as full as it.

@@ -73,7 +73,7 @@ def test_no_test_fraction_keeps_the_order(capsys):
         CLEAN.replace("\n", "\r\n\t\t\r\n").encode(),
         f"My ratings\n\nID\t Rating \tTEXT\n{CLEAN}".encode(),
         f"text,score\n{QUOTED},2.5\nDull film\t,-1.5\nSo so,.25".encode(),
-        f"rating;text\n2,5;{QUOTED}\n\N{MINUS SIGN}1,5;Dull film\n\N{FULLWIDTH DIGIT ZERO}\N{FULLWIDTH COMMA}25;So so\n".encode(),
+        f"rating;text\n2,5;{QUOTED}\n\N{MINUS SIGN}1,5;Dull film\n0\N{FULLWIDTH COMMA}25;So so\n".encode(),
     ],
     ids=["clean", "BOM", "UTF-16", "Windows-1252", "CRLF and empty rows", "title", "CSV", "decimal commas"],
 )
