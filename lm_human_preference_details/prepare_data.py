@@ -243,6 +243,10 @@ class Columns:
         self.used += keys
         return keys
 
+    def others(self) -> list[str]:
+        """The columns without a meaning, apart from ids and the like."""
+        return [key for key in self.written if key not in self.used and not METADATA.fullmatch(key)]
+
     def mostly(self, test: Callable[[Fields], object]) -> bool:
         """Whether it holds for over half of the first rows, of those that it can read."""
         results = list(map(bool, readable(test, self.sample)))
@@ -355,15 +359,16 @@ def one_answer(columns: Columns) -> Layout:
         expect(response.strip(), "an empty answer")
         return [Example(query, [response], rating=rate(row) if rating else None)]
 
-    description = rated if rating else f"demonstrations in {columns.listing(answer)}"
+    numbers = [key for key in columns.others() if to_number(columns.sample[0].get(key)) is not None]
+    hint = f" (--rating_column would compare them by one of {columns.listing(numbers)})" * bool(numbers)
+    description = rated if rating else f"demonstrations in {columns.listing(answer)}{hint}"
     return Layout(f"{description}, {prompts}", read, f"{Prompts.FLAGS} {flags}" + " min_gap" * bool(rating))
 
 
 def bare_queries(columns: Columns) -> Layout:
     prompts = Prompts(columns, lambda _: [], compared=False)
-    others = [key for key in columns.written if key not in columns.used and not METADATA.fullmatch(key)]
     # An unknown column may hold the answers, and to leave them out unasked would be a wrong guess.
-    if not prompts.keys or (others and not columns.args.prompt_column):
+    if not prompts.keys or (columns.others() and not columns.args.prompt_column):
         raise columns.unknown(
             "name them with --prompt_column (alone, for queries) and --chosen_column and --rejected_column, "
             "--answer_columns and --verdict_column, or --response_column and perhaps --rating_column"

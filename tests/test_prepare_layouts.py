@@ -199,6 +199,11 @@ def test_rated_answers_are_compared_within_their_prompt(capsys):
     assert "2 rated answer(s) have no partner" in capsys.readouterr().out
 
 
+def test_numbers_that_may_be_ratings_are_pointed_out(capsys):
+    convert([{"id": 1, "prompt": Q, "response": GOOD, "helpfulness": 3}])
+    assert "--rating_column would compare them by one of `helpfulness`)" in capsys.readouterr().out
+
+
 def test_a_long_ranked_list_gives_one_pair_an_answer():
     rows = convert([{"prompt": Q, "ranked": list(range(500))}])["train/comparisons"]
     assert len(rows) == 500
