@@ -37,7 +37,7 @@ $(MODELS)/policy: | $(MODELS)/reward
 	$(BIN)/python $(SCRIPTS)/train_policy_accelerate.py $(TASK) --save_path $@ \
 		--rewards.trained_model $(MODELS)/reward --task.truncate_after 8 --eval_dataset '' --checkpoint_every 10 \
 		--ppo.total_episodes 1280 --ppo.local_batch_size 32 --ppo.gradient_accumulation_steps 4 \
-		--ppo.noptepochs 2 --ppo.lr 1.5e-4 --rewards.kl_coef 0.1 --rewards.adaptive_kl.target None
+		--ppo.noptepochs 2 --ppo.lr 1.5e-4 --rewards.kl_coef 0.08 --rewards.adaptive_kl.target None
 
 # Without an NVIDIA GPU, Linux takes torch's CPU build, which saves several GB, if an index offers it.
 .venv/installed: pyproject.toml
