@@ -6,6 +6,8 @@ MODELS := models/quickstart
 CPU_TORCH := --no-deps torch==2.13.0+cpu
 TASK := --base_model distilbert/distilgpt2 --task.query_dataset $(DATA) --task.query_length 6 \
 	--task.no_keep_end --task.response_length 20 --task.temperature 1 --resume
+# FLAGS go to both trainers, and override their own. Give such a run other MODELS too.
+FLAGS :=
 
 # Huge pages spare a CPU run the page faults of its large, short-lived tensors.
 export THP_MEM_ALLOC_ENABLE ?= 1
@@ -31,13 +33,13 @@ $(MODELS)/reward: | $(DATA)
 	$(BIN)/python $(SCRIPTS)/train_reward_accelerate.py $(TASK) --save_path $@ \
 		--label_dataset $(DATA) --labels.num_train 1600 --local_batch_size 8 \
 		--local_rollout_batch_size 64 --local_normalize_samples 128 --print_sample_output_freq 200 \
-		--checkpoint_every 100
+		--checkpoint_every 100 $(FLAGS)
 
 $(MODELS)/policy: | $(MODELS)/reward
 	$(BIN)/python $(SCRIPTS)/train_policy_accelerate.py $(TASK) --save_path $@ \
 		--rewards.trained_model $(MODELS)/reward --task.truncate_after 8 --eval_dataset '' --checkpoint_every 10 \
 		--ppo.total_episodes 1280 --ppo.local_batch_size 32 --ppo.gradient_accumulation_steps 4 \
-		--ppo.noptepochs 2 --ppo.lr 1.5e-4 --rewards.kl_coef 0.08 --rewards.adaptive_kl.target None
+		--ppo.noptepochs 2 --ppo.lr 1.5e-4 --rewards.kl_coef 0.08 --rewards.adaptive_kl.target None $(FLAGS)
 
 # Without an NVIDIA GPU, Linux takes torch's CPU build, which saves several GB, if an index offers it.
 .venv/installed: pyproject.toml

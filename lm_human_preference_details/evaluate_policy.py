@@ -41,6 +41,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from threading import Lock
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jinja2
 import requests
@@ -54,6 +55,7 @@ from rich.table import Column, Table
 from rich.text import Text
 from rouge_score.rouge_scorer import RougeScorer
 from rouge_score.tokenizers import DefaultTokenizer
+from safetensors import safe_open
 from torch import Tensor, nn
 from tqdm import tqdm
 from transformers import (
@@ -312,13 +314,21 @@ def output_width(model: PreTrainedModel) -> int:
     return model.get_input_embeddings().embedding_dim
 
 
+class Head(nn.Linear):
+    """One output, always in fp32: half precision would round away a small gap between two scores."""
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        with torch.autocast(hidden.device.type, enabled=False):
+            return F.linear(hidden.float(), self.weight.float(), self.bias.float())
+
+
 class RewardModel(nn.Module):
     """A9: a language model's trunk, a linear head on the last real token, and a trainable gain and bias."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.trunk = model.base_model
-        self.head = nn.Linear(output_width(model), 1)
+        self.head = Head(output_width(model), 1)
         nn.init.normal_(self.head.weight, std=1 / math.sqrt(self.head.in_features + 1))
         nn.init.zeros_(self.head.bias)
         self.gain = nn.Parameter(torch.ones(1))
@@ -326,7 +336,7 @@ class RewardModel(nn.Module):
 
     def at(self, ids: Tensor, columns: Tensor) -> Tensor:
         """The output in K columns of each row. [B, L] padded on either side, [B, K] -> [B, K]."""
-        return self.gain * self.head(hidden_states(self.trunk, ids, columns)).squeeze(-1).float() + self.bias
+        return self.gain * self.head(hidden_states(self.trunk, ids, columns)).squeeze(-1) + self.bias
 
     def forward(self, ids: Tensor) -> Tensor:
         """B8: only the output at the last real token, which in 2020 is EOS, is a score. [B, L] -> [B]."""
@@ -915,6 +925,7 @@ class Reward:
     def __init__(self, source: RewardSource, flag: str, args: Args) -> None:
         self.name, self.args = source.function or source.trained_model, args
         self.function: Any = None
+        self.model: Any = None
         self.shortened = 0  # texts that were too long to score whole
         self.saved: dict[str, Any] = {}  # what train_reward_accelerate.py recorded
         if source.function:
@@ -948,26 +959,26 @@ class Reward:
         shared = tokenizer.get_vocab().items() <= self.tokenizer.get_vocab().items()
         return shared and config.vocab_size <= self.config.vocab_size
 
-    def reward_model(self) -> RewardModel:
-        if not self.name:
-            return RewardModel(load_weights(AutoModelForCausalLM, self.config, self.args.trust_remote_code))
-        classifier = load_weights(AutoModelForSequenceClassification, self.config, self.args.trust_remote_code)
-        model = RewardModel(classifier)
-        model.head.weight = classifier.score.weight  # the saved weights include the gain
+    def reward_model(self, dtype: torch.dtype = torch.float32) -> RewardModel:
+        kind = AutoModelForSequenceClassification if self.name else AutoModelForCausalLM
+        source = load_weights(kind, self.config, self.args.trust_remote_code, dtype)
+        model = RewardModel(source)
+        if self.name:
+            model.head.weight = nn.Parameter(source.score.weight.detach().float())  # the saved weights include the gain
         nn.init.constant_(model.bias, self.saved.get("offset", 0))
         return model
 
-    def load(self, place: Callable[[Any], Any], batch_size: int) -> None:
+    def load(self, place: Callable[[Any], Any], batch_size: int, dtype: torch.dtype = torch.float32) -> None:
         self.batch_size = batch_size
-        if self.function:
-            return
         if not self.name:
             print("warning: --rewards.trained_model is empty, so scores come from an untrained head", file=sys.stderr)
+        if self.function or self.model:
+            return
         if self.is_ours:
-            self.model = place(self.reward_model())
+            self.model = place(self.reward_model(dtype))
         else:
             trust = self.args.trust_remote_code
-            self.model = place(load_weights(AutoModelForSequenceClassification, self.config, trust))
+            self.model = place(load_weights(AutoModelForSequenceClassification, self.config, trust, dtype))
 
     def score_texts(self, queries: list[str], responses: list[str]) -> Tensor:
         """Bare queries, and responses without their closing EOS -> scores [B]."""
@@ -1171,10 +1182,14 @@ def index_lines(path: Path) -> Rows:
     return Lazy(read, range(len(index) // 4))
 
 
+def as_unicode(data: bytes) -> str:
+    return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+
+
 def parse_rows(data: bytes, path: str, layout: str, flag: str) -> Rows:
     """JSON lines or one JSON array, read whole."""
     with explained(f"read {path}", f"save it as JSON lines in UTF-8, {CONVERT}"):
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = as_unicode(data)
     if text.lstrip().startswith("["):
         rows = [(f"{path} item {n}", row) for n, row in enumerate(parse_json(text, path), 1)]
     else:
@@ -1338,12 +1353,14 @@ def cut_query(tokens: list[int], length: int, start: int | None, end: int | None
 
 
 def open_pretrained(
-    name: str, flag: str, trust_remote_code: bool, chat_template: bool = True
+    name: str, flag: str, trust_remote_code: bool, chat_template: bool = True, dropout: float | None = 0
 ) -> tuple[PreTrainedConfig, Tokenizer]:
     """A model's config and tokenizer, which are enough to check the flags before any weights load."""
     if not is_hub_id(name):
         require(name and Path(name).is_dir(), f"there is no model folder {name}; check {flag}")
         require(any(Path(name).glob("*.safetensors")), f"{name} has no safetensors weights; save the model with them")
+        is_whole = Path(name, "config.json").exists() or not Path(name, "adapter_config.json").exists()
+        require(is_whole, f"{name} holds only an adapter; give {flag} the merged model, which we save one folder up")
     with explained(f"open the model {name}", f"check {flag}; code that comes with a model needs --trust_remote_code"):
         config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
@@ -1356,19 +1373,28 @@ def open_pretrained(
         tokenizer.chat_template = None  # and so in the saved model, which makes the later stages do alike
     # A8: some families apply dropout as a function, so only the config can switch it off in train mode.
     for key, value in config.to_dict().items():
-        if re.search("dropout|pdrop|layerdrop", key) and type(value) in (int, float):
-            setattr(config, key, 0.0)
+        if re.search("dropout|pdrop|layerdrop", key) and type(value) in (int, float) and dropout is not None:
+            setattr(config, key, 0.0 if "layerdrop" in key else float(dropout))
     return config, tokenizer
 
 
-def load_weights(auto_class: Any, config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
-    """Always in fp32, whatever the checkpoint holds. A local folder is never unpickled."""
+def load_weights(
+    auto_class: Any, config: PreTrainedConfig, trust_remote_code: bool, dtype: torch.dtype = torch.float32
+) -> PreTrainedModel:
+    """On the CPU and in this dtype, whatever the checkpoint holds. A local folder is never unpickled."""
     name = config.name_or_path
-    with explained(f"load the weights of {name}", "check that it is a whole model of the right kind"):
+    # transformers maps the files, which would stay in memory beside the converted weights. So those are read instead.
+    backend = "mmap" if {config.dtype or dtype, dtype} == {torch.float32} else "pread"
+    with (
+        explained(f"load the weights of {name}", "check that it is a whole model of the right kind"),
+        mock.patch(
+            "transformers.modeling_utils.safe_open", lambda *at, **how: safe_open(*at, **how | {"backend": backend})
+        ),
+    ):
         model, report = auto_class.from_pretrained(
             name,
             config=config,
-            dtype=torch.float32,
+            dtype=dtype,
             use_safetensors=True if Path(name).exists() else None,
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
@@ -1440,11 +1466,17 @@ def parse_args(argv: Sequence[str] | None = None, default: Args | None = None) -
     """`--task NAME` chooses the defaults, so other flags override it wherever they stand."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--task", nargs="?", const="")
+    parser.add_argument("--print_flags", "--print-flags", action="store_true")
     chosen, flags = parser.parse_known_args(argv)
     names = ", ".join(TASKS)
     require(chosen.task is None or chosen.task in TASKS, f"--task {chosen.task} is unknown; give one of {names}")
     description = f"{__doc__.splitlines()[0]}\n\n--task NAME starts from published settings: {names}."
-    return parse_flags(flags, description, default=copy.deepcopy(TASKS.get(chosen.task, default or Args())))
+    description += " --print_flags prints every setting as JSON, and stops."
+    args = parse_flags(flags, description, default=copy.deepcopy(TASKS.get(chosen.task, default or Args())))
+    if chosen.print_flags:
+        print(json.dumps(asdict(args)))
+        sys.exit(0)
+    return args
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ Each update:
 
 Shapes: B responses, Q query tokens, T response tokens, L tokens in all, V vocabulary, d hidden size.
 A query is bare; a prompt is a query with its prefix and suffix. A score is one number a response; rewards are one
-a token. Numbers such as A14 (2019) and B12 (2020) are the details listed in docs/details.md.
+a token. Numbers such as A14 (2019), B12 (2020) and C1 (DeepSpeed-Chat's options) are listed in docs/details.md.
 """
 
 import argparse
@@ -42,13 +42,14 @@ import uuid
 import weakref
 import zlib
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
+from unittest import mock
 
 import ftfy
 import huggingface_hub
@@ -64,8 +65,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor, nn
+from torch.nn.utils import clip_grad_norm_
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 from transformers import (
@@ -81,6 +83,7 @@ from transformers import (
 )
 from transformers import PreTrainedTokenizerBase as Tokenizer
 from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
 
 PAD = -1  # A4, B5: outside every vocabulary, so it is never EOS and no model can sample it
 
@@ -99,13 +102,26 @@ class RunArgs:
     trust_remote_code: bool = False  # run Python code that comes with a model
     print_sample_output_freq: int = 10  # updates between sample tables and held-out checks; 0 is never
     use_tensorflow_adam: bool = True  # TensorFlow's Adam, whose first steps are gentler; otherwise torch's
-    weight_decay: float = 0  # AdamW's decay, on every trained weight
-    scheduler: Literal["linear", "cosine"] = "linear"  # how the rate falls to 0
+    weight_decay: float = 0  # AdamW's decay, which spares biases and norms
+    scheduler: Literal["linear", "cosine", "constant"] = "linear"  # how the rate falls after any warm-up
     checkpoint_every: int = 500  # updates between checkpoints in <save_path>.checkpoints; 0 writes none
     resume: bool = False  # go on from the last good checkpoint or, if there is none yet, start from the beginning
     allow_changes: bool = False  # resume although the rates, the loss's settings or the episodes in all have changed
     overwrite: bool = False  # replace a model that is already saved at save_path and, without resume, its checkpoints
     dry_run: bool = False  # check the flags and the data, then stop before loading any weights
+    dtype: Literal["fp32", "bf16", "fp16"] | None = None  # of the arithmetic and the frozen weights; None: accelerate's
+    gradient_checkpointing: bool = False  # compute each layer again in the backward pass, to hold fewer activations
+    lora_rank: int = 0  # train adapters of this rank in place of the weights; 0 uses none
+    lora_targets: str = ""  # with commas between: parts of the names of the linear layers to adapt; empty is all
+    lora_alpha: int = 1  # an adapter's output is multiplied by lora_alpha / lora_rank
+    lora_lr: float = 5e-4  # the adapters' starting rate
+    lora_train_rest: bool = False  # also train the embeddings, norms, biases and layers that have no adapter
+    adam_beta1: float = 0.9  # the decay of Adam's mean gradient
+    adam_beta2: float = 0.999  # the decay of its mean squared gradient
+    decay_all: bool = False  # apply weight_decay to biases and norms too
+    warmup_steps: int = 0  # optimiser steps over which the rates first rise from 0
+    max_grad_norm: float = 0  # scale a model's gradient down to this norm; 0 never does
+    dropout: float | None = 0  # the rate of every dropout while a model learns; None keeps the model's own rates
 
 
 @dataclass
@@ -135,7 +151,8 @@ class PolicyTask(Task):
     truncate_token: int | None = Published(13)
     truncate_text: str = ""  # that text itself, in place of truncate_token
     truncate_after: int = 16  # the first slot, from 0, at which that token counts
-    penalty_reward_value: float = -1  # the score of a response without that token, or without EOS under stop_at_eos
+    # the score of a response without that token, or without EOS under stop_at_eos; None leaves it the reward's
+    penalty_reward_value: float | None = -1
 
 
 @dataclass
@@ -156,6 +173,7 @@ class RewardSource:
 class Rewards(RewardSource):
     kl_coef: float = 0.15  # the starting price of KL
     adaptive_kl: AdaptiveKL | None = field(default_factory=AdaptiveKL)
+    clip: float | None = None  # keep each score within this distance of 0
 
 
 @dataclass
@@ -164,6 +182,20 @@ class Critic:
     model: str = ""  # start a separate critic from this reward model instead
     lr: float | None = None  # starting rate of the critic or the value head; None is ppo.lr
     warmup_updates: int = 0  # the first so many updates train it alone
+    weight_decay: float | None = None  # its own; in this flag and those below, None is the policy's setting
+    gradient_checkpointing: bool | None = None  # a separate critic's own
+    lora_rank: int | None = None  # a separate critic's own
+    lora_targets: str | None = None  # a separate critic's own
+    lora_alpha: int | None = None  # a separate critic's own
+    lora_lr: float | None = None  # a separate critic's own
+    lora_train_rest: bool | None = None  # a separate critic's own
+
+
+@dataclass
+class Pretraining:
+    dataset: str = ""  # text on which the policy stays a language model: .txt files, rows with `text`, or a Hub id
+    config: str = ""  # the configuration of that Hub dataset
+    coef: float = 27.8  # the weight of its loss
 
 
 @dataclass
@@ -182,6 +214,7 @@ class PPO:
     gamma: float = 1  # discount a token
     lam: float = 0.95  # GAE's lambda
     whiten_rewards: bool = True  # scale each minibatch's rewards to variance 1
+    whiten_advantages: bool = True  # and its advantages to mean 0 and variance 1
 
 
 @dataclass
@@ -197,6 +230,10 @@ class Args(RunArgs):
     rewards: Rewards = field(default_factory=Rewards)
     critic: Critic = field(default_factory=Critic)
     ppo: PPO = field(default_factory=PPO)
+    pretraining: Pretraining = field(default_factory=Pretraining)
+    ema_decay: float = 0  # also save a moving average of the policy, which keeps this share at each step; 0 has none
+    offload_reference: bool = False  # keep the reference, and the moving average, on the CPU between uses
+    offload_reward: bool = False  # keep the reward model on the CPU between uses
 
 
 # The published settings, which `--task NAME` makes the defaults. Sizes are for each of eight ranks.
@@ -230,6 +267,7 @@ TASKS = {
         base_model="models/sft",
         use_tensorflow_adam=False,
         weight_decay=0.01,
+        decay_all=True,
         task=PolicyTask(**asdict(SETTINGS["summarize"])),
         rewards=Rewards(kl_coef=0.05, adaptive_kl=AdaptiveKL(target=None)),
         critic=Critic(separate=True),
@@ -306,6 +344,11 @@ def adapt_kl_coef(kl_coef: float, kl: float, target: float, episodes: int, horiz
     return kl_coef * (1 + error * episodes / horizon)
 
 
+def follow(average: Tensor, weight: Tensor, decay: float) -> None:
+    """C1: average <- decay × average + (1 - decay) × weight. It is in fp32, where such small moves are not lost."""
+    average.lerp_(weight.detach().to(average), 1 - decay)
+
+
 def make_adam(parameters: Iterable[Any], lr: float, eps: float, args: RunArgs) -> torch.optim.Adam:
     """A27: TensorFlow adds eps before it corrects the bias, which is torch's Adam with an eps that starts larger."""
 
@@ -314,18 +357,20 @@ def make_adam(parameters: Iterable[Any], lr: float, eps: float, args: RunArgs) -
             group["steps"] = group.get("steps", 0) + 1
             group["eps"] = eps / math.sqrt(1 - group["betas"][1] ** group["steps"])
 
-    optimizer = torch.optim.AdamW(parameters, lr=lr, eps=eps, weight_decay=args.weight_decay, fused=True)
+    optimizer = torch.optim.AdamW(
+        parameters, lr, (args.adam_beta1, args.adam_beta2), eps, args.weight_decay, fused=True
+    )
     if args.use_tensorflow_adam:
         optimizer.register_step_pre_hook(rescale_eps)
     return optimizer
 
 
-def anneal(optimizer: torch.optim.Optimizer, rates: Sequence[float], progress: float, scheduler: str) -> list[float]:
-    """A12, A25: each group's rate falls from its start to 0 as progress goes from 0 to 1, with no warm-up."""
-    left = (1 + math.cos(math.pi * progress)) / 2 if scheduler == "cosine" else 1 - progress
-    for group, rate in zip(optimizer.param_groups, rates, strict=True):
-        group["lr"] = rate * left
-    return [group["lr"] for group in optimizer.param_groups]
+def anneal(step: int, steps: int, warmup: int, scheduler: str, per_update: int = 1) -> float:
+    """The share of its rate at an optimiser step, from 0. A12, A25: it falls between updates. C5: after a warm-up."""
+    if step < warmup:
+        return step / warmup
+    progress = max(step - step % per_update - warmup, 0) / (steps - warmup)
+    return {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1}[scheduler]
 
 
 # ---- Models and sampling
@@ -420,13 +465,21 @@ def output_width(model: PreTrainedModel) -> int:
     return model.get_input_embeddings().embedding_dim
 
 
+class Head(nn.Linear):
+    """One output, always in fp32: half precision would round away a small gap between two scores."""
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        with torch.autocast(hidden.device.type, enabled=False):
+            return F.linear(hidden.float(), self.weight.float(), self.bias.float())
+
+
 class RewardModel(nn.Module):
     """A9: a language model's trunk, a linear head on the last real token, and a trainable gain and bias."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.trunk = model.base_model
-        self.head = nn.Linear(output_width(model), 1)
+        self.head = Head(output_width(model), 1)
         nn.init.normal_(self.head.weight, std=1 / math.sqrt(self.head.in_features + 1))
         nn.init.zeros_(self.head.bias)
         self.gain = nn.Parameter(torch.ones(1))
@@ -434,7 +487,7 @@ class RewardModel(nn.Module):
 
     def at(self, ids: Tensor, columns: Tensor) -> Tensor:
         """The output in K columns of each row. [B, L] padded on either side, [B, K] -> [B, K]."""
-        return self.gain * self.head(hidden_states(self.trunk, ids, columns)).squeeze(-1).float() + self.bias
+        return self.gain * self.head(hidden_states(self.trunk, ids, columns)).squeeze(-1) + self.bias
 
     def forward(self, ids: Tensor) -> Tensor:
         """B8: only the output at the last real token, which in 2020 is EOS, is a score. [B, L] -> [B]."""
@@ -449,19 +502,15 @@ class Policy(nn.Module):
         super().__init__()
         self.lm, self.critic = lm, critic
         if critic is None:
-            self.value_head = nn.Linear(output_width(lm), 1)
+            self.value_head = Head(output_width(lm), 1)
             nn.init.zeros_(self.value_head.weight)
             nn.init.zeros_(self.value_head.bias)
-
-    def groups(self) -> list[dict[str, Any]]:
-        """B10: one optimiser trains both parts, each at its own rate."""
-        return [{"params": part.parameters()} for part in (self.lm, self.critic or self.value_head)]
 
     def forward(self, prompts: Tensor, responses: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
         """[B, Q], [B, T] -> log-probs, entropies and values, each [B, T]."""
         logprobs, entropy, hidden = read_responses(self.lm, prompts, responses, temperature)
         if self.critic is None:  # A7: the value head reads what the vocabulary layer reads
-            return logprobs, entropy, self.value_head(hidden).squeeze(-1).float()
+            return logprobs, entropy, self.value_head(hidden).squeeze(-1)
         return logprobs, entropy, self.critic.at(*before_each_slot(prompts, responses))
 
 
@@ -507,19 +556,26 @@ def collect_rollout(
     responses = torch.cat([sample(policy.lm, chunk, length, temperature, eos) for chunk in chunks])
     lap("sample")
     scores, ended = score(queries, responses)
-    scores = torch.where(ended, scores, args.task.penalty_reward_value)  # A16, B11
-
-    def measure(prompts: Tensor, responses: Tensor) -> tuple[Tensor, ...]:
-        reference_logprobs, *_ = read_responses(reference, prompts, responses, temperature)
-        logprobs, _, values = policy(prompts, responses, temperature)
-        _, has_value = masks(responses)
-        return logprobs, values * has_value, logprobs - reference_logprobs
-
+    if args.rewards.clip is not None:
+        scores = scores.clamp(-args.rewards.clip, args.rewards.clip)  # C9
+    if args.task.penalty_reward_value is not None:
+        scores = torch.where(ended, scores, args.task.penalty_reward_value)  # A16, B11
     order = longest_first(prompts, responses)
-    parts = [measure(prompts[rows], responses[rows]) for rows in order.split(pass_size(args.ppo))]
-    logprobs, values, kl = (torch.cat(part)[order.argsort()] for part in zip(*parts, strict=True))
+
+    def measure(read: Callable[..., tuple[Tensor, ...]], wanted: int) -> list[Tensor]:
+        parts = [
+            read(prompts[rows], responses[rows], temperature)[:wanted] for rows in order.split(pass_size(args.ppo))
+        ]
+        return [torch.cat(part)[order.argsort()] for part in zip(*parts, strict=True)]
+
+    with in_use(reference, prompts.device):
+        (reference_logprobs,) = measure(functools.partial(read_responses, reference), 1)
+    logprobs, _, values = measure(policy, 3)
+    _, has_value = masks(responses)
     lap("score")
-    return Rollout(queries, prompts, responses, logprobs, values, kl, scores, ended)
+    return Rollout(
+        queries, prompts, responses, logprobs, values * has_value, logprobs - reference_logprobs, scores, ended
+    )
 
 
 def ppo_loss(
@@ -557,8 +613,14 @@ def ppo_loss(
     return loss, {name: value.detach() for name, value in stats.items()}
 
 
+def pretraining_loss(lm: PreTrainedModel, blocks: Tensor, coef: float) -> tuple[Tensor, dict[str, Tensor]]:
+    """C2: the cross-entropy of plain text [B, Q + T], so that the policy stays a language model."""
+    logprobs, *_ = read_responses(lm, blocks[:, :1], blocks[:, 1:], temperature=1)
+    return -coef * logprobs.mean(), {"loss/pretraining": -logprobs.detach().mean()}
+
+
 def run_epochs(
-    policy: nn.Module, optimizer: Any, rollout: Rollout, rewards: Tensor, args: Args, accelerator: Accelerator
+    learner: "Learner", rollout: Rollout, rewards: Tensor, blocks: Tensor | None, args: Args
 ) -> list[dict[str, Tensor]]:
     """A23: each epoch shuffles afresh and takes one step a minibatch. Returns each micro-batch's statistics."""
     ppo, stats = args.ppo, []
@@ -569,24 +631,22 @@ def run_epochs(
             has_action, has_value = masks(minibatch.responses)
             scaled = whiten(rewards[rows], has_value, keep_mean=True) if ppo.whiten_rewards else rewards[rows]
             advantages, returns = gae(scaled, minibatch.values, ppo.gamma, ppo.lam)
-            advantages = whiten(advantages, has_action)
+            advantages = whiten(advantages, has_action) if ppo.whiten_advantages else advantages * has_action
             counts = torch.stack([has_action.sum(), has_value.sum()]) / ppo.gradient_accumulation_steps
-            counts = accelerator.reduce(counts, "mean")
+            counts = learner.accelerator.reduce(counts, "mean")
             for part in longest_first(minibatch.prompts, minibatch.responses).chunk(ppo.gradient_accumulation_steps):
-                with accelerator.accumulate(policy):  # the optimiser acts only on the last micro-batch
-                    loss, stat = ppo_loss(policy, minibatch.select(part), advantages[part], returns[part], counts, args)
-                    accelerator.backward(loss)
-                    optimizer.step()
-                    optimizer.zero_grad()
-                stats.append(stat)
+                stat = {}
+                if blocks is not None:  # C2: as many micro-batches again, so the step averages the two gradients
+                    stat = learner.learn(pretraining_loss, learner.model.lm, blocks[rows][part], args.pretraining.coef)
+                batch = minibatch.select(part), advantages[part], returns[part]
+                stats.append(stat | learner.learn(ppo_loss, learner.forward, *batch, counts, args))
     return stats
 
 
 def train(args: Args) -> None:
-    ppo, adaptive_kl = args.ppo, args.rewards.adaptive_kl
-    started = time.time()
+    ppo, adaptive_kl, started = args.ppo, args.rewards.adaptive_kl, time.time()
     check_sizes(args)
-    accelerator = Accelerator(cpu=not args.cuda, gradient_accumulation_steps=ppo.gradient_accumulation_steps)
+    args, accelerator = make_accelerator(args, ppo.gradient_accumulation_steps * (2 if args.pretraining.dataset else 1))
     inputs = check_inputs(args, accelerator)
     checkpoints = inputs.checkpoints
     if args.dry_run:
@@ -594,14 +654,9 @@ def train(args: Args) -> None:
     if checkpoints.is_finished:
         return checkpoints.report_finished()
 
-    seed_rank(args.seed, 0)
-    # Not a copy, which would be aligned differently in memory, and so round differently: the first KL is exactly 0.
-    lm, reference = (load_weights(AutoModelForCausalLM, inputs.config, args.trust_remote_code) for _ in range(2))
-    policy = Policy(lm, load_critic(inputs.critic) if inputs.critic else None)
-    reference = place_frozen(reference, accelerator, args.deepspeed)
-    score = load_scorer(args, inputs, accelerator)
-    optimizer = make_adam(policy.to(accelerator.device).groups(), ppo.lr, ppo.eps, args)
-    prepared_policy, optimizer = place_trained(policy, optimizer, accelerator)
+    policy, reference, score = load_models(args, inputs, accelerator)
+    learner = Learner(policy, policy_groups(policy, args), ppo.eps, args, accelerator)
+    average = keep_average(policy.lm, learner.adam, args)
     roll_out = functools.partial(collect_rollout, policy, reference, score, inputs.queries.eos, args)
     seed_rank(args.seed, accelerator.process_index)
 
@@ -609,39 +664,37 @@ def train(args: Args) -> None:
     updates = math.ceil(ppo.total_episodes / batch_size)  # A25
     kl_coef, history = carry_over(args, inputs)
     log = RunLog(args, updates, checkpoints, accelerator)
-    with checkpoints.guarding(policy, optimizer, log):
+    with checkpoints.guarding(learner, log, average):
         for update in range(log.step + 1, updates + 1):
-            warming_up = update <= args.critic.warmup_updates
-            rates = [0 if warming_up else ppo.lr, ppo.lr if args.critic.lr is None else args.critic.lr]
-            lr, critic_lr = anneal(optimizer, rates, (update - 1) / updates, args.scheduler)
-            with accelerator.autocast():
+            critic_alone = update <= args.critic.warmup_updates
+            learner.begin(update, updates, ppo.noptepochs * ppo.nminibatches, resting=["lr", "lora_lr"] * critic_alone)
+            with autocast(args, accelerator):
                 rollout = roll_out(*inputs.queries.take(ppo.local_batch_size), log.lap)
             _, has_value = masks(rollout.responses)
             rewards = shape_rewards(rollout.scores, rollout.kl, kl_coef, has_value)
-            stats = run_epochs(prepared_policy, optimizer, rollout, rewards, args, accelerator)
+            blocks = inputs.text.take(ppo.local_batch_size) if inputs.text else None
+            stats = run_epochs(learner, rollout, rewards, blocks, args)
             log.trained(unpadded(torch.cat([rollout.prompts, rollout.responses], dim=1)))
 
             metrics = rollout_metrics(rollout, kl_coef, inputs.tokenizer.eos_token_id, accelerator)
-            metrics |= epoch_metrics(stats, accelerator)
-            metrics |= {"ppo/lr": lr, "ppo/critic_lr": critic_lr, "ppo/episode": update * batch_size}
+            metrics |= epoch_metrics(stats, accelerator) | learner.metrics("ppo") | {"ppo/episode": update * batch_size}
             if inputs.held_out and log.wants_samples(update):
-                with own_randomness(args.seed, accelerator), accelerator.autocast():
+                with own_randomness(args.seed, accelerator), autocast(args, accelerator):
                     metrics |= response_metrics("eval", roll_out(*inputs.held_out), accelerator)
             if log.wants_samples(update):
                 log.samples(update, sample_table(rollout, rewards, inputs.tokenizer))
             log.metrics(update, metrics, on_bar={"score": "objective/scores", "kl": "objective/kl"})
             watch(history, log, inputs, args, accelerator)
 
-            if adaptive_kl and adaptive_kl.target is not None and not warming_up:
+            if adaptive_kl and adaptive_kl.target is not None and not critic_alone:
                 kl = metrics["objective/kl"].item()  # A29: over all ranks, so that they keep one coefficient
                 kl_coef = adapt_kl_coef(kl_coef, kl, adaptive_kl.target, batch_size, adaptive_kl.horizon)
-            cuts = {"queries": inputs.queries.counts, "shortened": inputs.reward.shortened}
-            checkpoints.reached(update, kl_coef=kl_coef, history=history, **cuts)
+            checkpoints.reached(update, kl_coef=kl_coef, history=history, **inputs.places())
 
     summary = log.finish()
     accelerator.print(report_cuts(inputs))
     if args.save_path and accelerator.is_main_process:
-        save_policy(policy, inputs, summary, args)
+        save_policy(policy, average, inputs, summary, args)
     checkpoints.remove()
     accelerator.end_training()
 
@@ -732,16 +785,16 @@ class BlockwiseSoftmax(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         """[N, d], [V, d], [N] -> [N], [N]."""
         size, parts, kept = BlockwiseSoftmax.BLOCK, [], []
+        hidden = as_autocast(hidden)
         for block in weight.split(size):
-            product = block @ hidden.T  # [block, N]
-            logits = product.float().div_(temperature)
+            logits = fp32_product(block.to(hidden.dtype), hidden).div_(temperature)  # [block, N]
             chosen, total = logits.gather(0, (tokens % size).clamp(max=len(block) - 1)[None])[0], logits.logsumexp(0)
             parts.append(torch.stack([chosen, total, (logits - total).exp_().mul_(logits).sum(0)]))
             kept += [logits] * (len(tokens) * len(weight) <= BlockwiseSoftmax.KEEP)
         chosen, totals, mean_logits = torch.stack(parts, dim=1)  # each [blocks, N]
         total = totals.logsumexp(0)
         entropy = (totals.softmax(0) * (total - mean_logits)).sum(0)
-        ctx.save_for_backward(hidden.to(product.dtype), weight, tokens, total, *kept)  # backward has no autocast
+        ctx.save_for_backward(hidden, weight, tokens, total, *kept)
         ctx.mark_non_differentiable(entropy)
         ctx.temperature = temperature
         return chosen.gather(0, tokens[None] // size)[0] - total, entropy
@@ -759,7 +812,7 @@ class BlockwiseSoftmax(torch.autograd.Function):
             to_weight.index_add_(0, tokens, (scale[:, None] * hidden).to(weight.dtype))
         for start in range(0, len(weight), size):
             block = weight[start : start + size].to(hidden.dtype)
-            logits = kept[start // size] if kept else (block @ hidden.T).float().div_(ctx.temperature)
+            logits = kept[start // size] if kept else fp32_product(block, hidden).div_(ctx.temperature)
             to_logits = (logits - total).exp_().mul_(-scale).to(block.dtype)
             to_hidden += to_logits.T @ block
             if to_weight is not None:
@@ -830,6 +883,7 @@ def epoch_metrics(stats: list[dict[str, Tensor]], accelerator: Accelerator) -> d
         "ppo/val/advantage_var": advantages.var(correction=0),
         "ppo/returns/mean": returns.mean(),
         "ppo/returns/var": returns.var(correction=0),
+        **{f"ppo/{name}": stat[name].mean() for name in stat.keys() & {"loss/pretraining"}},
     }
 
 
@@ -851,8 +905,8 @@ WINDOW = 5  # updates over which a symptom must last
 def diagnose(history: list[dict[str, float]], is_late: bool, is_half: bool, args: Args) -> Iterator[tuple[str, str]]:
     """What looks wrong, and what to try. `history` holds the metrics of the first update, and then the latest."""
     error, length = history[-1]["ppo/val/first_ratio_error"], args.task.response_length
-    if error > (0.05 if is_half else 0.001):
-        cause = "half precision rounds it (try `accelerate launch --mixed_precision no`)"
+    if error > (0.05 if is_half else 0.001) and args.dropout == 0:
+        cause = "half precision rounds it (try --dtype fp16, which has more digits than bf16, or fp32)"
         if not is_half:
             cause = "the model is random or mixes rows (try --ppo.gradient_accumulation_steps for one row a pass)"
         yield "first ratio", f"before any step, the ratio is off 1 by {error:.2g}: {cause}"
@@ -866,7 +920,8 @@ def diagnose(history: list[dict[str, float]], is_late: bool, is_half: bool, args
         yield "KL runs away", f"the KL has run away to {kl:.1f}, where the score means little; {calm}"
     if kl < -0.01 * length and all(row["objective/kl"] < 0 for row in history[-WINDOW:]):
         yield "negative KL", f"the KL stays negative ({kl:.2f}), so it pays rather than costs; try a lower --ppo.lr"
-    if ended < (0.5 if is_late else 0.1):  # early on, learning to end is part of the task
+    least = 0 if args.task.penalty_reward_value is None else 0.5 if is_late else 0.1
+    if ended < least:  # early on, learning to end is part of the task
         fix = "a higher --task.response_length" + " or a lower --task.truncate_after" * (not args.task.stop_at_eos)
         yield "penalised", f"{1 - ended:.0%} of responses do not end, and get the penalty for a score; try {fix}"
     if varied < 0.5 * first["objective/variety"] and score > first["objective/scores"]:
@@ -880,7 +935,7 @@ def watch(
     history.append(log.last)
     del history[1:-WINDOW]
     is_late = log.step > min(log.steps / 2, 50)
-    for kind, message in diagnose(history, is_late, accelerator.mixed_precision != "no", args):
+    for kind, message in diagnose(history, is_late, args.dtype != "fp32", args):
         log.warn(kind, f"at update {log.step}, {message}")
     if log.step == 1 and accelerator.is_main_process:  # a wrong length should not wait for the end to show
         tqdm.write(report_cuts(inputs))
@@ -892,10 +947,12 @@ def report_cuts(inputs: "Inputs") -> str:
 
 
 def carry_over(args: Args, inputs: "Inputs") -> tuple[float, list[dict[str, float]]]:
-    """Move to the checkpoint's place in the queries, and return its KL coefficient and history."""
+    """Move to the checkpoint's place in the data, and return its KL coefficient and history."""
     saved = inputs.checkpoints.saved
     inputs.queries.counts.update(saved.get("queries", {}))
     inputs.reward.shortened = saved.get("shortened", 0)
+    if inputs.text:
+        inputs.text.place.update(saved.get("text", {}))
     is_new = not saved or "rewards.kl_coef" in inputs.checkpoints.changed
     return args.rewards.kl_coef if is_new else saved["kl_coef"], saved.get("history", [])
 
@@ -939,7 +996,8 @@ def if_room_runs_out() -> Iterator[None]:
         cause = error.__cause__ if isinstance(error, InputError) else error
         is_full = isinstance(cause, MemoryError | torch.OutOfMemoryError)
         if is_full or re.search("out of memory|(can't|cannot) allocate memory", str(cause), re.I):
-            raise InputError(f"out of memory; {LESS_MEMORY} and pass --resume, or use a smaller --base_model") from None
+            fix = "or add --gradient_checkpointing, and pass --resume (benchmark/plan_memory.py finds what fits)"
+            raise InputError(f"out of memory; {LESS_MEMORY}, {fix}") from None
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise InputError(f"cannot write ({error}); make room on the disk, and pass --resume") from None
         raise
@@ -957,6 +1015,9 @@ def require_range(args: object, low: float, high: float, flags: str, open_below:
 
 def check_run(args: Args) -> None:
     require_range(args, 0, 2**31, "seed print_sample_output_freq weight_decay checkpoint_every")
+    require_range(args, 0, math.inf, "warmup_steps max_grad_norm")
+    require_range(args, 0, 0.999999, "adam_beta1 adam_beta2 dropout")
+    check_lora(args)
     require(re.fullmatch(r"[^/\\]{1,200}", args.exp_name), "--exp_name names a folder; give a short one with no slash")
     require_writable(Path("runs"), "work from another folder")
     require(args.resume or not args.allow_changes, "--allow_changes is for a run that is resumed; add --resume")
@@ -966,9 +1027,31 @@ def check_run(args: Args) -> None:
         check_save_path(Path(args.save_path), args.overwrite or args.resume)  # `Checkpoints` sees whose model it is
 
 
+def check_lora(args: Args, prefix: str = "") -> None:
+    require_range(args, 0, 2**16, f"{prefix}lora_rank {prefix}lora_lr")
+    require_range(args, 0, math.inf, f"{prefix}lora_alpha", open_below=True)
+    own = attrgetter(prefix[:-1])(args) if prefix else args
+    rank = args.lora_rank if own.lora_rank is None else own.lora_rank
+    for name in ("lora_targets", "lora_alpha", "lora_lr", "lora_train_rest"):
+        is_default = getattr(own, name) == getattr(type(own), name)
+        require(rank or is_default, f"--{prefix}{name} is for adapters; give a --{prefix}lora_rank too, or drop it")
+
+
+def warn_if(condition: object, message: str, accelerator: Accelerator) -> None:
+    if condition:
+        accelerator.print(f"warning: {message}", file=sys.stderr)
+
+
 def check_task(args: Args) -> None:
     require_range(args, 1, math.inf, "task.query_length task.response_length")
     require_range(args, 0, math.inf, "task.temperature", open_below=True)
+
+
+def check_offload(flag: str, is_shared: bool, args: Args, accelerator: Accelerator) -> None:
+    if getattr(args, flag):
+        require(not args.deepspeed, f"--deepspeed places the frozen models itself; drop it or --{flag}")
+        reason = "the run is on the CPU already" if accelerator.device.type == "cpu" else "no such model is held apart"
+        warn_if(is_shared or accelerator.device.type == "cpu", f"--{flag} has no model to move: {reason}", accelerator)
 
 
 def check_launch(use_deepspeed: bool, accelerator: Accelerator) -> None:
@@ -984,6 +1067,9 @@ def require_writable(folder: Path, fix: str) -> None:
     require(nearest.is_dir() and os.access(nearest, os.W_OK), f"{nearest} is not a folder that you can write to; {fix}")
 
 
+SUBFOLDERS = {"adapter", "critic", "ema", "additional_chat_templates"}  # that a saved model may have
+
+
 def check_save_path(path: Path, overwrite: bool) -> None:
     fix = "choose another --save_path"
     require_writable(path, fix)
@@ -991,7 +1077,7 @@ def check_save_path(path: Path, overwrite: bool) -> None:
     require(path.resolve() != Path.cwd(), f"{path} is the working folder; {fix}")
     if path.exists() and any(path.iterdir()):
         folders = {entry.name for entry in path.iterdir() if entry.is_dir()}
-        only_a_model = (path / "config.json").is_file() and folders <= {"critic", "additional_chat_templates"}
+        only_a_model = (path / "config.json").is_file() and folders <= SUBFOLDERS
         require(only_a_model, f"{path} already exists and holds more than a saved model; {fix}")
         require(overwrite, f"{path} already exists; {fix}, or pass --overwrite")
 
@@ -1027,6 +1113,13 @@ def check_sizes(args: Args) -> None:
     require_range(args, 0, math.inf, "ppo.eps", open_below=True)
     require_range(args, 0, math.inf, "task.truncate_after critic.lr critic.warmup_updates")
     require_range(args, 0, 1, "ppo.gamma ppo.lam")
+    require_range(args, 0, 0.999999, "ema_decay")
+    require_range(args, 0, math.inf, "critic.weight_decay pretraining.coef")
+    require_range(args, 0, math.inf, "rewards.clip", open_below=True)
+    require(
+        args.pretraining.dataset or args.pretraining == Pretraining(),
+        "the --pretraining. flags need a text; give a --pretraining.dataset, or drop them",
+    )
     require_range(args, 0, 50256, "task.truncate_token")
     require_range(args, -math.inf, math.inf, "task.penalty_reward_value")
     if adaptive_kl:
@@ -1067,12 +1160,27 @@ def find_truncate_token(task: PolicyTask, tokenizer: Tokenizer) -> int | None:
     return single_token(tokenizer, text, "--task.truncate_text")
 
 
+def critic_flags(args: Args) -> dict[str, Any]:
+    """Those in which the critic departs from the policy."""
+    return {name: value for name, value in vars(args.critic).items() if hasattr(RunArgs, name) and value is not None}
+
+
+def critic_args(args: Args) -> Args:
+    return replace(args, **critic_flags(args))
+
+
 def open_critic(args: Args, reward: "Reward", config: PreTrainedConfig, tokenizer: Tokenizer) -> "Reward | None":
     """B10. Where the reward is a function, there is no model to copy, so the base model gets a new head."""
     if not args.critic.separate and not args.critic.model:
+        for name in sorted(critic_flags(args).keys() - {"weight_decay"}):
+            raise InputError(f"--critic.{name} is for a separate critic; add --critic.separate, or drop it")
         return None
+    check_lora(args, "critic.")
     if args.critic.model or reward.function:
         reward = Reward(RewardSource(args.critic.model), "--critic.model", args)
+    if args.dropout != 0:  # the frozen reward may share this config, since it is never in train mode
+        name = reward.name or args.base_model
+        reward.config, _ = open_pretrained(name, "--critic.model", args.trust_remote_code, dropout=args.dropout)
     fix = "give --critic.model a reward model made from --base_model, or use no separate critic"
     require(reward.reads_ids_of(config, tokenizer), f"the critic {reward.name} has another vocabulary; {fix}")
     require(reward.is_ours or reward.is_causal_scorer, f"{reward.name} gives no single value at each token; {fix}")
@@ -1102,6 +1210,20 @@ class Inputs(NamedTuple):
     held_out: tuple[Tensor, Tensor] | None  # this rank's queries and prompts, the same at each check
     upload_to: str
     checkpoints: "Checkpoints"
+    text: "TextStream | None"
+
+    def places(self) -> dict[str, Any]:
+        """How far the data has been read, for a checkpoint."""
+        return {
+            "queries": self.queries.counts,
+            "shortened": self.reward.shortened,
+            "text": self.text and self.text.place,
+        }
+
+
+def shares_trunk(reward: "Reward", critic: "Reward | None", args: Args) -> bool:
+    """Whether the reward model is the critic with its adapters off and its first head."""
+    return critic is reward and reward.is_ours and trains_only_adapters(critic_args(args))
 
 
 def check_inputs(args: Args, accelerator: Accelerator) -> Inputs:
@@ -1118,7 +1240,8 @@ def check_inputs(args: Args, accelerator: Accelerator) -> Inputs:
         args.critic.warmup_updates * batch_size < args.ppo.total_episodes,
         "--critic.warmup_updates leaves the policy no update; lower it, or raise --ppo.total_episodes",
     )
-    config, tokenizer = open_pretrained(args.base_model, "--base_model", args.trust_remote_code, task.chat_template)
+    trust = args.trust_remote_code
+    config, tokenizer = open_pretrained(args.base_model, "--base_model", trust, task.chat_template, args.dropout)
     reward = Reward(args.rewards, "--rewards.trained_model", args)
     critic = open_critic(args, reward, config, tokenizer)
     truncate_token = find_truncate_token(task, tokenizer)
@@ -1136,11 +1259,20 @@ def check_inputs(args: Args, accelerator: Accelerator) -> Inputs:
         "critic.model": args.critic.model,
     }
     sources["rewards.trained_model"] = "" if reward.function else reward.name
-    checkpoints = Checkpoints(args, sources, [config, critic.config] if critic else [config], accelerator)
-    return Inputs(config, tokenizer, reward, critic, truncate_token, queries, held_out, upload_to, checkpoints)
+    text = TextStream(args, tokenizer, accelerator) if args.pretraining.dataset else None
+    sources["pretraining.dataset"] = text.documents if text else ""
+    sizes = [count_weights(config, args, accelerator)]
+    sizes += [(sizes[0][0], sizes[0][1] // 3)] * bool(args.ema_decay)  # the average has no moments
+    sizes += [count_weights(critic.config, critic_args(args), accelerator)] if critic else []
+    checkpoints = Checkpoints(args, sources, sizes, accelerator)
+    check_offload("offload_reference", trains_only_adapters(args), args, accelerator)
+    check_offload("offload_reward", reward.function or shares_trunk(reward, critic, args), args, accelerator)
+    is_idle = trains_only_adapters(args) and args.critic.lr is not None and args.ppo.lr != PPO.lr
+    warn_if(is_idle, "--ppo.lr has no weights to train: the adapters' rate is --lora_lr", accelerator)
+    return Inputs(config, tokenizer, reward, critic, truncate_token, queries, held_out, upload_to, checkpoints, text)
 
 
-# ---- Plumbing: rewards
+# ---- Plumbing: the reward, and setting up the models
 
 
 class Reward:
@@ -1149,6 +1281,7 @@ class Reward:
     def __init__(self, source: RewardSource, flag: str, args: Args) -> None:
         self.name, self.args = source.function or source.trained_model, args
         self.function: Any = None
+        self.model: Any = None
         self.shortened = 0  # texts that were too long to score whole
         self.saved: dict[str, Any] = {}  # what train_reward_accelerate.py recorded
         if source.function:
@@ -1182,26 +1315,26 @@ class Reward:
         shared = tokenizer.get_vocab().items() <= self.tokenizer.get_vocab().items()
         return shared and config.vocab_size <= self.config.vocab_size
 
-    def reward_model(self) -> RewardModel:
-        if not self.name:
-            return RewardModel(load_weights(AutoModelForCausalLM, self.config, self.args.trust_remote_code))
-        classifier = load_weights(AutoModelForSequenceClassification, self.config, self.args.trust_remote_code)
-        model = RewardModel(classifier)
-        model.head.weight = classifier.score.weight  # the saved weights include the gain
+    def reward_model(self, dtype: torch.dtype = torch.float32) -> RewardModel:
+        kind = AutoModelForSequenceClassification if self.name else AutoModelForCausalLM
+        source = load_weights(kind, self.config, self.args.trust_remote_code, dtype)
+        model = RewardModel(source)
+        if self.name:
+            model.head.weight = nn.Parameter(source.score.weight.detach().float())  # the saved weights include the gain
         nn.init.constant_(model.bias, self.saved.get("offset", 0))
         return model
 
-    def load(self, place: Callable[[Any], Any], batch_size: int) -> None:
+    def load(self, place: Callable[[Any], Any], batch_size: int, dtype: torch.dtype = torch.float32) -> None:
         self.batch_size = batch_size
-        if self.function:
-            return
         if not self.name:
             print("warning: --rewards.trained_model is empty, so scores come from an untrained head", file=sys.stderr)
+        if self.function or self.model:
+            return
         if self.is_ours:
-            self.model = place(self.reward_model())
+            self.model = place(self.reward_model(dtype))
         else:
             trust = self.args.trust_remote_code
-            self.model = place(load_weights(AutoModelForSequenceClassification, self.config, trust))
+            self.model = place(load_weights(AutoModelForSequenceClassification, self.config, trust, dtype))
 
     def score_texts(self, queries: list[str], responses: list[str]) -> Tensor:
         """Bare queries, and responses without their closing EOS -> scores [B]."""
@@ -1297,16 +1430,20 @@ def call_function(function: Any, name: str, queries: list[str], responses: list[
     return scores
 
 
-def load_critic(source: Reward) -> RewardModel:
-    critic = source.reward_model()
+def load_critic(source: Reward, args: Args, accelerator: Accelerator) -> RewardModel:
+    critic = source.reward_model(trained_dtype(args))
     critic.gain.requires_grad_(False)  # B10: the head alone learns, and keeps the offset
     critic.bias.requires_grad_(False)
-    return critic
+    make_trainable(critic.trunk, args, accelerator)
+    return critic.to(accelerator.device)
 
 
-def load_scorer(args: Args, inputs: Inputs, accelerator: Accelerator) -> Scorer:
+def load_scorer(critic: RewardModel | None, args: Args, inputs: Inputs, accelerator: Accelerator) -> Scorer:
     reward, eos = inputs.reward, inputs.queries.eos
-    reward.load(lambda model: place_frozen(model, accelerator, args.deepspeed), pass_size(args.ppo))
+    if critic and shares_trunk(reward, inputs.critic, args):
+        reward.model = copy.deepcopy(critic, {id(critic.trunk): critic.trunk})
+    place = functools.partial(place_frozen, args=args, accelerator=accelerator, offload=args.offload_reward)
+    reward.load(place, pass_size(args.ppo), DTYPES[args.dtype])
     same_ids = not reward.function and reward.is_ours and reward.reads_ids_of(inputs.config, inputs.tokenizer)
 
     def score(queries: Tensor, responses: Tensor) -> tuple[Tensor, Tensor]:
@@ -1314,13 +1451,49 @@ def load_scorer(args: Args, inputs: Inputs, accelerator: Accelerator) -> Scorer:
         if eos is not None:
             ended &= (responses == eos).any(1)
             scored = scored.masked_fill(scored == eos, PAD)
-        if same_ids:
-            return reward.score_rows(list(map(reward.join, unpadded(queries), unpadded(scored)))), ended
-        # The policy's ids would be nonsense to this reward.
-        scores = reward.score_texts(decode_rows(inputs.tokenizer, queries), decode_rows(inputs.tokenizer, scored))
+        device = accelerator.device  # a function of the user's keeps its own precision
+        with torch.autocast(device.type, enabled=False) if reward.function else in_use(reward.model, device):
+            if same_ids:
+                scores = reward.score_rows(list(map(reward.join, unpadded(queries), unpadded(scored))))
+            else:  # the policy's ids would be nonsense to this reward
+                scores = reward.score_texts(*(decode_rows(inputs.tokenizer, ids) for ids in (queries, scored)))
         return scores.to(ended.device), ended
 
     return score
+
+
+def load_models(args: Args, inputs: Inputs, accelerator: Accelerator) -> tuple[Policy, PreTrainedModel, Scorer]:
+    """The policy, the reference and the reward. Each leaves the CPU as soon as it can, to make room for the next."""
+    seed_rank(args.seed, 0)
+    lm = load_weights(AutoModelForCausalLM, inputs.config, args.trust_remote_code, trained_dtype(args))
+    reference = load_reference(lm, inputs.config, args, accelerator)
+    make_trainable(lm, args, accelerator)
+    lm.to(accelerator.device)
+    policy = Policy(lm, load_critic(inputs.critic, critic_args(args), accelerator) if inputs.critic else None)
+    return policy, reference, load_scorer(policy.critic, args, inputs, accelerator)
+
+
+def policy_groups(policy: Policy, args: Args) -> list[dict[str, Any]]:
+    """B10: one optimiser trains the policy and the critic, each at its own rate. A value head is part of the policy."""
+    critic_lr = args.ppo.lr if args.critic.lr is None else args.critic.lr
+    values = weight_groups(policy.critic or policy.value_head, critic_lr, critic_args(args), "critic_")
+    return weight_groups(policy.lm, args.ppo.lr, args) + [
+        group | ({} if policy.critic else {"network": ""}) for group in values
+    ]
+
+
+def keep_average(lm: PreTrainedModel, optimizer: torch.optim.Optimizer, args: Args) -> dict[str, Tensor]:
+    """C1: a copy of the policy's trained weights, which follows them after each step that is not skipped."""
+    weights = {name: weight for name, weight in lm.named_parameters() if weight.requires_grad and args.ema_decay}
+    device = "cpu" if args.offload_reference else lm.device
+    average = {name: weight.detach().to(device, torch.float32, copy=True) for name, weight in weights.items()}
+
+    def after_step(*_: Any) -> None:
+        for name, weight in weights.items():
+            follow(average[name], weight, args.ema_decay)
+
+    optimizer.register_step_post_hook(after_step)
+    return average
 
 
 # ---- Plumbing: reading data
@@ -1438,10 +1611,14 @@ def index_lines(path: Path) -> Rows:
     return Lazy(read, range(len(index) // 4))
 
 
+def as_unicode(data: bytes) -> str:
+    return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+
+
 def parse_rows(data: bytes, path: str, layout: str, flag: str) -> Rows:
     """JSON lines or one JSON array, read whole."""
     with explained(f"read {path}", f"save it as JSON lines in UTF-8, {CONVERT}"):
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = as_unicode(data)
     if text.lstrip().startswith("["):
         rows = [(f"{path} item {n}", row) for n, row in enumerate(parse_json(text, path), 1)]
     else:
@@ -1613,6 +1790,11 @@ def cut_query(tokens: list[int], length: int, start: int | None, end: int | None
     return tokens
 
 
+def shuffled_forever(count: int, seed: int, skip: int) -> Iterator[int]:
+    passes = map(np.random.default_rng(seed).permutation, itertools.repeat(count))
+    return itertools.islice(itertools.chain.from_iterable(passes), skip, None)
+
+
 class QueryStream:
     """A28: one endless order on all ranks, shuffled anew for each pass and dealt out in turn."""
 
@@ -1640,9 +1822,8 @@ class QueryStream:
 
     def cut_forever(self, counts: Counter[str]) -> Iterator[list[int]]:
         """It starts after the documents that `counts` holds when the first query is asked for."""
-        name, rng, skipped_in_a_row = self.task.query_dataset, np.random.default_rng(self.seed), 0
-        order = itertools.chain.from_iterable(map(rng.permutation, itertools.repeat(len(self.documents))))
-        for index in itertools.islice(order, counts.total(), None):
+        name, skipped_in_a_row = self.task.query_dataset, 0
+        for index in shuffled_forever(len(self.documents), self.seed, counts.total()):
             text = require_text(self.documents[int(index)], f"{name} row {index + 1}")
             tokens = encode(self.tokenizer, clean_document(text, name))
             query = cut_query(tokens, self.task.query_length, self.start, self.end, keeps_end(self.task))
@@ -1669,16 +1850,75 @@ class QueryStream:
         )
 
 
+def read_passages(path: Path) -> list[str]:
+    """A text file in parts of a page or two, which end at a line or a word, so that a batch draws on many places."""
+    with explained(f"read {path}", "save it as text in UTF-8"):
+        text = io.StringIO(as_unicode(path.read_bytes()), newline=None).read().strip()
+    require("\0" not in text, f"{path} holds zero bytes, so it is not plain text; save it as text in UTF-8")
+    return re.findall(r"(?s).{1,4000}(?:.{0,4000}?\n+|\S{0,100})", text)
+
+
+def load_text(source: Pretraining) -> Sequence[str]:
+    name, flag, path = source.dataset, "--pretraining.dataset", Path(source.dataset)
+    require(is_hub_id(name) or not source.config, f"--pretraining.config is for a Hub dataset, not {name}; drop it")
+    if is_hub_id(name):
+        column, origin = PUBLISHED_QUERIES.get(name, ("", {"path": name}))
+        dataset = load_hub_dataset(flag, False, **origin | ({"name": source.config} if source.config else {}))
+        return dataset[column or text_column(dataset.column_names, name)]
+    files = [] if (path / "train").is_dir() else sorted(path.iterdir()) if path.is_dir() else [path]
+    if files := [file for file in files if file.suffix.lower() == ".txt" and file.is_file()]:
+        is_small = sum(file.stat().st_size for file in files) <= MAX_FILE_BYTES
+        require(is_small, f"{name} is over the limit of 1 GiB; write JSON lines in UTF-8, each with a `text`")
+        rows: Rows = [(str(file), {"text": text}) for file in files for text in read_passages(file)]
+    else:
+        rows = read_rows(name, "queries", flag)
+    return checked(lambda place, row: require_text(row[text_column(row, place)], place), rows)
+
+
+def text_column(columns: Iterable[str], place: str) -> str:
+    return "text" if "text" in columns else query_column(columns, place)
+
+
+class TextStream:
+    """C2: shuffled documents, joined by EOS and cut into blocks of Q + T tokens, which the ranks take in turn."""
+
+    def __init__(self, args: Args, tokenizer: Tokenizer, accelerator: Accelerator) -> None:
+        self.documents, self.name = load_text(args.pretraining), args.pretraining.dataset
+        require(any(map(self.is_text, self.documents)), f"{self.name} holds no text; check --pretraining.dataset")
+        self.length, self.accelerator = args.task.query_length + args.task.response_length, accelerator
+        self.place = {"documents": 0, "tokens": 0}  # those used up, and those used of the next
+        self.tokens = self.join_forever(tokenizer, find_eos(tokenizer), args.seed)
+
+    def is_text(self, document: Any) -> bool:
+        return bool(require_text(document, self.name).strip())
+
+    def join_forever(self, tokenizer: Tokenizer, eos: int, seed: int) -> Iterator[int]:
+        for index in shuffled_forever(len(self.documents), seed, self.place["documents"]):
+            text = self.documents[int(index)]
+            for token in [*encode(tokenizer, text), eos][self.place["tokens"] :] if self.is_text(text) else []:
+                self.place["tokens"] += 1
+                yield token
+            self.place.update(documents=self.place["documents"] + 1, tokens=0)
+
+    def take(self, count: int) -> Tensor:
+        """This rank's next blocks [B, Q + T]."""
+        rank, ranks, device = self.accelerator.process_index, self.accelerator.num_processes, self.accelerator.device
+        tokens = list(itertools.islice(self.tokens, count * ranks * self.length))
+        return torch.tensor(tokens, device=device).view(-1, self.length)[rank::ranks]
+
+
 # ---- Plumbing: loading and placing models
 
 
 def open_pretrained(
-    name: str, flag: str, trust_remote_code: bool, chat_template: bool = True
+    name: str, flag: str, trust_remote_code: bool, chat_template: bool = True, dropout: float | None = 0
 ) -> tuple[PreTrainedConfig, Tokenizer]:
     """A model's config and tokenizer, which are enough to check the flags before any weights load."""
     if not is_hub_id(name):
         require(name and Path(name).is_dir(), f"there is no model folder {name}; check {flag}")
         require(any(Path(name).glob("*.safetensors")), f"{name} has no safetensors weights; save the model with them")
+        is_whole = Path(name, "config.json").exists() or not Path(name, "adapter_config.json").exists()
+        require(is_whole, f"{name} holds only an adapter; give {flag} the merged model, which we save one folder up")
     with explained(f"open the model {name}", f"check {flag}; code that comes with a model needs --trust_remote_code"):
         config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
@@ -1691,19 +1931,28 @@ def open_pretrained(
         tokenizer.chat_template = None  # and so in the saved model, which makes the later stages do alike
     # A8: some families apply dropout as a function, so only the config can switch it off in train mode.
     for key, value in config.to_dict().items():
-        if re.search("dropout|pdrop|layerdrop", key) and type(value) in (int, float):
-            setattr(config, key, 0.0)
+        if re.search("dropout|pdrop|layerdrop", key) and type(value) in (int, float) and dropout is not None:
+            setattr(config, key, 0.0 if "layerdrop" in key else float(dropout))
     return config, tokenizer
 
 
-def load_weights(auto_class: Any, config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
-    """Always in fp32, whatever the checkpoint holds. A local folder is never unpickled."""
+def load_weights(
+    auto_class: Any, config: PreTrainedConfig, trust_remote_code: bool, dtype: torch.dtype = torch.float32
+) -> PreTrainedModel:
+    """On the CPU and in this dtype, whatever the checkpoint holds. A local folder is never unpickled."""
     name = config.name_or_path
-    with explained(f"load the weights of {name}", "check that it is a whole model of the right kind"):
+    # transformers maps the files, which would stay in memory beside the converted weights. So those are read instead.
+    backend = "mmap" if {config.dtype or dtype, dtype} == {torch.float32} else "pread"
+    with (
+        explained(f"load the weights of {name}", "check that it is a whole model of the right kind"),
+        mock.patch(
+            "transformers.modeling_utils.safe_open", lambda *at, **how: safe_open(*at, **how | {"backend": backend})
+        ),
+    ):
         model, report = auto_class.from_pretrained(
             name,
             config=config,
-            dtype=torch.float32,
+            dtype=dtype,
             use_safetensors=True if Path(name).exists() else None,
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
@@ -1715,40 +1964,68 @@ def load_weights(auto_class: Any, config: PreTrainedConfig, trust_remote_code: b
     return model
 
 
-def place_frozen(model: Any, accelerator: Accelerator, use_deepspeed: bool) -> Any:
-    model.requires_grad_(False).eval()
-    if not use_deepspeed:
-        return model.to(accelerator.device)
+def place_frozen(model: Any, args: Args, accelerator: Accelerator, offload: bool = False) -> Any:
+    """C6: an offloaded model stays on the CPU, until it is `in_use`."""
+    mix_precision(model.requires_grad_(False).eval(), args, accelerator)
+    if not args.deepspeed:
+        return model if offload else model.to(accelerator.device)
     import deepspeed
 
     settings = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}}
     return deepspeed.initialize(model=model, config=settings)[0].module
 
 
-def place_trained(model: nn.Module, optimizer: torch.optim.Optimizer, accelerator: Accelerator) -> tuple[Any, Any]:
+def load_reference(lm: PreTrainedModel, config: PreTrainedConfig, args: Args, accelerator: Accelerator) -> Any:
+    """The frozen twin of a model that has not yet trained. The two compute alike, so the first KL is exactly 0."""
+    if trains_only_adapters(args):
+        return lm  # `in_use` switches them off
+    # Not a copy, which would be aligned differently in memory, and so round differently.
+    reference = load_weights(AutoModelForCausalLM, config, args.trust_remote_code, DTYPES[args.dtype])
+    if args.gradient_checkpointing:  # nothing is computed again, but it takes the same shortcuts
+        reference.activation_checkpointing_enable()
+    reference = place_frozen(reference, args, accelerator, args.offload_reference)
+    if uses_autocast(args, accelerator):  # loading has rounded the few numbers that stay in fp32
+        originals = dict(lm.named_parameters())
+        exact = [(own, originals[name]) for name, own in reference.named_parameters() if own.dtype == torch.float32]
+        for own, original in (*exact, *zip(reference.buffers(), lm.buffers(), strict=True)):
+            own.data = original.detach().to(own.device, copy=True)
+    return reference
+
+
+@contextlib.contextmanager
+def in_use(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """A frozen model visits the device if it lives elsewhere. Adapters on it are a trained model's, so they go off."""
+    home, layers = next(model.parameters()).device, adapter_layers(model).values()
+    for layer in layers:
+        layer.enable_adapters(False)
+    model.to(device)
+    yield
+    model.to(home)
+    for layer in layers:
+        layer.enable_adapters(True)
+
+
+def make_trainable(model: PreTrainedModel, args: Args, accelerator: Accelerator) -> None:
+    """Give a model, loaded in its `trained_dtype`, the adapters, checkpointing and precision that the flags ask for."""
+    if args.lora_rank:
+        add_adapters(model, args)
+    if args.gradient_checkpointing:  # C8. It is not re-entrant, so frozen embeddings do not cut the adapters off.
+        model.activation_checkpointing_enable()
+    mix_precision(model, args, accelerator)
+
+
+def place_trained(model: nn.Module, optimizer: Any, args: Args, accelerator: Accelerator) -> tuple[Any, Any]:
     """A29: from here on, gradients are averaged over the ranks."""
     if accelerator.distributed_type == DistributedType.DEEPSPEED:
         # DeepSpeed wants a batch size, though it only counts with it, and clips unless told not to (A22).
-        accelerator.state.deepspeed_plugin.deepspeed_config.update(
-            train_micro_batch_size_per_gpu=1, gradient_clipping=0
-        )
+        settings = accelerator.state.deepspeed_plugin.deepspeed_config
+        settings.update(train_micro_batch_size_per_gpu=1, gradient_clipping=args.max_grad_norm)
+        settings["fp16"].update(loss_scale_window=LOSS_SCALE_WINDOW)
     elif accelerator.distributed_type == DistributedType.NO and accelerator.device.type == "cpu":
-        keep_embedding_gradients_sparse(model, optimizer)
-    return accelerator.prepare(model.train(), optimizer)
-
-
-def keep_embedding_gradients_sparse(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    """Until the step. Otherwise each micro-batch clears a fresh [V, d] to fill a few rows, which is slow on a CPU."""
-    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    for table in tables:
-        table.sparse = True
-
-    def densify(*_: Any) -> None:
-        for table in tables:
-            if table.weight.grad is not None:
-                table.weight.grad = table.weight.grad.to_dense()
-
-    optimizer.register_step_pre_hook(densify)
+        for module in model.modules():
+            if isinstance(module, nn.Embedding):  # or each micro-batch clears a fresh [V, d] to fill a few rows
+                module.sparse = True
+    return accelerator.prepare(model, optimizer)
 
 
 def seed_rank(seed: int, rank: int) -> None:
@@ -1762,6 +2039,269 @@ def own_randomness(seed: int, accelerator: Accelerator) -> Iterator[None]:
     with torch.random.fork_rng([accelerator.device] if accelerator.device.type == "cuda" else []):
         torch.manual_seed(seed + 1 + accelerator.process_index)
         yield
+
+
+# ---- Plumbing: optimiser steps
+
+
+def weight_groups(model: nn.Module, lr: float, args: Args, prefix: str = "") -> list[dict[str, Any]]:
+    """C3: adapters have their own rate. C4: biases and norms, whatever their names, have no decay."""
+    adapters, groups = adapter_weights(model), defaultdict(list)
+    norms = (module for module in model.modules() if isinstance(module, nn.LayerNorm | nn.RMSNorm | nn.GroupNorm))
+    spared = {weight for norm in norms for weight in norm.parameters()}
+    for weight in filter(attrgetter("requires_grad"), model.parameters()):
+        decays = args.decay_all or (weight.ndim > 1 and weight not in spared)  # a model's own class of norm is a vector
+        name, rate = ("lora_lr", args.lora_lr) if weight in adapters else ("lr", lr)
+        groups[prefix + name, rate, args.weight_decay * decays].append(weight)
+    return [
+        {"params": weights, "name": name, "peak_lr": rate, "weight_decay": decay, "network": prefix}
+        for (name, rate, decay), weights in groups.items()
+    ]
+
+
+LOSS_SCALE_WINDOW = 100  # C8: fp16's loss scale halves at an overflow, and doubles after so many steps without one
+
+
+class Learner:
+    """Turns the losses of micro-batches into optimiser steps, with the schedule, clipping and fp16's loss scale."""
+
+    def __init__(
+        self, model: nn.Module, groups: list[dict[str, Any]], eps: float, args: Args, accelerator: Accelerator
+    ) -> None:
+        self.model, self.args, self.accelerator = model.eval().to(accelerator.device), args, accelerator
+        self.adam = make_adam(groups, groups[0]["peak_lr"], eps, args)
+        self.forward, self.optimizer = place_trained(model, self.adam, args, accelerator)
+        is_fp16 = args.dtype == "fp16" and uses_autocast(args, accelerator)
+        self.scaler = torch.GradScaler(
+            accelerator.device.type, 2**12, growth_interval=LOSS_SCALE_WINDOW, enabled=is_fp16
+        )
+        self.steps = self.skipped = 0  # so far; a skipped step counts in both
+
+    def begin(self, update: int, updates: int, per_update: int = 1, resting: Sequence[str] = ()) -> None:
+        """Start an update of so many steps. The `resting` rates are 0 throughout it."""
+        self.steps, self.resting = (update - 1) * per_update, resting
+        self.schedule = updates * per_update, self.args.warmup_steps, self.args.scheduler, per_update
+        self.norms: dict[str, float] = {}
+
+    def learn(self, compute: Callable[..., tuple[Tensor, Any]], *inputs: Any) -> Any:
+        """One micro-batch: `compute(*inputs)` gives its loss and what to return. A minibatch's last takes the step."""
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["peak_lr"] * anneal(self.steps, *self.schedule) * (group["name"] not in self.resting)
+        self.model.train()  # only here: sampling, scoring and checks never have dropout
+        with self.accelerator.accumulate(self.forward):
+            with autocast(self.args, self.accelerator, keep_casts=False):
+                loss, result = compute(*inputs)
+            self.accelerator.backward(self.scaler.scale(loss))
+        self.model.eval()
+        if self.accelerator.sync_gradients:
+            self.steps += 1
+            if self.accelerator.distributed_type != DistributedType.DEEPSPEED:  # its backward has clipped and stepped
+                self.step()
+        return result
+
+    def step(self) -> None:
+        """C5: each network's gradient is clipped by itself. C8: if any overflows, all skip the step."""
+        networks, limit = defaultdict(list), self.args.max_grad_norm
+        for group in self.adam.param_groups:
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
+                weight.grad = weight.grad.to_dense()
+                networks[group["network"]].append(weight)
+        self.scaler.unscale_(self.adam)
+        norms = {}
+        if limit or self.scaler.is_enabled():
+            norms = {name: clip_grad_norm_(weights, limit or math.inf).item() for name, weights in networks.items()}
+        if self.scaler.is_enabled() and not math.isfinite(sum(norms.values())):
+            self.skipped += 1
+            hopeless = "fp16 gradients are not finite even at a loss scale of 1, so nothing is saved from them"
+            require(self.scaler.get_scale() > 1, f"{hopeless}; pass --dtype bf16, which --allow_changes accepts")
+        else:
+            self.optimizer.step()
+            self.norms = norms
+        self.scaler.update()
+        self.optimizer.zero_grad()
+
+    def metrics(self, stage: str) -> dict[str, float]:
+        """Those of the update's last step. A network that trains only adapters gives their rate as its own."""
+        groups = self.optimizer.param_groups
+        found = {group["name"].replace("lora_", ""): group["lr"] for group in groups}
+        found |= {group["name"]: group["lr"] for group in groups}
+        found |= {f"{network}grad_norm": norm for network, norm in self.norms.items()}
+        if self.scaler.is_enabled():
+            found |= {"loss_scale": self.scaler.get_scale(), "skipped_steps": self.skipped}
+        return {f"{stage}/{name}": value for name, value in found.items()}
+
+    def doubts(self) -> Iterator[tuple[str, str]]:
+        """At the end of a run: why it may have learnt less than was meant."""
+        if 2 * self.skipped > self.steps:
+            yield (
+                "skipped",
+                f"fp16 overflowed in {self.skipped} of {self.steps} steps; train longer, or try --dtype bf16",
+            )
+        if self.args.warmup_steps >= self.steps:
+            yield "warm-up", f"the run's {self.steps} steps ended before the full rate; try fewer --warmup_steps"
+
+
+# ---- Plumbing: half precision
+
+DTYPES = {None: torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def make_accelerator(args: Args, accumulation_steps: int) -> tuple[Args, Accelerator]:
+    """With the arguments, whose dtype is now settled. Only DeepSpeed is told of it; else `autocast` applies it."""
+    dtype = args.dtype or os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower().replace("no", "fp32")
+    require(dtype in DTYPES, f"the precision {dtype} is not supported; give --dtype fp32, bf16 or fp16")
+    is_deepspeed = os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
+    precision = dtype.replace("fp32", "no") if is_deepspeed else "no"
+    accelerator = Accelerator(
+        cpu=not args.cuda, mixed_precision=precision, gradient_accumulation_steps=accumulation_steps
+    )
+    lacks_bf16 = accelerator.device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+    require(dtype != "bf16" or not lacks_bf16, "this GPU has no bf16; give --dtype fp16")
+    return replace(args, dtype=cast(Any, dtype)), accelerator
+
+
+def uses_autocast(args: Args, accelerator: Accelerator) -> bool:
+    """DeepSpeed has no need: it casts a whole model, and keeps the fp32 master copy in its optimiser."""
+    return DTYPES[args.dtype] != torch.float32 and accelerator.distributed_type != DistributedType.DEEPSPEED
+
+
+def autocast(args: Args, accelerator: Accelerator, keep_casts: bool = True) -> torch.autocast:
+    """C8: products run in half precision. The trained weights stay in fp32, and are their own master copy."""
+    is_on = uses_autocast(args, accelerator)
+    return torch.autocast(accelerator.device.type, DTYPES[args.dtype] if is_on else None, is_on, keep_casts)
+
+
+def as_autocast(tensor: Tensor) -> Tensor:
+    kind = tensor.device.type
+    return tensor.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else tensor
+
+
+def mix_precision(model: nn.Module, args: Args, accelerator: Accelerator) -> None:
+    """Hold frozen matrices in half precision and the rest in fp32, so that no result depends on what is frozen.
+
+    Autocast rounds the weights of a product, and a hook those of an embedding. Nothing rounds a norm's, or those of a
+    table with arithmetic of its own, so they stay in fp32, as do the sums that pass from layer to layer.
+    """
+    if not uses_autocast(args, accelerator):
+        return
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    exact = {table.weight for table in tables if type(table) is not nn.Embedding}
+    for weight in model.parameters():
+        is_exact = weight.requires_grad or weight.squeeze().ndim < 2 or weight in exact
+        weight.data = weight.data.to(torch.float32 if is_exact else DTYPES[args.dtype])
+    for table in (table for table in tables if table.weight not in exact):
+        table.register_forward_hook(lambda _, __, rows: as_autocast(rows).float())
+    if isinstance(model, PreTrainedModel) and type(head := model.get_output_embeddings()) is nn.Linear:
+        vars(head)["forward"] = functools.partial(fp32_logits, head)
+
+
+def fp32_product(left: Tensor, right: Tensor) -> Tensor:
+    """left @ right.T, with no rounding of the result. Logits reach hundreds, where bf16 has steps of a whole nat."""
+    with torch.autocast(left.device.type, enabled=False):
+        if left.is_cuda and left.dtype != torch.float32:
+            return torch.mm(left, right.T, out_dtype=torch.float32)
+        return left.float() @ right.float().T
+
+
+class Logits(torch.autograd.Function):
+    """`fp32_product` of [N, d] and [V, d] under autocast, with a backward pass in half precision."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(hidden := as_autocast(hidden), weight)
+        return torch.cat([fp32_product(hidden, block.to(hidden.dtype)) for block in weight.split(2048)], dim=1)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor | None]:
+        hidden, weight = ctx.saved_tensors
+        gradient = gradients[0].to(hidden.dtype)
+        return gradient @ weight.to(hidden.dtype), gradient.T @ hidden if ctx.needs_input_grad[1] else None
+
+
+def fp32_logits(head: nn.Linear, hidden: Tensor) -> Tensor:
+    logits = Logits.apply(hidden.flatten(0, -2), head.weight).unflatten(0, hidden.shape[:-1])
+    return logits if head.bias is None else logits + head.bias
+
+
+# ---- Plumbing: LoRA
+
+
+def trains_only_adapters(args: Args) -> bool:
+    return args.lora_rank > 0 and not args.lora_train_rest
+
+
+def trained_dtype(args: Args) -> torch.dtype:
+    """The dtype in which to load a model that will train."""
+    return DTYPES[args.dtype] if trains_only_adapters(args) else torch.float32
+
+
+def adapter_layers(model: nn.Module) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
+
+
+def adapter_weights(model: nn.Module) -> set[Tensor]:
+    layers = adapter_layers(model).values()
+    return {weight for layer in layers for part in (layer.lora_A, layer.lora_B) for weight in part.parameters()}
+
+
+def find_targets(trunk: PreTrainedModel, wanted: str) -> list[str]:
+    """The trunk's linear layers whose full name holds any of the wanted parts. GPT-2's are of the type Conv1D."""
+    names = [name for name, module in trunk.named_modules() if isinstance(module, nn.Linear | Conv1D)]
+    known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
+    found: list[str] = []
+    for part in wanted.replace(",", " ").split() or [""]:
+        matches = [name for name in names if part in f"{trunk.base_model_prefix}.{name}"]
+        require(matches, f"the LoRA target {part!r} is in no layer of {trunk.name_or_path}; give any of {known}")
+        found += matches
+    return list(dict.fromkeys(found))
+
+
+def add_adapters(model: PreTrainedModel, args: Args) -> None:
+    """C3: an adapted layer gives W x + (alpha / rank) B A x, where W is frozen and B starts at 0."""
+    import peft  # slow to import, and most runs do without it
+
+    trunk, targets = model.base_model, find_targets(model.base_model, args.lora_targets)
+    is_transposed = isinstance(trunk.get_submodule(targets[0]), Conv1D)
+    settings = peft.LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, fan_in_fan_out=is_transposed)
+    peft.inject_adapter_in_model(replace(settings, target_modules=targets), trunk)
+    adapters, adapted = adapter_weights(trunk), {layer.weight for layer in adapter_layers(trunk).values()}
+    for weight in model.parameters():
+        weight.requires_grad_(weight in adapters or (args.lora_train_rest and weight not in adapted))
+
+
+def save_adapter(model: PreTrainedModel, folder: Path, offset: float | None = None) -> None:
+    """If the model has adapters: they and whatever else trained, as peft opens them. Only a scorer has an `offset`."""
+    if not adapter_layers(model):
+        return
+    kind, source = "CAUSAL_LM" if offset is None else "SEQ_CLS", model.base_model.name_or_path
+    settings = model.base_model.peft_config["default"]
+    replace(settings, task_type=kind, base_model_name_or_path=source, inference_mode=True).save_pretrained(folder)
+    trained = (
+        (name.replace(".default.", "."), weight) for name, weight in model.named_parameters() if weight.requires_grad
+    )
+    save_file(
+        {f"base_model.model.{name}": weight.contiguous() for name, weight in trained},
+        folder / "adapter_model.safetensors",
+    )
+    if offset is not None:
+        write_json(folder / "offset.json", {"format_version": FORMAT_VERSION, "offset": offset})
+
+
+@contextlib.contextmanager
+def merged(model: nn.Module) -> Iterator[None]:
+    """For this while, any adapters are part of the weights: in fp32, since half precision would round them away."""
+    layers, dtypes = adapter_layers(model), {weight: weight.dtype for weight in model.parameters()}
+    if layers:
+        model.to("cpu", torch.float32)
+    for name, layer in layers.items():
+        layer.merge()
+        model.set_submodule(name, layer.get_base_layer())
+    yield
+    for name, layer in layers.items():
+        layer.unmerge()
+        model.set_submodule(name, layer)
+    for weight, dtype in dtypes.items():
+        weight.data = weight.data.to(dtype)
 
 
 # ---- Plumbing: logging and saving
@@ -2021,18 +2561,32 @@ def save_critic(critic: RewardModel, source: Reward, folder: Path) -> None:
     """In the form of a reward model, so that --critic.model can start from it."""
     classifier, offset = as_classifier(critic, copy.deepcopy(source.config), source.args.trust_remote_code)
     classifier.config.reward_model = {**source.saved, "format_version": FORMAT_VERSION, "offset": offset}
-    classifier.save_pretrained(folder)
+    save_adapter(classifier, folder / "adapter", offset)
+    with merged(classifier):
+        classifier.save_pretrained(folder)
     source.tokenizer.save_pretrained(folder)
 
 
-def save_policy(policy: Policy, inputs: Inputs, summary: dict[str, Any], args: Args) -> None:
+def save_lm(lm: PreTrainedModel, tokenizer: Tokenizer, folder: Path) -> None:
+    save_adapter(lm, folder / "adapter")
+    with merged(lm):
+        lm.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def save_policy(
+    policy: Policy, average: dict[str, Tensor], inputs: Inputs, summary: dict[str, Any], args: Args
+) -> None:
     with saving(args.save_path, args.overwrite, summary) as folder:
-        policy.lm.save_pretrained(folder)
-        inputs.tokenizer.save_pretrained(folder)
+        save_lm(policy.lm, inputs.tokenizer, folder)
         if policy.critic and inputs.critic:
             save_critic(policy.critic, inputs.critic, folder / "critic")
         else:
-            save_file(policy.value_head.state_dict(), folder / "value_head.safetensors")
+            for place in filter(Path.is_dir, (folder, folder / "adapter")):
+                save_file(policy.value_head.state_dict(), place / "value_head.safetensors")
+        if average:  # the policy is saved, so its weights may give way
+            policy.lm.load_state_dict(average, strict=False)
+            save_lm(policy.lm, inputs.tokenizer, folder / "ema")
     if inputs.upload_to:
         with explained(f"upload to {inputs.upload_to}", f"try `hf upload {inputs.upload_to} {args.save_path}`"):
             huggingface_hub.create_repo(inputs.upload_to, exist_ok=True)
@@ -2047,12 +2601,13 @@ DIVERGED = "so nothing is saved from it; lower the learning rate, which --resume
 FREE_FLAGS = (
     r"exp_name|track|wandb_.*|cuda|trust_remote_code|print_sample_output_freq|checkpoint_every|resume|allow_changes|"
     r"overwrite|dry_run|save_path|upload_model|hf_entity|eval_dataset|transfer_dataset|local_eval_samples|"
-    r"(ppo\.)?(gradient_accumulation_steps|local_rollout_batch_size)"
+    r"(ppo\.)?(gradient_accumulation_steps|local_rollout_batch_size)|(critic\.)?gradient_checkpointing|offload_.*"
 )
 # On request it may also differ in these, which leave the stored weights and the place in the data meaningful.
 TUNING_FLAGS = (
     r"(\w+\.)?(lr|eps|weight_decay|scheduler|total_episodes|noptepochs|cliprange|cliprange_value|vf_coef|gamma|lam|"
-    r"penalty_reward_value|kl_coef|adaptive_kl.*)"
+    r"penalty_reward_value|kl_coef|adaptive_kl.*|dtype|lora_lr|adam_beta.|decay_all|warmup_steps|max_grad_norm|dropout|"
+    r"clip|coef)"
 )
 
 
@@ -2069,6 +2624,12 @@ def file_checksum(path: Path) -> int:
     return checksum
 
 
+def read_tensors(path: Path, names: Iterable[str] = ()) -> Iterator[tuple[str, Tensor]]:
+    """These, or else all. One at a time and unmapped, so that memory never holds the file beside the model."""
+    with safe_open(path, "pt", backend="pread") as file:
+        yield from ((name, file.get_tensor(name)) for name in names or file.keys())
+
+
 def fingerprint(source: Any) -> Any:
     """Data and model folders are known by what they hold, so that they may move but not change."""
     if not isinstance(source, str):
@@ -2077,10 +2638,16 @@ def fingerprint(source: Any) -> Any:
     return {"weights": list(map(file_checksum, weights))} if weights else source
 
 
-def count_weights(config: PreTrainedConfig, trust_remote_code: bool) -> int:
+def count_weights(config: PreTrainedConfig, args: Args, accelerator: Accelerator) -> tuple[int, int]:
+    """All of a model's weights, and those that train. It is built with none, to find what it cannot do in time."""
     with explained(f"build {config.name_or_path} as a language model", "choose a causal one"), torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
-    return model.num_parameters()
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=args.trust_remote_code)
+    with (
+        explained(f"train {config.name_or_path} so", "drop --gradient_checkpointing or --lora_rank"),
+        torch.device("meta"),
+    ):
+        make_trainable(model, args, accelerator)
+    return model.num_parameters(), model.num_parameters(only_trainable=True)
 
 
 def random_state(device: torch.device) -> dict[str, Any]:
@@ -2105,9 +2672,9 @@ class Checkpoints:
     """Keeps the last two of <save_path>.checkpoints/step_N/, until the model is saved. Opening it changes nothing."""
 
     def __init__(
-        self, args: Args, sources: dict[str, Any], trained: list[PreTrainedConfig], accelerator: Accelerator
+        self, args: Args, sources: dict[str, Any], sizes: list[tuple[int, int]], accelerator: Accelerator
     ) -> None:
-        """`sources` are the data and the models that the run reads, by flag."""
+        """`sources` are the data and the models that the run reads, by flag. `sizes` are from `count_weights`."""
         self.args, self.accelerator, self.every = args, accelerator, args.checkpoint_every if args.save_path else 0
         self.folder = Path(f"{Path(args.save_path).resolve()}.checkpoints")
         self.saved: dict[str, Any] = {}  # the state.json of the checkpoint to go on from
@@ -2132,7 +2699,7 @@ class Checkpoints:
             fix = "pass --resume to go on from it, or --overwrite to start again"
             require(args.overwrite, f"{self.stored()[-1]} is the checkpoint of an unfinished run; {fix}")
         if not self.is_finished:
-            self.check_space(4 * sum(count_weights(config, args.trust_remote_code) for config in trained))
+            self.check_space(*(4 * sum(counts) for counts in zip(*sizes, strict=True)))
 
     def stored(self) -> list[Path]:
         """Oldest first."""
@@ -2161,9 +2728,9 @@ class Checkpoints:
         result, note = training_record(Path(self.args.save_path)), self.folder / "run.json"
         if self.saved:
             self.check_settings()
-        elif result.get("settings") == self.settings:
+        elif "settings" in result and not self.differing(result["settings"]):
             self.is_finished = True
-        elif note.exists() and (run := load_record(note))["settings"] == self.settings:
+        elif note.exists() and not self.differing((run := load_record(note))["settings"]):
             self.run = run
         if not self.is_finished and any(Path(self.args.save_path).glob("*")):
             differences = self.describe(result["settings"]) if "settings" in result else ""
@@ -2188,12 +2755,19 @@ class Checkpoints:
         files = (path / f"{name}.safetensors" for name in ("model", "optimizer"))
         return [zlib.crc32(json.dumps(state).encode()), *map(file_checksum, files)]
 
+    def completed(self, before: dict[str, Any]) -> dict[str, Any]:
+        """A run from before a flag existed had its default, except that its decay spared no weight."""
+        defaults = dict(flatten(asdict(Args(dtype="fp32", decay_all=bool(before.get("weight_decay"))))))
+        is_new = (name for name in defaults if name.rpartition(".")[0] not in before)  # not in a group that was None
+        return {name: defaults[name] for name in is_new} | before
+
     def differing(self, before: dict[str, Any]) -> list[str]:
-        """A flag that only one side has is from another version of the script, or in a group that is switched off."""
-        names = [name for name in before if name in self.settings and before[name] != self.settings[name]]
-        return names + [name for name in self.settings if name not in before and self.settings[name] is None]
+        before = self.completed(before)
+        return [name for name in self.settings if name not in before or before[name] != self.settings[name]]
 
     def describe(self, before: dict[str, Any]) -> str:
+        before = self.completed(before)
+
         def phrase(name: str) -> str:
             flag, old, new = f"--{name}".replace("--world_size", "the ranks"), before.get(name), self.settings[name]
             return (
@@ -2214,9 +2788,9 @@ class Checkpoints:
         if self.changed:
             self.accelerator.print(printable(f"Changed since the checkpoint: {changes}."))
 
-    def check_space(self, model_bytes: int) -> None:
-        """A checkpoint holds the weights and Adam's two moments. Two of them stand beside the model as it is saved."""
-        needed = model_bytes * (7 if self.every else 1)
+    def check_space(self, model_bytes: int, trained_bytes: int) -> None:
+        """A checkpoint holds what trains, and Adam's two moments. Two stand beside the model as it is saved."""
+        needed = model_bytes + 6 * trained_bytes * bool(self.every)
         needed -= sum(path.stat().st_size for path in self.folder.glob("step_*/*")) if self.every else 0
         free = shutil.disk_usage(next(path for path in (self.folder, *self.folder.parents) if path.exists())).free
         require(
@@ -2247,10 +2821,13 @@ class Checkpoints:
         return f"the last good checkpoint is {self.last_good}"
 
     @contextlib.contextmanager
-    def guarding(self, model: nn.Module, optimizer: Any, log: RunLog) -> Iterator[None]:
+    def guarding(self, learner: Learner, log: RunLog, average: dict[str, Tensor] | None = None) -> Iterator[None]:
         """Restore the checkpoint, if any. Until the end, signals wait for `reached`, and errors name the checkpoint."""
-        self.weights = {name: weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
-        self.optimizer, self.log = optimizer, log
+        self.weights = {
+            name: weight.detach() for name, weight in learner.model.named_parameters() if weight.requires_grad
+        }
+        self.weights |= {f"ema.{name}": weight for name, weight in (average or {}).items()}
+        self.learner, self.log = learner, log
         if self.last_good:
             self.restore(self.last_good)
         can_catch = self.every and threading.current_thread() is threading.main_thread()
@@ -2281,6 +2858,8 @@ class Checkpoints:
         if is_due or is_last:  # the step's own metrics were measured before it moved the weights
             is_finite = all(weight.isfinite().all() for weight in self.weights.values())
             require(is_finite, f"the weights are not finite after update {step}, {DIVERGED}")
+        for kind, message in self.learner.doubts() if is_last else []:
+            self.log.warn(kind, message)
         if is_due:
             path = self.folder / f"step_{step:09d}"
             extra["random"] = gather_object([random_state(self.accelerator.device)])
@@ -2296,28 +2875,31 @@ class Checkpoints:
 
     def save(self, path: Path, extra: dict[str, Any]) -> None:
         self.prune(keep=self.last_good)  # first, so that the disk need never hold three
-        adam, draft = self.optimizer.state_dict(), path.with_suffix(".partial")
+        adam, draft = self.learner.adam, path.with_suffix(".partial")
         state = {"format_version": FORMAT_VERSION, "run": self.run, "log": self.log.state(), **extra}
-        state["adam_steps"] = [group.get("steps", 0) for group in adam["param_groups"]]
+        state["adam_steps"] = [group.get("steps", 0) for group in adam.param_groups]
+        state |= {"scaler": self.learner.scaler.state_dict(), "skipped_steps": self.learner.skipped}
+        moments = {index: adam.state.get(weight, {}) for index, weight in enumerate(self.learner.model.parameters())}
         with drafting(draft):
-            for name, tensors in (("model", self.weights.items()), ("optimizer", flatten(adam["state"]))):
+            for name, tensors in (("model", self.weights.items()), ("optimizer", flatten(moments))):
                 save_file({key: tensor.contiguous() for key, tensor in tensors}, draft / f"{name}.safetensors")
             (draft / "state.json").write_text(json.dumps(state | {"checksums": self.checksums(draft, state)}))
         draft.rename(path)
         flush(self.folder)
 
     def restore(self, path: Path) -> None:
-        adam = self.optimizer.state_dict()
+        adam, weights = self.learner.adam, list(self.learner.model.parameters())
         with explained(f"restore {path}", "check --base_model"):
-            with safe_open(path / "model.safetensors", "pt") as file:
-                for name, weight in self.weights.items():
-                    weight.copy_(file.get_tensor(name))
-            for name, tensor in load_file(path / "optimizer.safetensors").items():
-                index, moment = name.split(".")
-                adam["state"].setdefault(int(index), {})[moment] = tensor.clone()  # or it would keep the file mapped
-        for group, steps in zip(adam["param_groups"], self.saved["adam_steps"], strict=True):
-            group["steps"] = steps
-        self.optimizer.load_state_dict(adam)
+            for name, tensor in read_tensors(path / "model.safetensors", self.weights):
+                self.weights[name].copy_(tensor)
+            for name, tensor in read_tensors(path / "optimizer.safetensors"):
+                weight, moment = weights[int(name.partition(".")[0])], name.partition(".")[2]
+                adam.state[weight][moment] = tensor.to(weight.device, copy=True)
+        for group in adam.param_groups:
+            group["steps"] = self.saved["adam_steps"][0]
+        if self.saved.get("scaler"):
+            self.learner.scaler.load_state_dict(self.saved["scaler"])
+        self.learner.skipped = self.saved.get("skipped_steps", 0)
         set_random_state(self.saved["random"][self.accelerator.process_index], self.accelerator.device)
         if self.accelerator.is_main_process:
             tqdm.write(printable(f"Resuming after update {self.log.step}, from {path}"))
@@ -2363,11 +2945,17 @@ def parse_args(argv: Sequence[str] | None = None, default: Args | None = None) -
     """`--task NAME` chooses the defaults, so other flags override it wherever they stand."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--task", nargs="?", const="")
+    parser.add_argument("--print_flags", "--print-flags", action="store_true")
     chosen, flags = parser.parse_known_args(argv)
     names = ", ".join(TASKS)
     require(chosen.task is None or chosen.task in TASKS, f"--task {chosen.task} is unknown; give one of {names}")
     description = f"{__doc__.splitlines()[0]}\n\n--task NAME starts from published settings: {names}."
-    return parse_flags(flags, description, default=copy.deepcopy(TASKS.get(chosen.task, default or Args())))
+    description += " --print_flags prints every setting as JSON, and stops."
+    args = parse_flags(flags, description, default=copy.deepcopy(TASKS.get(chosen.task, default or Args())))
+    if chosen.print_flags:
+        print(json.dumps(asdict(args)))
+        sys.exit(0)
+    return args
 
 
 def main() -> None:

@@ -42,11 +42,12 @@ import zlib
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
+from unittest import mock
 
 import ftfy
 import huggingface_hub
@@ -62,8 +63,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor, nn
+from torch.nn.utils import clip_grad_norm_
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 from transformers import (
@@ -79,6 +81,7 @@ from transformers import (
 )
 from transformers import PreTrainedTokenizerBase as Tokenizer
 from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
 
 PAD = -1  # A4, B5: outside every vocabulary, so it is never EOS and no model can sample it
 
@@ -97,13 +100,26 @@ class RunArgs:
     trust_remote_code: bool = False  # run Python code that comes with a model
     print_sample_output_freq: int = 10  # updates between sample tables and held-out checks; 0 is never
     use_tensorflow_adam: bool = True  # TensorFlow's Adam, whose first steps are gentler; otherwise torch's
-    weight_decay: float = 0  # AdamW's decay, on every trained weight
-    scheduler: Literal["linear", "cosine"] = "linear"  # how the rate falls to 0
+    weight_decay: float = 0  # AdamW's decay, which spares biases and norms
+    scheduler: Literal["linear", "cosine", "constant"] = "linear"  # how the rate falls after any warm-up
     checkpoint_every: int = 500  # updates between checkpoints in <save_path>.checkpoints; 0 writes none
     resume: bool = False  # go on from the last good checkpoint or, if there is none yet, start from the beginning
     allow_changes: bool = False  # resume although the rates, the loss's settings or the episodes in all have changed
     overwrite: bool = False  # replace a model that is already saved at save_path and, without resume, its checkpoints
     dry_run: bool = False  # check the flags and the data, then stop before loading any weights
+    dtype: Literal["fp32", "bf16", "fp16"] | None = None  # of the arithmetic and the frozen weights; None: accelerate's
+    gradient_checkpointing: bool = False  # compute each layer again in the backward pass, to hold fewer activations
+    lora_rank: int = 0  # train adapters of this rank in place of the weights; 0 uses none
+    lora_targets: str = ""  # with commas between: parts of the names of the linear layers to adapt; empty is all
+    lora_alpha: int = 1  # an adapter's output is multiplied by lora_alpha / lora_rank
+    lora_lr: float = 5e-4  # the adapters' starting rate
+    lora_train_rest: bool = False  # also train the embeddings, norms, biases and layers that have no adapter
+    adam_beta1: float = 0.9  # the decay of Adam's mean gradient
+    adam_beta2: float = 0.999  # the decay of its mean squared gradient
+    decay_all: bool = False  # apply weight_decay to biases and norms too
+    warmup_steps: int = 0  # optimiser steps over which the rates first rise from 0
+    max_grad_norm: float = 0  # scale a model's gradient down to this norm; 0 never does
+    dropout: float | None = 0  # the rate of every dropout while a model learns; None keeps the model's own rates
 
 
 @dataclass
@@ -154,6 +170,7 @@ class Args(RunArgs):
     # samples get mean 0 and deviation 1; or all the references of task.query_dataset get mean 0, with no gain
     normalize_to: Literal["samples", "references"] = "samples"
     debug_normalize: int = 0  # fresh samples a rank on which to report the mean and deviation after normalising
+    offload_reference: bool = False  # keep the frozen model that gives the samples on the CPU between uses
     labels: Labels = field(default_factory=Labels)
     task: Task = field(default_factory=Task)
 
@@ -196,6 +213,7 @@ TASKS = {
         print_sample_output_freq=500,
         use_tensorflow_adam=False,
         weight_decay=0.01,
+        decay_all=True,
         scheduler="cosine",
         label_dataset="data/summarize/comparisons",
         local_batch_size=8,
@@ -256,18 +274,20 @@ def make_adam(parameters: Iterable[Any], lr: float, eps: float, args: RunArgs) -
             group["steps"] = group.get("steps", 0) + 1
             group["eps"] = eps / math.sqrt(1 - group["betas"][1] ** group["steps"])
 
-    optimizer = torch.optim.AdamW(parameters, lr=lr, eps=eps, weight_decay=args.weight_decay, fused=True)
+    optimizer = torch.optim.AdamW(
+        parameters, lr, (args.adam_beta1, args.adam_beta2), eps, args.weight_decay, fused=True
+    )
     if args.use_tensorflow_adam:
         optimizer.register_step_pre_hook(rescale_eps)
     return optimizer
 
 
-def anneal(optimizer: torch.optim.Optimizer, rates: Sequence[float], progress: float, scheduler: str) -> list[float]:
-    """A12, A25: each group's rate falls from its start to 0 as progress goes from 0 to 1, with no warm-up."""
-    left = (1 + math.cos(math.pi * progress)) / 2 if scheduler == "cosine" else 1 - progress
-    for group, rate in zip(optimizer.param_groups, rates, strict=True):
-        group["lr"] = rate * left
-    return [group["lr"] for group in optimizer.param_groups]
+def anneal(step: int, steps: int, warmup: int, scheduler: str, per_update: int = 1) -> float:
+    """The share of its rate at an optimiser step, from 0. A12, A25: it falls between updates. C5: after a warm-up."""
+    if step < warmup:
+        return step / warmup
+    progress = max(step - step % per_update - warmup, 0) / (steps - warmup)
+    return {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1}[scheduler]
 
 
 # ---- Models and sampling
@@ -343,13 +363,21 @@ def output_width(model: PreTrainedModel) -> int:
     return model.get_input_embeddings().embedding_dim
 
 
+class Head(nn.Linear):
+    """One output, always in fp32: half precision would round away a small gap between two scores."""
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        with torch.autocast(hidden.device.type, enabled=False):
+            return F.linear(hidden.float(), self.weight.float(), self.bias.float())
+
+
 class RewardModel(nn.Module):
     """A9: a language model's trunk, a linear head on the last real token, and a trainable gain and bias."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.trunk = model.base_model
-        self.head = nn.Linear(output_width(model), 1)
+        self.head = Head(output_width(model), 1)
         nn.init.normal_(self.head.weight, std=1 / math.sqrt(self.head.in_features + 1))
         nn.init.zeros_(self.head.bias)
         self.gain = nn.Parameter(torch.ones(1))
@@ -357,7 +385,7 @@ class RewardModel(nn.Module):
 
     def at(self, ids: Tensor, columns: Tensor) -> Tensor:
         """The output in K columns of each row. [B, L] padded on either side, [B, K] -> [B, K]."""
-        return self.gain * self.head(hidden_states(self.trunk, ids, columns)).squeeze(-1).float() + self.bias
+        return self.gain * self.head(hidden_states(self.trunk, ids, columns)).squeeze(-1) + self.bias
 
     def forward(self, ids: Tensor) -> Tensor:
         """B8: only the output at the last real token, which in 2020 is EOS, is a score. [B, L] -> [B]."""
@@ -376,16 +404,12 @@ def judge(reward_model: nn.Module, items: Sequence[Item], args: Args, device: to
     return label_loss(scores, torch.tensor([item.label for item in items], device=device), args.labels.type)
 
 
-def train_step(
-    reward_model: nn.Module, optimizer: Any, items: Sequence[Item], args: Args, accelerator: Accelerator
-) -> dict[str, float]:
-    results = []
-    for micro_batch in in_micro_batches(items, args):
-        with accelerator.accumulate(reward_model):  # the optimiser acts only on the last micro-batch
-            results.append(judge(reward_model, micro_batch, args, accelerator.device))
-            accelerator.backward(results[-1]["loss"].mean())
-            optimizer.step()
-            optimizer.zero_grad()
+def train_step(learner: "Learner", items: Sequence[Item], args: Args, device: torch.device) -> dict[str, float]:
+    def loss_of(micro_batch: Sequence[Item]) -> tuple[Tensor, dict[str, Tensor]]:
+        result = judge(learner.forward, micro_batch, args, device)
+        return result["loss"].mean(), result
+
+    results = [learner.learn(loss_of, micro_batch) for micro_batch in in_micro_batches(items, args)]
     return {f"train/{name}": values.mean() for name, values in gather_results(results).items()}
 
 
@@ -395,7 +419,8 @@ def evaluate(reward_model: nn.Module, items: Sequence[Item], args: Args, acceler
     by_length = shortest_first(items, lambda item: max(map(len, item.sequences)))
     mine = by_length[accelerator.process_index :: accelerator.num_processes]
     batches = progress(in_micro_batches(mine, args), "held-out check", accelerator)
-    results = gather_results(judge(reward_model, list(batch), args, accelerator.device) for batch in batches)
+    with autocast(args, accelerator):
+        results = gather_results(judge(reward_model, list(batch), args, accelerator.device) for batch in batches)
     report: dict[str, Any] = {name: values.mean() for name, values in results.items()}
     if "confidence" in results:
         without_ids = [Item([], *item[1:]) for item in mine]
@@ -408,8 +433,8 @@ def center(reward_model: RewardModel, references: Sequence[list[int]], args: Arg
     """B9: the reference responses get mean 0, and the scale is left alone."""
     mine = shortest_first(references, len)[accelerator.process_index :: accelerator.num_processes]
     scores = []
-    for batch in progress(in_micro_batches(mine, args), "normalising", accelerator):
-        with accelerator.autocast():
+    with autocast(args, accelerator):
+        for batch in progress(in_micro_batches(mine, args), "normalising", accelerator):
             scores += reward_model(left_pad(batch, accelerator.device)).tolist()
     reward_model.bias.sub_(np.mean(gather_object(scores)))
     with tqdm.external_write_mode():
@@ -423,16 +448,19 @@ def normalize(
     """A13: the reference's samples, scored whole, get mean 0 and deviation 1 over all ranks."""
     task, tokenizer, eos = args.task, stream.tokenizer, stream.eos
 
+    def sample_rows() -> Tensor:
+        queries, prompts = stream.take(args.local_rollout_batch_size)
+        responses = sample(reference, prompts, task.response_length, task.temperature, eos)
+        texts = unpadded(responses if eos is None else responses.masked_fill(responses == eos, PAD))
+        rows = [as_sequence(tokenizer, *pair, task) for pair in zip(unpadded(queries), texts, strict=True)]
+        return left_pad(rows, accelerator.device)
+
     def sample_scores(count: int) -> Tensor:
-        scores, size = [], args.local_rollout_batch_size
-        for _ in progress(range(0, count, size), "normalising", accelerator):
-            queries, prompts = stream.take(size)
-            with accelerator.autocast():
-                responses = sample(reference, prompts, task.response_length, task.temperature, eos)
-                texts = unpadded(responses if eos is None else responses.masked_fill(responses == eos, PAD))
-                rows = [as_sequence(tokenizer, *pair, task) for pair in zip(unpadded(queries), texts, strict=True)]
-                scores.append(reward_model(left_pad(rows, accelerator.device)))
-        return torch.cat(scores)
+        starts = range(0, count, args.local_rollout_batch_size)
+        with autocast(args, accelerator):
+            with in_use(reference, accelerator.device):
+                chunks = [sample_rows() for _ in progress(starts, "sampling to normalise", accelerator)]
+            return torch.cat([reward_model(rows) for rows in progress(chunks, "normalising", accelerator)])
 
     reward_model.gain.fill_(1)
     reward_model.bias.fill_(0)
@@ -453,10 +481,13 @@ def drift(lm: PreTrainedModel, reference: PreTrainedModel, stream: "QueryStream"
     """Samples from the reward model's trunk, used as a language model, with their KL from the reference."""
     queries, prompts = stream.take(min(args.local_batch_size, args.local_rollout_batch_size))
     responses = sample(lm, prompts, args.task.response_length, args.task.temperature, stream.eos)
-    own, original = (
-        pick(vocabulary_logprobs(model, prompts, responses, args.task.temperature), responses)
-        for model in (lm, reference)
-    )
+
+    def logprobs(model: PreTrainedModel) -> Tensor:
+        return pick(vocabulary_logprobs(model, prompts, responses, args.task.temperature), responses)
+
+    own = logprobs(lm)
+    with in_use(reference, prompts.device):
+        original = logprobs(reference)
     return {
         "query": decode_rows(stream.tokenizer, queries),
         "response": decode_rows(stream.tokenizer, responses),
@@ -467,12 +498,12 @@ def drift(lm: PreTrainedModel, reference: PreTrainedModel, stream: "QueryStream"
 def train(args: Args) -> None:
     started = time.time()
     check_sizes(args)
-    accelerator = Accelerator(cpu=not args.cuda, gradient_accumulation_steps=args.gradient_accumulation_steps)
+    args, accelerator = make_accelerator(args, args.gradient_accumulation_steps)
     rank, ranks = accelerator.process_index, accelerator.num_processes
     check_run(args)
     check_launch(args.deepspeed, accelerator)
     trust = args.trust_remote_code
-    config, tokenizer = open_pretrained(args.base_model, "--base_model", trust, args.task.chat_template)
+    config, tokenizer = open_pretrained(args.base_model, "--base_model", trust, args.task.chat_template, args.dropout)
     require(
         type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or trust,
         f"transformers has no sequence classifier to save a {config.model_type} model as; choose another --base_model",
@@ -484,16 +515,18 @@ def train(args: Args) -> None:
     queries = references or (stream.documents if args.normalize_before or args.normalize_after else [])
     sources: dict[str, Any] = {"base_model": args.base_model, "task.query_dataset": queries}
     sources["labels.source" if args.labels.source else "label_dataset"] = train_items
-    checkpoints = Checkpoints(args, sources, [config], accelerator)
+    checkpoints = Checkpoints(args, sources, [count_weights(config, args, accelerator)], accelerator)
+    check_offload("offload_reference", trains_only_adapters(args) or not samples, args, accelerator)
     if args.dry_run:
         return report_dry_run(started, accelerator)
     if checkpoints.is_finished:
         return checkpoints.report_finished()
 
     seed_rank(args.seed, 0)
-    lm = load_weights(AutoModelForCausalLM, config, trust)
-    reference = place_frozen(copy.deepcopy(lm), accelerator, args.deepspeed) if samples else None
-    reward_model = RewardModel(lm.to(accelerator.device)).to(accelerator.device)  # it shares its trunk with `lm`
+    lm = load_weights(AutoModelForCausalLM, config, trust, trained_dtype(args))
+    reference = load_reference(lm, config, args, accelerator) if samples else None
+    make_trainable(lm, args, accelerator)
+    reward_model = RewardModel(lm.to(accelerator.device)).eval().to(accelerator.device)  # it shares its trunk with `lm`
     reward_model.gain.requires_grad_(not references)  # B7: 2020 has no gain
     set_scale = functools.partial(normalize, reward_model, reference, stream)
     if references:
@@ -505,19 +538,18 @@ def train(args: Args) -> None:
 
     if args.normalize_before and not checkpoints.saved:
         set_scale(args, accelerator)
-    optimizer = make_adam(reward_model.parameters(), args.lr, args.eps, args)
-    prepared_model, optimizer = place_trained(reward_model, optimizer, accelerator)
+    learner = Learner(reward_model, weight_groups(reward_model, args.lr, args), args.eps, args, accelerator)
     log.lap("setup")
-    with checkpoints.guarding(reward_model, optimizer, log):
+    with checkpoints.guarding(learner, log):
         for step, batch in enumerate(batches[log.step :], log.step + 1):
             items = [train_items[index] for index in batch]
-            metrics = {"train/lr": anneal(optimizer, [args.lr], (step - 1) / len(batches), args.scheduler)[0]}
-            metrics |= train_step(prepared_model, optimizer, items, args, accelerator)
+            learner.begin(step, len(batches))
+            metrics = train_step(learner, items, args, accelerator.device) | learner.metrics("train")
             log.trained([sequence for item in items for sequence in item.sequences])
             if log.wants_samples(step):
                 report = evaluate(reward_model, held_out, args, accelerator)
                 metrics |= {f"test/{name}": value for name, value in report.items() if isinstance(value, float)}
-                with accelerator.autocast():
+                with autocast(args, accelerator):
                     table = drift(lm, reference, stream, args)
                 metrics["train/kl"] = float(np.mean(gather_object(table["kl"])))
                 log.samples(step, table)
@@ -743,7 +775,8 @@ def if_room_runs_out() -> Iterator[None]:
         cause = error.__cause__ if isinstance(error, InputError) else error
         is_full = isinstance(cause, MemoryError | torch.OutOfMemoryError)
         if is_full or re.search("out of memory|(can't|cannot) allocate memory", str(cause), re.I):
-            raise InputError(f"out of memory; {LESS_MEMORY} and pass --resume, or use a smaller --base_model") from None
+            fix = "or add --gradient_checkpointing, and pass --resume (benchmark/plan_memory.py finds what fits)"
+            raise InputError(f"out of memory; {LESS_MEMORY}, {fix}") from None
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise InputError(f"cannot write ({error}); make room on the disk, and pass --resume") from None
         raise
@@ -761,6 +794,9 @@ def require_range(args: object, low: float, high: float, flags: str, open_below:
 
 def check_run(args: Args) -> None:
     require_range(args, 0, 2**31, "seed print_sample_output_freq weight_decay checkpoint_every")
+    require_range(args, 0, math.inf, "warmup_steps max_grad_norm")
+    require_range(args, 0, 0.999999, "adam_beta1 adam_beta2 dropout")
+    check_lora(args)
     require(re.fullmatch(r"[^/\\]{1,200}", args.exp_name), "--exp_name names a folder; give a short one with no slash")
     require_writable(Path("runs"), "work from another folder")
     require(args.resume or not args.allow_changes, "--allow_changes is for a run that is resumed; add --resume")
@@ -770,9 +806,31 @@ def check_run(args: Args) -> None:
         check_save_path(Path(args.save_path), args.overwrite or args.resume)  # `Checkpoints` sees whose model it is
 
 
+def check_lora(args: Args, prefix: str = "") -> None:
+    require_range(args, 0, 2**16, f"{prefix}lora_rank {prefix}lora_lr")
+    require_range(args, 0, math.inf, f"{prefix}lora_alpha", open_below=True)
+    own = attrgetter(prefix[:-1])(args) if prefix else args
+    rank = args.lora_rank if own.lora_rank is None else own.lora_rank
+    for name in ("lora_targets", "lora_alpha", "lora_lr", "lora_train_rest"):
+        is_default = getattr(own, name) == getattr(type(own), name)
+        require(rank or is_default, f"--{prefix}{name} is for adapters; give a --{prefix}lora_rank too, or drop it")
+
+
+def warn_if(condition: object, message: str, accelerator: Accelerator) -> None:
+    if condition:
+        accelerator.print(f"warning: {message}", file=sys.stderr)
+
+
 def check_task(args: Args) -> None:
     require_range(args, 1, math.inf, "task.query_length task.response_length")
     require_range(args, 0, math.inf, "task.temperature", open_below=True)
+
+
+def check_offload(flag: str, is_shared: bool, args: Args, accelerator: Accelerator) -> None:
+    if getattr(args, flag):
+        require(not args.deepspeed, f"--deepspeed places the frozen models itself; drop it or --{flag}")
+        reason = "the run is on the CPU already" if accelerator.device.type == "cpu" else "no such model is held apart"
+        warn_if(is_shared or accelerator.device.type == "cpu", f"--{flag} has no model to move: {reason}", accelerator)
 
 
 def check_launch(use_deepspeed: bool, accelerator: Accelerator) -> None:
@@ -788,6 +846,9 @@ def require_writable(folder: Path, fix: str) -> None:
     require(nearest.is_dir() and os.access(nearest, os.W_OK), f"{nearest} is not a folder that you can write to; {fix}")
 
 
+SUBFOLDERS = {"adapter", "critic", "ema", "additional_chat_templates"}  # that a saved model may have
+
+
 def check_save_path(path: Path, overwrite: bool) -> None:
     fix = "choose another --save_path"
     require_writable(path, fix)
@@ -795,7 +856,7 @@ def check_save_path(path: Path, overwrite: bool) -> None:
     require(path.resolve() != Path.cwd(), f"{path} is the working folder; {fix}")
     if path.exists() and any(path.iterdir()):
         folders = {entry.name for entry in path.iterdir() if entry.is_dir()}
-        only_a_model = (path / "config.json").is_file() and folders <= {"critic", "additional_chat_templates"}
+        only_a_model = (path / "config.json").is_file() and folders <= SUBFOLDERS
         require(only_a_model, f"{path} already exists and holds more than a saved model; {fix}")
         require(overwrite, f"{path} already exists; {fix}, or pass --overwrite")
 
@@ -956,10 +1017,14 @@ def index_lines(path: Path) -> Rows:
     return Lazy(read, range(len(index) // 4))
 
 
+def as_unicode(data: bytes) -> str:
+    return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+
+
 def parse_rows(data: bytes, path: str, layout: str, flag: str) -> Rows:
     """JSON lines or one JSON array, read whole."""
     with explained(f"read {path}", f"save it as JSON lines in UTF-8, {CONVERT}"):
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = as_unicode(data)
     if text.lstrip().startswith("["):
         rows = [(f"{path} item {n}", row) for n, row in enumerate(parse_json(text, path), 1)]
     else:
@@ -1131,6 +1196,11 @@ def cut_query(tokens: list[int], length: int, start: int | None, end: int | None
     return tokens
 
 
+def shuffled_forever(count: int, seed: int, skip: int) -> Iterator[int]:
+    passes = map(np.random.default_rng(seed).permutation, itertools.repeat(count))
+    return itertools.islice(itertools.chain.from_iterable(passes), skip, None)
+
+
 class QueryStream:
     """A28: one endless order on all ranks, shuffled anew for each pass and dealt out in turn."""
 
@@ -1158,9 +1228,8 @@ class QueryStream:
 
     def cut_forever(self, counts: Counter[str]) -> Iterator[list[int]]:
         """It starts after the documents that `counts` holds when the first query is asked for."""
-        name, rng, skipped_in_a_row = self.task.query_dataset, np.random.default_rng(self.seed), 0
-        order = itertools.chain.from_iterable(map(rng.permutation, itertools.repeat(len(self.documents))))
-        for index in itertools.islice(order, counts.total(), None):
+        name, skipped_in_a_row = self.task.query_dataset, 0
+        for index in shuffled_forever(len(self.documents), self.seed, counts.total()):
             text = require_text(self.documents[int(index)], f"{name} row {index + 1}")
             tokens = encode(self.tokenizer, clean_document(text, name))
             query = cut_query(tokens, self.task.query_length, self.start, self.end, keeps_end(self.task))
@@ -1427,12 +1496,14 @@ def load_references(args: Args, tokenizer: Tokenizer, config: PreTrainedConfig) 
 
 
 def open_pretrained(
-    name: str, flag: str, trust_remote_code: bool, chat_template: bool = True
+    name: str, flag: str, trust_remote_code: bool, chat_template: bool = True, dropout: float | None = 0
 ) -> tuple[PreTrainedConfig, Tokenizer]:
     """A model's config and tokenizer, which are enough to check the flags before any weights load."""
     if not is_hub_id(name):
         require(name and Path(name).is_dir(), f"there is no model folder {name}; check {flag}")
         require(any(Path(name).glob("*.safetensors")), f"{name} has no safetensors weights; save the model with them")
+        is_whole = Path(name, "config.json").exists() or not Path(name, "adapter_config.json").exists()
+        require(is_whole, f"{name} holds only an adapter; give {flag} the merged model, which we save one folder up")
     with explained(f"open the model {name}", f"check {flag}; code that comes with a model needs --trust_remote_code"):
         config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
@@ -1445,19 +1516,28 @@ def open_pretrained(
         tokenizer.chat_template = None  # and so in the saved model, which makes the later stages do alike
     # A8: some families apply dropout as a function, so only the config can switch it off in train mode.
     for key, value in config.to_dict().items():
-        if re.search("dropout|pdrop|layerdrop", key) and type(value) in (int, float):
-            setattr(config, key, 0.0)
+        if re.search("dropout|pdrop|layerdrop", key) and type(value) in (int, float) and dropout is not None:
+            setattr(config, key, 0.0 if "layerdrop" in key else float(dropout))
     return config, tokenizer
 
 
-def load_weights(auto_class: Any, config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
-    """Always in fp32, whatever the checkpoint holds. A local folder is never unpickled."""
+def load_weights(
+    auto_class: Any, config: PreTrainedConfig, trust_remote_code: bool, dtype: torch.dtype = torch.float32
+) -> PreTrainedModel:
+    """On the CPU and in this dtype, whatever the checkpoint holds. A local folder is never unpickled."""
     name = config.name_or_path
-    with explained(f"load the weights of {name}", "check that it is a whole model of the right kind"):
+    # transformers maps the files, which would stay in memory beside the converted weights. So those are read instead.
+    backend = "mmap" if {config.dtype or dtype, dtype} == {torch.float32} else "pread"
+    with (
+        explained(f"load the weights of {name}", "check that it is a whole model of the right kind"),
+        mock.patch(
+            "transformers.modeling_utils.safe_open", lambda *at, **how: safe_open(*at, **how | {"backend": backend})
+        ),
+    ):
         model, report = auto_class.from_pretrained(
             name,
             config=config,
-            dtype=torch.float32,
+            dtype=dtype,
             use_safetensors=True if Path(name).exists() else None,
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
@@ -1469,45 +1549,336 @@ def load_weights(auto_class: Any, config: PreTrainedConfig, trust_remote_code: b
     return model
 
 
-def place_frozen(model: Any, accelerator: Accelerator, use_deepspeed: bool) -> Any:
-    model.requires_grad_(False).eval()
-    if not use_deepspeed:
-        return model.to(accelerator.device)
+def place_frozen(model: Any, args: Args, accelerator: Accelerator, offload: bool = False) -> Any:
+    """C6: an offloaded model stays on the CPU, until it is `in_use`."""
+    mix_precision(model.requires_grad_(False).eval(), args, accelerator)
+    if not args.deepspeed:
+        return model if offload else model.to(accelerator.device)
     import deepspeed
 
     settings = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}}
     return deepspeed.initialize(model=model, config=settings)[0].module
 
 
-def place_trained(model: nn.Module, optimizer: torch.optim.Optimizer, accelerator: Accelerator) -> tuple[Any, Any]:
+def load_reference(lm: PreTrainedModel, config: PreTrainedConfig, args: Args, accelerator: Accelerator) -> Any:
+    """The frozen twin of a model that has not yet trained. The two compute alike, so the first KL is exactly 0."""
+    if trains_only_adapters(args):
+        return lm  # `in_use` switches them off
+    # Not a copy, which would be aligned differently in memory, and so round differently.
+    reference = load_weights(AutoModelForCausalLM, config, args.trust_remote_code, DTYPES[args.dtype])
+    if args.gradient_checkpointing:  # nothing is computed again, but it takes the same shortcuts
+        reference.activation_checkpointing_enable()
+    reference = place_frozen(reference, args, accelerator, args.offload_reference)
+    if uses_autocast(args, accelerator):  # loading has rounded the few numbers that stay in fp32
+        originals = dict(lm.named_parameters())
+        exact = [(own, originals[name]) for name, own in reference.named_parameters() if own.dtype == torch.float32]
+        for own, original in (*exact, *zip(reference.buffers(), lm.buffers(), strict=True)):
+            own.data = original.detach().to(own.device, copy=True)
+    return reference
+
+
+@contextlib.contextmanager
+def in_use(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """A frozen model visits the device if it lives elsewhere. Adapters on it are a trained model's, so they go off."""
+    home, layers = next(model.parameters()).device, adapter_layers(model).values()
+    for layer in layers:
+        layer.enable_adapters(False)
+    model.to(device)
+    yield
+    model.to(home)
+    for layer in layers:
+        layer.enable_adapters(True)
+
+
+def make_trainable(model: PreTrainedModel, args: Args, accelerator: Accelerator) -> None:
+    """Give a model, loaded in its `trained_dtype`, the adapters, checkpointing and precision that the flags ask for."""
+    if args.lora_rank:
+        add_adapters(model, args)
+    if args.gradient_checkpointing:  # C8. It is not re-entrant, so frozen embeddings do not cut the adapters off.
+        model.activation_checkpointing_enable()
+    mix_precision(model, args, accelerator)
+
+
+def place_trained(model: nn.Module, optimizer: Any, args: Args, accelerator: Accelerator) -> tuple[Any, Any]:
     """A29: from here on, gradients are averaged over the ranks."""
     if accelerator.distributed_type == DistributedType.DEEPSPEED:
         # DeepSpeed wants a batch size, though it only counts with it, and clips unless told not to (A22).
-        accelerator.state.deepspeed_plugin.deepspeed_config.update(
-            train_micro_batch_size_per_gpu=1, gradient_clipping=0
-        )
+        settings = accelerator.state.deepspeed_plugin.deepspeed_config
+        settings.update(train_micro_batch_size_per_gpu=1, gradient_clipping=args.max_grad_norm)
+        settings["fp16"].update(loss_scale_window=LOSS_SCALE_WINDOW)
     elif accelerator.distributed_type == DistributedType.NO and accelerator.device.type == "cpu":
-        keep_embedding_gradients_sparse(model, optimizer)
-    return accelerator.prepare(model.train(), optimizer)
-
-
-def keep_embedding_gradients_sparse(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    """Until the step. Otherwise each micro-batch clears a fresh [V, d] to fill a few rows, which is slow on a CPU."""
-    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    for table in tables:
-        table.sparse = True
-
-    def densify(*_: Any) -> None:
-        for table in tables:
-            if table.weight.grad is not None:
-                table.weight.grad = table.weight.grad.to_dense()
-
-    optimizer.register_step_pre_hook(densify)
+        for module in model.modules():
+            if isinstance(module, nn.Embedding):  # or each micro-batch clears a fresh [V, d] to fill a few rows
+                module.sparse = True
+    return accelerator.prepare(model, optimizer)
 
 
 def seed_rank(seed: int, rank: int) -> None:
     """A28: each rank samples and shuffles in its own way. New heads are drawn under rank 0's seed on every rank."""
     set_seed(seed + 100003 * rank)
+
+
+# ---- Plumbing: optimiser steps
+
+
+def weight_groups(model: nn.Module, lr: float, args: Args, prefix: str = "") -> list[dict[str, Any]]:
+    """C3: adapters have their own rate. C4: biases and norms, whatever their names, have no decay."""
+    adapters, groups = adapter_weights(model), defaultdict(list)
+    norms = (module for module in model.modules() if isinstance(module, nn.LayerNorm | nn.RMSNorm | nn.GroupNorm))
+    spared = {weight for norm in norms for weight in norm.parameters()}
+    for weight in filter(attrgetter("requires_grad"), model.parameters()):
+        decays = args.decay_all or (weight.ndim > 1 and weight not in spared)  # a model's own class of norm is a vector
+        name, rate = ("lora_lr", args.lora_lr) if weight in adapters else ("lr", lr)
+        groups[prefix + name, rate, args.weight_decay * decays].append(weight)
+    return [
+        {"params": weights, "name": name, "peak_lr": rate, "weight_decay": decay, "network": prefix}
+        for (name, rate, decay), weights in groups.items()
+    ]
+
+
+LOSS_SCALE_WINDOW = 100  # C8: fp16's loss scale halves at an overflow, and doubles after so many steps without one
+
+
+class Learner:
+    """Turns the losses of micro-batches into optimiser steps, with the schedule, clipping and fp16's loss scale."""
+
+    def __init__(
+        self, model: nn.Module, groups: list[dict[str, Any]], eps: float, args: Args, accelerator: Accelerator
+    ) -> None:
+        self.model, self.args, self.accelerator = model.eval().to(accelerator.device), args, accelerator
+        self.adam = make_adam(groups, groups[0]["peak_lr"], eps, args)
+        self.forward, self.optimizer = place_trained(model, self.adam, args, accelerator)
+        is_fp16 = args.dtype == "fp16" and uses_autocast(args, accelerator)
+        self.scaler = torch.GradScaler(
+            accelerator.device.type, 2**12, growth_interval=LOSS_SCALE_WINDOW, enabled=is_fp16
+        )
+        self.steps = self.skipped = 0  # so far; a skipped step counts in both
+
+    def begin(self, update: int, updates: int, per_update: int = 1, resting: Sequence[str] = ()) -> None:
+        """Start an update of so many steps. The `resting` rates are 0 throughout it."""
+        self.steps, self.resting = (update - 1) * per_update, resting
+        self.schedule = updates * per_update, self.args.warmup_steps, self.args.scheduler, per_update
+        self.norms: dict[str, float] = {}
+
+    def learn(self, compute: Callable[..., tuple[Tensor, Any]], *inputs: Any) -> Any:
+        """One micro-batch: `compute(*inputs)` gives its loss and what to return. A minibatch's last takes the step."""
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["peak_lr"] * anneal(self.steps, *self.schedule) * (group["name"] not in self.resting)
+        self.model.train()  # only here: sampling, scoring and checks never have dropout
+        with self.accelerator.accumulate(self.forward):
+            with autocast(self.args, self.accelerator, keep_casts=False):
+                loss, result = compute(*inputs)
+            self.accelerator.backward(self.scaler.scale(loss))
+        self.model.eval()
+        if self.accelerator.sync_gradients:
+            self.steps += 1
+            if self.accelerator.distributed_type != DistributedType.DEEPSPEED:  # its backward has clipped and stepped
+                self.step()
+        return result
+
+    def step(self) -> None:
+        """C5: each network's gradient is clipped by itself. C8: if any overflows, all skip the step."""
+        networks, limit = defaultdict(list), self.args.max_grad_norm
+        for group in self.adam.param_groups:
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
+                weight.grad = weight.grad.to_dense()
+                networks[group["network"]].append(weight)
+        self.scaler.unscale_(self.adam)
+        norms = {}
+        if limit or self.scaler.is_enabled():
+            norms = {name: clip_grad_norm_(weights, limit or math.inf).item() for name, weights in networks.items()}
+        if self.scaler.is_enabled() and not math.isfinite(sum(norms.values())):
+            self.skipped += 1
+            hopeless = "fp16 gradients are not finite even at a loss scale of 1, so nothing is saved from them"
+            require(self.scaler.get_scale() > 1, f"{hopeless}; pass --dtype bf16, which --allow_changes accepts")
+        else:
+            self.optimizer.step()
+            self.norms = norms
+        self.scaler.update()
+        self.optimizer.zero_grad()
+
+    def metrics(self, stage: str) -> dict[str, float]:
+        """Those of the update's last step. A network that trains only adapters gives their rate as its own."""
+        groups = self.optimizer.param_groups
+        found = {group["name"].replace("lora_", ""): group["lr"] for group in groups}
+        found |= {group["name"]: group["lr"] for group in groups}
+        found |= {f"{network}grad_norm": norm for network, norm in self.norms.items()}
+        if self.scaler.is_enabled():
+            found |= {"loss_scale": self.scaler.get_scale(), "skipped_steps": self.skipped}
+        return {f"{stage}/{name}": value for name, value in found.items()}
+
+    def doubts(self) -> Iterator[tuple[str, str]]:
+        """At the end of a run: why it may have learnt less than was meant."""
+        if 2 * self.skipped > self.steps:
+            yield (
+                "skipped",
+                f"fp16 overflowed in {self.skipped} of {self.steps} steps; train longer, or try --dtype bf16",
+            )
+        if self.args.warmup_steps >= self.steps:
+            yield "warm-up", f"the run's {self.steps} steps ended before the full rate; try fewer --warmup_steps"
+
+
+# ---- Plumbing: half precision
+
+DTYPES = {None: torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def make_accelerator(args: Args, accumulation_steps: int) -> tuple[Args, Accelerator]:
+    """With the arguments, whose dtype is now settled. Only DeepSpeed is told of it; else `autocast` applies it."""
+    dtype = args.dtype or os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower().replace("no", "fp32")
+    require(dtype in DTYPES, f"the precision {dtype} is not supported; give --dtype fp32, bf16 or fp16")
+    is_deepspeed = os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
+    precision = dtype.replace("fp32", "no") if is_deepspeed else "no"
+    accelerator = Accelerator(
+        cpu=not args.cuda, mixed_precision=precision, gradient_accumulation_steps=accumulation_steps
+    )
+    lacks_bf16 = accelerator.device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+    require(dtype != "bf16" or not lacks_bf16, "this GPU has no bf16; give --dtype fp16")
+    return replace(args, dtype=cast(Any, dtype)), accelerator
+
+
+def uses_autocast(args: Args, accelerator: Accelerator) -> bool:
+    """DeepSpeed has no need: it casts a whole model, and keeps the fp32 master copy in its optimiser."""
+    return DTYPES[args.dtype] != torch.float32 and accelerator.distributed_type != DistributedType.DEEPSPEED
+
+
+def autocast(args: Args, accelerator: Accelerator, keep_casts: bool = True) -> torch.autocast:
+    """C8: products run in half precision. The trained weights stay in fp32, and are their own master copy."""
+    is_on = uses_autocast(args, accelerator)
+    return torch.autocast(accelerator.device.type, DTYPES[args.dtype] if is_on else None, is_on, keep_casts)
+
+
+def as_autocast(tensor: Tensor) -> Tensor:
+    kind = tensor.device.type
+    return tensor.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else tensor
+
+
+def mix_precision(model: nn.Module, args: Args, accelerator: Accelerator) -> None:
+    """Hold frozen matrices in half precision and the rest in fp32, so that no result depends on what is frozen.
+
+    Autocast rounds the weights of a product, and a hook those of an embedding. Nothing rounds a norm's, or those of a
+    table with arithmetic of its own, so they stay in fp32, as do the sums that pass from layer to layer.
+    """
+    if not uses_autocast(args, accelerator):
+        return
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    exact = {table.weight for table in tables if type(table) is not nn.Embedding}
+    for weight in model.parameters():
+        is_exact = weight.requires_grad or weight.squeeze().ndim < 2 or weight in exact
+        weight.data = weight.data.to(torch.float32 if is_exact else DTYPES[args.dtype])
+    for table in (table for table in tables if table.weight not in exact):
+        table.register_forward_hook(lambda _, __, rows: as_autocast(rows).float())
+    if isinstance(model, PreTrainedModel) and type(head := model.get_output_embeddings()) is nn.Linear:
+        vars(head)["forward"] = functools.partial(fp32_logits, head)
+
+
+def fp32_product(left: Tensor, right: Tensor) -> Tensor:
+    """left @ right.T, with no rounding of the result. Logits reach hundreds, where bf16 has steps of a whole nat."""
+    with torch.autocast(left.device.type, enabled=False):
+        if left.is_cuda and left.dtype != torch.float32:
+            return torch.mm(left, right.T, out_dtype=torch.float32)
+        return left.float() @ right.float().T
+
+
+class Logits(torch.autograd.Function):
+    """`fp32_product` of [N, d] and [V, d] under autocast, with a backward pass in half precision."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(hidden := as_autocast(hidden), weight)
+        return torch.cat([fp32_product(hidden, block.to(hidden.dtype)) for block in weight.split(2048)], dim=1)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor | None]:
+        hidden, weight = ctx.saved_tensors
+        gradient = gradients[0].to(hidden.dtype)
+        return gradient @ weight.to(hidden.dtype), gradient.T @ hidden if ctx.needs_input_grad[1] else None
+
+
+def fp32_logits(head: nn.Linear, hidden: Tensor) -> Tensor:
+    logits = Logits.apply(hidden.flatten(0, -2), head.weight).unflatten(0, hidden.shape[:-1])
+    return logits if head.bias is None else logits + head.bias
+
+
+# ---- Plumbing: LoRA
+
+
+def trains_only_adapters(args: Args) -> bool:
+    return args.lora_rank > 0 and not args.lora_train_rest
+
+
+def trained_dtype(args: Args) -> torch.dtype:
+    """The dtype in which to load a model that will train."""
+    return DTYPES[args.dtype] if trains_only_adapters(args) else torch.float32
+
+
+def adapter_layers(model: nn.Module) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
+
+
+def adapter_weights(model: nn.Module) -> set[Tensor]:
+    layers = adapter_layers(model).values()
+    return {weight for layer in layers for part in (layer.lora_A, layer.lora_B) for weight in part.parameters()}
+
+
+def find_targets(trunk: PreTrainedModel, wanted: str) -> list[str]:
+    """The trunk's linear layers whose full name holds any of the wanted parts. GPT-2's are of the type Conv1D."""
+    names = [name for name, module in trunk.named_modules() if isinstance(module, nn.Linear | Conv1D)]
+    known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
+    found: list[str] = []
+    for part in wanted.replace(",", " ").split() or [""]:
+        matches = [name for name in names if part in f"{trunk.base_model_prefix}.{name}"]
+        require(matches, f"the LoRA target {part!r} is in no layer of {trunk.name_or_path}; give any of {known}")
+        found += matches
+    return list(dict.fromkeys(found))
+
+
+def add_adapters(model: PreTrainedModel, args: Args) -> None:
+    """C3: an adapted layer gives W x + (alpha / rank) B A x, where W is frozen and B starts at 0."""
+    import peft  # slow to import, and most runs do without it
+
+    trunk, targets = model.base_model, find_targets(model.base_model, args.lora_targets)
+    is_transposed = isinstance(trunk.get_submodule(targets[0]), Conv1D)
+    settings = peft.LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, fan_in_fan_out=is_transposed)
+    peft.inject_adapter_in_model(replace(settings, target_modules=targets), trunk)
+    adapters, adapted = adapter_weights(trunk), {layer.weight for layer in adapter_layers(trunk).values()}
+    for weight in model.parameters():
+        weight.requires_grad_(weight in adapters or (args.lora_train_rest and weight not in adapted))
+
+
+def save_adapter(model: PreTrainedModel, folder: Path, offset: float | None = None) -> None:
+    """If the model has adapters: they and whatever else trained, as peft opens them. Only a scorer has an `offset`."""
+    if not adapter_layers(model):
+        return
+    kind, source = "CAUSAL_LM" if offset is None else "SEQ_CLS", model.base_model.name_or_path
+    settings = model.base_model.peft_config["default"]
+    replace(settings, task_type=kind, base_model_name_or_path=source, inference_mode=True).save_pretrained(folder)
+    trained = (
+        (name.replace(".default.", "."), weight) for name, weight in model.named_parameters() if weight.requires_grad
+    )
+    save_file(
+        {f"base_model.model.{name}": weight.contiguous() for name, weight in trained},
+        folder / "adapter_model.safetensors",
+    )
+    if offset is not None:
+        write_json(folder / "offset.json", {"format_version": FORMAT_VERSION, "offset": offset})
+
+
+@contextlib.contextmanager
+def merged(model: nn.Module) -> Iterator[None]:
+    """For this while, any adapters are part of the weights: in fp32, since half precision would round them away."""
+    layers, dtypes = adapter_layers(model), {weight: weight.dtype for weight in model.parameters()}
+    if layers:
+        model.to("cpu", torch.float32)
+    for name, layer in layers.items():
+        layer.merge()
+        model.set_submodule(name, layer.get_base_layer())
+    yield
+    for name, layer in layers.items():
+        layer.unmerge()
+        model.set_submodule(name, layer)
+    for weight, dtype in dtypes.items():
+        weight.data = weight.data.to(dtype)
 
 
 # ---- Plumbing: logging and saving
@@ -1769,7 +2140,7 @@ def fold_offset(classifier: PreTrainedModel, offset: float) -> float:
     Its head has no bias. But the score is linear in the bias of a closing LayerNorm, so a step along the gradient
     adds any constant. A model that ends in an RMSNorm has no such place.
     """
-    probes = torch.arange(6, device=classifier.device).view(2, 3)
+    probes = torch.arange(6, device=classifier.requires_grad_().device).view(2, 3)
 
     def scores() -> Tensor:
         return classifier.score(classifier.base_model(probes).last_hidden_state[:, -1]).squeeze(-1)
@@ -1794,8 +2165,20 @@ def save_reward_model(
     reward_model: RewardModel, config: PreTrainedConfig, tokenizer: Tokenizer, summary: dict[str, Any], args: Args
 ) -> None:
     """Save a stock sequence classifier that gives the same scores. It takes over the trunk, and changes it."""
-    config = copy.deepcopy(config)
-    classifier, constant = as_classifier(reward_model, config, args.trust_remote_code)
+    classifier, constant = as_classifier(reward_model, copy.deepcopy(config), args.trust_remote_code)
+    with saving(args.save_path, args.overwrite, summary) as folder:
+        save_adapter(classifier, folder / "adapter", constant)
+        with merged(classifier):
+            finish_classifier(classifier, constant, reward_model, tokenizer, args)
+            classifier.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+
+
+def finish_classifier(
+    classifier: PreTrainedModel, constant: float, reward_model: RewardModel, tokenizer: Tokenizer, args: Args
+) -> None:
+    """Give it the constant, a pad token and the record that PPO reads."""
+    config = classifier.config
     offset = fold_offset(classifier, constant)
     if offset:
         print(f"This model has no place for a bias: add {offset:.4f} to AutoModelForSequenceClassification's scores.")
@@ -1816,9 +2199,6 @@ def save_reward_model(
         "eos": args.task.stop_at_eos,
         "chat_template": bool(tokenizer.chat_template),
     }
-    with saving(args.save_path, args.overwrite, summary) as folder:
-        classifier.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
 
 
 # ---- Plumbing: checkpoints
@@ -1828,12 +2208,13 @@ DIVERGED = "so nothing is saved from it; lower the learning rate, which --resume
 FREE_FLAGS = (
     r"exp_name|track|wandb_.*|cuda|trust_remote_code|print_sample_output_freq|checkpoint_every|resume|allow_changes|"
     r"overwrite|dry_run|save_path|upload_model|hf_entity|eval_dataset|transfer_dataset|local_eval_samples|"
-    r"(ppo\.)?(gradient_accumulation_steps|local_rollout_batch_size)"
+    r"(ppo\.)?(gradient_accumulation_steps|local_rollout_batch_size)|(critic\.)?gradient_checkpointing|offload_.*"
 )
 # On request it may also differ in these, which leave the stored weights and the place in the data meaningful.
 TUNING_FLAGS = (
     r"(\w+\.)?(lr|eps|weight_decay|scheduler|total_episodes|noptepochs|cliprange|cliprange_value|vf_coef|gamma|lam|"
-    r"penalty_reward_value|kl_coef|adaptive_kl.*)"
+    r"penalty_reward_value|kl_coef|adaptive_kl.*|dtype|lora_lr|adam_beta.|decay_all|warmup_steps|max_grad_norm|dropout|"
+    r"clip|coef)"
 )
 
 
@@ -1850,6 +2231,12 @@ def file_checksum(path: Path) -> int:
     return checksum
 
 
+def read_tensors(path: Path, names: Iterable[str] = ()) -> Iterator[tuple[str, Tensor]]:
+    """These, or else all. One at a time and unmapped, so that memory never holds the file beside the model."""
+    with safe_open(path, "pt", backend="pread") as file:
+        yield from ((name, file.get_tensor(name)) for name in names or file.keys())
+
+
 def fingerprint(source: Any) -> Any:
     """Data and model folders are known by what they hold, so that they may move but not change."""
     if not isinstance(source, str):
@@ -1858,10 +2245,16 @@ def fingerprint(source: Any) -> Any:
     return {"weights": list(map(file_checksum, weights))} if weights else source
 
 
-def count_weights(config: PreTrainedConfig, trust_remote_code: bool) -> int:
+def count_weights(config: PreTrainedConfig, args: Args, accelerator: Accelerator) -> tuple[int, int]:
+    """All of a model's weights, and those that train. It is built with none, to find what it cannot do in time."""
     with explained(f"build {config.name_or_path} as a language model", "choose a causal one"), torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
-    return model.num_parameters()
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=args.trust_remote_code)
+    with (
+        explained(f"train {config.name_or_path} so", "drop --gradient_checkpointing or --lora_rank"),
+        torch.device("meta"),
+    ):
+        make_trainable(model, args, accelerator)
+    return model.num_parameters(), model.num_parameters(only_trainable=True)
 
 
 def random_state(device: torch.device) -> dict[str, Any]:
@@ -1886,9 +2279,9 @@ class Checkpoints:
     """Keeps the last two of <save_path>.checkpoints/step_N/, until the model is saved. Opening it changes nothing."""
 
     def __init__(
-        self, args: Args, sources: dict[str, Any], trained: list[PreTrainedConfig], accelerator: Accelerator
+        self, args: Args, sources: dict[str, Any], sizes: list[tuple[int, int]], accelerator: Accelerator
     ) -> None:
-        """`sources` are the data and the models that the run reads, by flag."""
+        """`sources` are the data and the models that the run reads, by flag. `sizes` are from `count_weights`."""
         self.args, self.accelerator, self.every = args, accelerator, args.checkpoint_every if args.save_path else 0
         self.folder = Path(f"{Path(args.save_path).resolve()}.checkpoints")
         self.saved: dict[str, Any] = {}  # the state.json of the checkpoint to go on from
@@ -1913,7 +2306,7 @@ class Checkpoints:
             fix = "pass --resume to go on from it, or --overwrite to start again"
             require(args.overwrite, f"{self.stored()[-1]} is the checkpoint of an unfinished run; {fix}")
         if not self.is_finished:
-            self.check_space(4 * sum(count_weights(config, args.trust_remote_code) for config in trained))
+            self.check_space(*(4 * sum(counts) for counts in zip(*sizes, strict=True)))
 
     def stored(self) -> list[Path]:
         """Oldest first."""
@@ -1942,9 +2335,9 @@ class Checkpoints:
         result, note = training_record(Path(self.args.save_path)), self.folder / "run.json"
         if self.saved:
             self.check_settings()
-        elif result.get("settings") == self.settings:
+        elif "settings" in result and not self.differing(result["settings"]):
             self.is_finished = True
-        elif note.exists() and (run := load_record(note))["settings"] == self.settings:
+        elif note.exists() and not self.differing((run := load_record(note))["settings"]):
             self.run = run
         if not self.is_finished and any(Path(self.args.save_path).glob("*")):
             differences = self.describe(result["settings"]) if "settings" in result else ""
@@ -1969,12 +2362,19 @@ class Checkpoints:
         files = (path / f"{name}.safetensors" for name in ("model", "optimizer"))
         return [zlib.crc32(json.dumps(state).encode()), *map(file_checksum, files)]
 
+    def completed(self, before: dict[str, Any]) -> dict[str, Any]:
+        """A run from before a flag existed had its default, except that its decay spared no weight."""
+        defaults = dict(flatten(asdict(Args(dtype="fp32", decay_all=bool(before.get("weight_decay"))))))
+        is_new = (name for name in defaults if name.rpartition(".")[0] not in before)  # not in a group that was None
+        return {name: defaults[name] for name in is_new} | before
+
     def differing(self, before: dict[str, Any]) -> list[str]:
-        """A flag that only one side has is from another version of the script, or in a group that is switched off."""
-        names = [name for name in before if name in self.settings and before[name] != self.settings[name]]
-        return names + [name for name in self.settings if name not in before and self.settings[name] is None]
+        before = self.completed(before)
+        return [name for name in self.settings if name not in before or before[name] != self.settings[name]]
 
     def describe(self, before: dict[str, Any]) -> str:
+        before = self.completed(before)
+
         def phrase(name: str) -> str:
             flag, old, new = f"--{name}".replace("--world_size", "the ranks"), before.get(name), self.settings[name]
             return (
@@ -1995,9 +2395,9 @@ class Checkpoints:
         if self.changed:
             self.accelerator.print(printable(f"Changed since the checkpoint: {changes}."))
 
-    def check_space(self, model_bytes: int) -> None:
-        """A checkpoint holds the weights and Adam's two moments. Two of them stand beside the model as it is saved."""
-        needed = model_bytes * (7 if self.every else 1)
+    def check_space(self, model_bytes: int, trained_bytes: int) -> None:
+        """A checkpoint holds what trains, and Adam's two moments. Two stand beside the model as it is saved."""
+        needed = model_bytes + 6 * trained_bytes * bool(self.every)
         needed -= sum(path.stat().st_size for path in self.folder.glob("step_*/*")) if self.every else 0
         free = shutil.disk_usage(next(path for path in (self.folder, *self.folder.parents) if path.exists())).free
         require(
@@ -2028,10 +2428,13 @@ class Checkpoints:
         return f"the last good checkpoint is {self.last_good}"
 
     @contextlib.contextmanager
-    def guarding(self, model: nn.Module, optimizer: Any, log: RunLog) -> Iterator[None]:
+    def guarding(self, learner: Learner, log: RunLog, average: dict[str, Tensor] | None = None) -> Iterator[None]:
         """Restore the checkpoint, if any. Until the end, signals wait for `reached`, and errors name the checkpoint."""
-        self.weights = {name: weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
-        self.optimizer, self.log = optimizer, log
+        self.weights = {
+            name: weight.detach() for name, weight in learner.model.named_parameters() if weight.requires_grad
+        }
+        self.weights |= {f"ema.{name}": weight for name, weight in (average or {}).items()}
+        self.learner, self.log = learner, log
         if self.last_good:
             self.restore(self.last_good)
         can_catch = self.every and threading.current_thread() is threading.main_thread()
@@ -2062,6 +2465,8 @@ class Checkpoints:
         if is_due or is_last:  # the step's own metrics were measured before it moved the weights
             is_finite = all(weight.isfinite().all() for weight in self.weights.values())
             require(is_finite, f"the weights are not finite after update {step}, {DIVERGED}")
+        for kind, message in self.learner.doubts() if is_last else []:
+            self.log.warn(kind, message)
         if is_due:
             path = self.folder / f"step_{step:09d}"
             extra["random"] = gather_object([random_state(self.accelerator.device)])
@@ -2077,28 +2482,31 @@ class Checkpoints:
 
     def save(self, path: Path, extra: dict[str, Any]) -> None:
         self.prune(keep=self.last_good)  # first, so that the disk need never hold three
-        adam, draft = self.optimizer.state_dict(), path.with_suffix(".partial")
+        adam, draft = self.learner.adam, path.with_suffix(".partial")
         state = {"format_version": FORMAT_VERSION, "run": self.run, "log": self.log.state(), **extra}
-        state["adam_steps"] = [group.get("steps", 0) for group in adam["param_groups"]]
+        state["adam_steps"] = [group.get("steps", 0) for group in adam.param_groups]
+        state |= {"scaler": self.learner.scaler.state_dict(), "skipped_steps": self.learner.skipped}
+        moments = {index: adam.state.get(weight, {}) for index, weight in enumerate(self.learner.model.parameters())}
         with drafting(draft):
-            for name, tensors in (("model", self.weights.items()), ("optimizer", flatten(adam["state"]))):
+            for name, tensors in (("model", self.weights.items()), ("optimizer", flatten(moments))):
                 save_file({key: tensor.contiguous() for key, tensor in tensors}, draft / f"{name}.safetensors")
             (draft / "state.json").write_text(json.dumps(state | {"checksums": self.checksums(draft, state)}))
         draft.rename(path)
         flush(self.folder)
 
     def restore(self, path: Path) -> None:
-        adam = self.optimizer.state_dict()
+        adam, weights = self.learner.adam, list(self.learner.model.parameters())
         with explained(f"restore {path}", "check --base_model"):
-            with safe_open(path / "model.safetensors", "pt") as file:
-                for name, weight in self.weights.items():
-                    weight.copy_(file.get_tensor(name))
-            for name, tensor in load_file(path / "optimizer.safetensors").items():
-                index, moment = name.split(".")
-                adam["state"].setdefault(int(index), {})[moment] = tensor.clone()  # or it would keep the file mapped
-        for group, steps in zip(adam["param_groups"], self.saved["adam_steps"], strict=True):
-            group["steps"] = steps
-        self.optimizer.load_state_dict(adam)
+            for name, tensor in read_tensors(path / "model.safetensors", self.weights):
+                self.weights[name].copy_(tensor)
+            for name, tensor in read_tensors(path / "optimizer.safetensors"):
+                weight, moment = weights[int(name.partition(".")[0])], name.partition(".")[2]
+                adam.state[weight][moment] = tensor.to(weight.device, copy=True)
+        for group in adam.param_groups:
+            group["steps"] = self.saved["adam_steps"][0]
+        if self.saved.get("scaler"):
+            self.learner.scaler.load_state_dict(self.saved["scaler"])
+        self.learner.skipped = self.saved.get("skipped_steps", 0)
         set_random_state(self.saved["random"][self.accelerator.process_index], self.accelerator.device)
         if self.accelerator.is_main_process:
             tqdm.write(printable(f"Resuming after update {self.log.step}, from {path}"))
@@ -2144,11 +2552,17 @@ def parse_args(argv: Sequence[str] | None = None, default: Args | None = None) -
     """`--task NAME` chooses the defaults, so other flags override it wherever they stand."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--task", nargs="?", const="")
+    parser.add_argument("--print_flags", "--print-flags", action="store_true")
     chosen, flags = parser.parse_known_args(argv)
     names = ", ".join(TASKS)
     require(chosen.task is None or chosen.task in TASKS, f"--task {chosen.task} is unknown; give one of {names}")
     description = f"{__doc__.splitlines()[0]}\n\n--task NAME starts from published settings: {names}."
-    return parse_flags(flags, description, default=copy.deepcopy(TASKS.get(chosen.task, default or Args())))
+    description += " --print_flags prints every setting as JSON, and stops."
+    args = parse_flags(flags, description, default=copy.deepcopy(TASKS.get(chosen.task, default or Args())))
+    if chosen.print_flags:
+        print(json.dumps(asdict(args)))
+        sys.exit(0)
+    return args
 
 
 def main() -> None:

@@ -1,6 +1,8 @@
 """Tiny models and data, and ways to run the scripts on them."""
 
+import copy
 import json
+import os
 import random
 import sys
 from pathlib import Path
@@ -21,6 +23,8 @@ from lm_human_preference_details import train_sft_accelerate as sft
 ROOT = Path(__file__).parent.parent
 SCRIPTS = ROOT / "lm_human_preference_details"
 CPU = torch.device("cpu")
+ON_GPU = os.environ.get("TEST_DEVICE") == "cuda"
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="it needs a GPU; benchmark/gpu_check.sh runs it on one")
 PAD, EOS = ppo.PAD, 0
 unpadded = ppo.unpadded
 WORDS = ["the", "film", "plot", "cast", "was", "is", "very", "quite", "and", "long", "new", "story"]
@@ -89,7 +93,7 @@ def write_data(folder, rows):
     write_rows(f"{folder}/demonstrations.jsonl", [{"query": query, "response": text} for query, text in pairs])
 
 
-def save_model(folder, family="gpt2", vocabulary=300, dtype=torch.float32):
+def save_model(folder, family="gpt2", vocabulary=300, dtype=torch.float32, **settings):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -100,7 +104,9 @@ def save_model(folder, family="gpt2", vocabulary=300, dtype=torch.float32):
     tokenizer.train_from_iterator([row["query"] + "".join(row["responses"]) for row in comparisons(50)], trainer)
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|endoftext|>").save_pretrained(folder)
     special = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
-    config = AutoConfig.for_model(family, vocab_size=vocabulary, **SIZE, **special, **FAMILIES[family])
+    config = AutoConfig.for_model(
+        family, vocab_size=vocabulary, **SIZE, **special, **FAMILIES.get(family, {}) | settings
+    )
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config)
     for weight in model.parameters():
@@ -114,8 +120,8 @@ def open_model(name="base"):
     return ppo.open_pretrained(str(name), "--base_model", False)
 
 
-def load_lm(name="base"):
-    return ppo.load_weights(AutoModelForCausalLM, open_model(name)[0], False)
+def load_lm(name="base", dtype=torch.float32):
+    return ppo.load_weights(AutoModelForCausalLM, open_model(name)[0], False, dtype)
 
 
 def open_reward(name):
@@ -244,28 +250,40 @@ def spy(monkeypatch, owner, name):
     return calls
 
 
+def last_learner(monkeypatch, script):
+    """A function that gives the latest run's trained model, optimiser and loss scale."""
+    calls = spy(monkeypatch, script.Learner, "__init__")
+    return lambda: calls[-1][0][0]
+
+
 def gradient(weights):
-    return torch.cat([weight.grad.to_dense().flatten() for weight in weights if weight.grad is not None])
+    return torch.cat([weight.grad.to_dense().flatten() for weight in weights if weight.grad is not None]).cpu()
 
 
-def record_gradients(monkeypatch, script):
-    """The list that gathers the gradient of each optimiser step, as one vector."""
-    original, steps = script.make_adam, []
+def at_each_step(monkeypatch, script, look):
+    """The list that gathers `look(model)` just before each optimiser step."""
+    original, steps = script.place_trained, []
 
-    def record(optimizer, *_):
-        steps.append(gradient(weight for group in optimizer.param_groups for weight in group["params"]))
+    def place(model, optimizer, *rest):
+        optimizer.register_step_pre_hook(lambda *_: steps.append(look(model)))
+        return original(model, optimizer, *rest)
 
-    def make_adam(*args):
-        optimizer = original(*args)
-        optimizer.register_step_pre_hook(record)
-        return optimizer
-
-    monkeypatch.setattr(script, "make_adam", make_adam)
+    monkeypatch.setattr(script, "place_trained", place)
     return steps
 
 
+def record_gradients(monkeypatch, script):
+    """The gradient of each step, as one vector."""
+    return at_each_step(monkeypatch, script, lambda model: gradient(model.parameters()))
+
+
+def record_weights(monkeypatch, script):
+    """The weights that each step starts from."""
+    return at_each_step(monkeypatch, script, lambda model: copy.deepcopy(model.state_dict()))
+
+
 def close(actual, expected, tolerance=1e-4):
-    actual, expected = (torch.as_tensor(value, dtype=torch.float64) for value in (actual, expected))
+    actual, expected = (torch.as_tensor(value, dtype=torch.float64).cpu() for value in (actual, expected))
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
 
 

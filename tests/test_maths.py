@@ -86,22 +86,22 @@ def test_adaptive_kl_example(kl, expected):
     assert ppo.adapt_kl_coef(0.15, kl, 6, 512, 10000) == pytest.approx(expected, abs=1e-9)
 
 
+@pytest.mark.parametrize("beta1, beta2", [(0.9, 0.999), (0.5, 0.95)])
 @pytest.mark.parametrize(("tensorflow_style", "decay"), [(True, 0), (False, 0), (False, 0.01)])
-def test_adam_follows_its_formula(tensorflow_style, decay):
+def test_adam_follows_its_formula(tensorflow_style, decay, beta1, beta2):
     weight = torch.nn.Parameter(torch.zeros(6, dtype=torch.float64))
-    optimizer = ppo.make_adam(
-        [weight], 0.1, 1e-5, ppo.RunArgs(use_tensorflow_adam=tensorflow_style, weight_decay=decay)
-    )
+    args = ppo.RunArgs(use_tensorflow_adam=tensorflow_style, weight_decay=decay, adam_beta1=beta1, adam_beta2=beta2)
+    optimizer = ppo.make_adam([weight], 0.1, 1e-5, args)
     expected = m = v = torch.zeros(6, dtype=torch.float64)
     for k in range(1, 30):
-        (lr,) = ppo.anneal(optimizer, [0.1], k / 40, "linear")
+        lr = optimizer.param_groups[0]["lr"] = 0.1 * (1 - k / 40)
         expected = expected * (1 - lr * decay)
         weight.grad = torch.randn(6, dtype=torch.float64) * torch.logspace(-7, 0, 6)  # on both sides of eps
-        m, v = 0.9 * m + 0.1 * weight.grad, 0.999 * v + 0.001 * weight.grad**2
+        m, v = beta1 * m + (1 - beta1) * weight.grad, beta2 * v + (1 - beta2) * weight.grad**2
         if tensorflow_style:
-            expected = expected - lr * math.sqrt(1 - 0.999**k) / (1 - 0.9**k) * m / (v.sqrt() + 1e-5)
+            expected = expected - lr * math.sqrt(1 - beta2**k) / (1 - beta1**k) * m / (v.sqrt() + 1e-5)
         else:
-            expected = expected - lr * m / (1 - 0.9**k) / ((v / (1 - 0.999**k)).sqrt() + 1e-5)
+            expected = expected - lr * m / (1 - beta1**k) / ((v / (1 - beta2**k)).sqrt() + 1e-5)
         optimizer.step()
         close(weight, expected, 1e-9)
 

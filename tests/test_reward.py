@@ -33,7 +33,7 @@ def test_one_epoch_at_a_falling_rate(monkeypatch):
     steps, checks = spy(monkeypatch, rm, "train_step"), spy(monkeypatch, rm, "evaluate")
     loaded = spy(monkeypatch, rm, "read_items")
     result = run(rm, "--labels.num_train 20 --lr 1e-3")
-    items, trained = list(loaded[0][1]), [item for args, _ in steps for item in args[2]]
+    items, trained = list(loaded[0][1]), [item for args, _ in steps for item in args[1]]
     assert trained != items[:20]
     assert sorted(trained) == sorted(items[:20])
     assert list(checks[0][0][1]) == items[20:]  # less than a batch
@@ -99,7 +99,7 @@ def test_scalar_labels_are_fitted(label_type, field, count):
 def test_2020_has_no_gain_and_centres_the_references_at_eos(monkeypatch):
     steps, saves = spy(monkeypatch, rm, "train_step"), spy(monkeypatch, rm, "save_reward_model")
     run(rm, "--task summarize --lr 1e-2 --save_path saved")
-    assert all(ids[-1] == EOS for args, _ in steps for item in args[2] for ids in item.sequences)
+    assert all(ids[-1] == EOS for args, _ in steps for item in args[1] for ids in item.sequences)
     assert saves[0][0][0].gain == 1
     model, tokenizer = load_reward_model("saved"), open_model()[1]
     rows = [tokenizer.encode(row["query"] + row["reference"]) + [EOS] for row in read_rows("data/train/queries.jsonl")]

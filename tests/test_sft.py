@@ -45,11 +45,11 @@ def test_each_real_token_weighs_the_same_though_the_pad_is_eos(monkeypatch, part
 def test_every_row_trains_once_an_epoch(monkeypatch):
     batches = spy(monkeypatch, sft, "fit_batch")
     result = run(sft, "--epochs 2 --gradient_accumulation_steps 4 --lr 0")
-    assert [len(args[2]) for args, _ in batches] == [8, 8, 6] * 2
-    first, second = ([ids for args, _ in part for ids in args[2]] for part in (batches[:3], batches[3:]))
+    assert [len(args[1]) for args, _ in batches] == [8, 8, 6] * 2
+    first, second = ([ids for args, _ in part for ids in args[1]] for part in (batches[:3], batches[3:]))
     assert first != second
     assert sorted(first) == sorted(second)
-    sizes = [sft.count_targets(args[2]) for args, _ in batches[:3]]
+    sizes = [sft.count_targets(args[1]) for args, _ in batches[:3]]
     mean = sum(loss * size for loss, size in zip(series(result, "train/loss"), sizes, strict=False)) / sum(sizes)
     close(mean, naive_loss(load_lm(), read_rows("data/train/demonstrations.jsonl")))  # the short batch's filler is free
 

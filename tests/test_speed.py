@@ -1,6 +1,5 @@
 """The tuned path gives the losses and gradients of a plain, slow one, and does the less work that it claims."""
 
-import copy
 import random
 
 import pytest
@@ -18,6 +17,7 @@ from support import (
     ppo,
     random_ids,
     record_gradients,
+    record_weights,
     rm,
     run,
     save_model,
@@ -41,9 +41,7 @@ def model(request, monkeypatch):
     if request.param in FAMILIES:
         return save_model("model", request.param)
     settings = LLAMA | {"num_key_value_heads": 1} | OTHERS[request.param]
-    family = settings.pop("family")
-    monkeypatch.setitem(FAMILIES, family, settings)
-    return save_model("model", family)
+    return save_model("model", **settings)
 
 
 def stock_lm(name):
@@ -79,18 +77,6 @@ def plain_ppo_loss(policy, rollout, rewards):
     return policy_term, 0.5 * torch.maximum((values - returns) ** 2, (clipped - returns) ** 2).mean()
 
 
-def record_weights(monkeypatch, script):
-    """The list that gathers the weights that each optimiser step starts from."""
-    original, steps = script.place_trained, []
-
-    def place(model, optimizer, accelerator):
-        optimizer.register_step_pre_hook(lambda *_: steps.append(copy.deepcopy(model.state_dict())))
-        return original(model, optimizer, accelerator)
-
-    monkeypatch.setattr(script, "place_trained", place)
-    return steps
-
-
 @pytest.mark.parametrize("critic", ["", "--critic.separate"], ids=["head", "separate"])
 def test_each_step_of_a_ppo_update_equals_the_plain_one(model, monkeypatch, critic):
     responses = F.pad(random_ids([5] * 16).clamp(min=1), (0, 1), value=EOS)
@@ -102,7 +88,7 @@ def test_each_step_of_a_ppo_update_equals_the_plain_one(model, monkeypatch, crit
     flags = "--task.stop_at_eos --ppo.no_whiten_rewards --ppo.gradient_accumulation_steps 4 --ppo.lr 3e-3"
     result = run(ppo, f"{flags} {critic} --base_model {model} --rewards.trained_model=")
     assert result.metrics[1]["ppo/policy/clipfrac_avg"] > 0
-    _, _, rollout, rewards, *_ = updates[1][0]  # the second update, which has a KL and values
+    _, rollout, rewards, *_ = updates[1][0]  # the second update, which has a KL and values
     plain, losses = ppo.Policy(stock_lm(model), ppo.RewardModel(stock_lm(model)) if critic else None), []
     for step in (2, 3):
         plain.load_state_dict(weights[step])
@@ -122,7 +108,7 @@ def test_a_reward_step_equals_the_plain_one(model, monkeypatch):
     plain = rm.RewardModel(stock_lm(model))
     plain.load_state_dict(weights[-1])
     loss = 0
-    for item in steps[-1][0][2]:
+    for item in steps[-1][0][1]:
         scores = torch.stack([plain_outputs(plain, ids)[-1] for ids in item.sequences])
         loss -= scores.log_softmax(0)[int(item.label)] / 4
     loss.backward()
@@ -148,16 +134,6 @@ def test_no_pad_is_read_and_a_shared_query_is_read_once(monkeypatch):
     assert [calls[0][1].shape[:2] for calls in (first, last)] == [(1, 3 + 2 + 1 + 1), (1, 3)]
 
 
-def test_recomputing_a_pack_leaves_the_gradient_unchanged():
-    scorer, ids, gradients = ppo.RewardModel(load_lm()).train(), random_ids([5, 2]), []
-    for switch in (scorer.trunk.activation_checkpointing_disable, scorer.trunk.activation_checkpointing_enable):
-        switch()
-        scorer.zero_grad()
-        scorer(ids).sum().backward()
-        gradients.append(gradient(scorer.parameters()))
-    close(*gradients, 1e-6)
-
-
 def test_a_finished_row_leaves_the_sampling_batch(monkeypatch):
     lm = load_lm()
     lm.lm_head.bias = torch.nn.Parameter(5.0 * (torch.arange(300) == EOS))
@@ -172,11 +148,11 @@ def test_a_finished_row_leaves_the_sampling_batch(monkeypatch):
 def test_the_blockwise_softmax_is_the_softmax_and_keeps_few_logits(monkeypatch, vocabulary, dtype, tolerance):
     monkeypatch.setattr(ppo.BlockwiseSoftmax, "BLOCK", 8)
     monkeypatch.setattr(ppo.BlockwiseSoftmax, "KEEP", 5 * 9)
-    hidden, weight, scale = torch.randn(5, 3), torch.randn(vocabulary, 3), torch.randn(5)
+    hidden, weight, scale = (torch.randn(size).bfloat16().float() for size in ((5, 3), (vocabulary, 3), 5))
     inputs, tokens = [hidden.requires_grad_(), weight.requires_grad_()], torch.randint(vocabulary, (5,))
     with torch.autocast("cpu", dtype, enabled=bool(dtype)):
         logprobs, entropy = ppo.BlockwiseSoftmax.apply(hidden, weight, tokens, 0.7)
-        choice = torch.distributions.Categorical(logits=(hidden @ weight.T).float() / 0.7)
+    choice = torch.distributions.Categorical(logits=hidden @ weight.T / 0.7)
     assert sum(saved.numel() for saved in logprobs.grad_fn.saved_tensors[4:]) == 5 * vocabulary * (vocabulary <= 9)
     close(torch.stack([logprobs, entropy]), torch.stack([choice.log_prob(tokens), choice.entropy()]))
     expected = torch.autograd.grad(choice.log_prob(tokens) @ scale, inputs)
