@@ -2269,7 +2269,7 @@ def add_adapters(model: PreTrainedModel, args: Args) -> None:
         weight.requires_grad_(weight in adapters or (args.lora_train_rest and weight not in adapted))
 
 
-def save_adapter(model: PreTrainedModel, folder: Path, offset: float | None = None) -> None:
+def save_adapter(model: PreTrainedModel, tokenizer: Tokenizer, folder: Path, offset: float | None = None) -> None:
     """If the model has adapters: they and whatever else trained, as peft opens them. Only a scorer has an `offset`."""
     if not adapter_layers(model):
         return
@@ -2283,6 +2283,7 @@ def save_adapter(model: PreTrainedModel, folder: Path, offset: float | None = No
         {f"base_model.model.{name}": weight.contiguous() for name, weight in trained},
         folder / "adapter_model.safetensors",
     )
+    tokenizer.save_pretrained(folder)
     if offset is not None:
         write_json(folder / "offset.json", {"format_version": FORMAT_VERSION, "offset": offset})
 
@@ -2561,14 +2562,14 @@ def save_critic(critic: RewardModel, source: Reward, folder: Path) -> None:
     """In the form of a reward model, so that --critic.model can start from it."""
     classifier, offset = as_classifier(critic, copy.deepcopy(source.config), source.args.trust_remote_code)
     classifier.config.reward_model = {**source.saved, "format_version": FORMAT_VERSION, "offset": offset}
-    save_adapter(classifier, folder / "adapter", offset)
+    save_adapter(classifier, source.tokenizer, folder / "adapter", offset)
     with merged(classifier):
         classifier.save_pretrained(folder)
     source.tokenizer.save_pretrained(folder)
 
 
 def save_lm(lm: PreTrainedModel, tokenizer: Tokenizer, folder: Path) -> None:
-    save_adapter(lm, folder / "adapter")
+    save_adapter(lm, tokenizer, folder / "adapter")
     with merged(lm):
         lm.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

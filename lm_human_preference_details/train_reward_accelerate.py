@@ -1846,7 +1846,7 @@ def add_adapters(model: PreTrainedModel, args: Args) -> None:
         weight.requires_grad_(weight in adapters or (args.lora_train_rest and weight not in adapted))
 
 
-def save_adapter(model: PreTrainedModel, folder: Path, offset: float | None = None) -> None:
+def save_adapter(model: PreTrainedModel, tokenizer: Tokenizer, folder: Path, offset: float | None = None) -> None:
     """If the model has adapters: they and whatever else trained, as peft opens them. Only a scorer has an `offset`."""
     if not adapter_layers(model):
         return
@@ -1860,6 +1860,7 @@ def save_adapter(model: PreTrainedModel, folder: Path, offset: float | None = No
         {f"base_model.model.{name}": weight.contiguous() for name, weight in trained},
         folder / "adapter_model.safetensors",
     )
+    tokenizer.save_pretrained(folder)
     if offset is not None:
         write_json(folder / "offset.json", {"format_version": FORMAT_VERSION, "offset": offset})
 
@@ -2167,7 +2168,7 @@ def save_reward_model(
     """Save a stock sequence classifier that gives the same scores. It takes over the trunk, and changes it."""
     classifier, constant = as_classifier(reward_model, copy.deepcopy(config), args.trust_remote_code)
     with saving(args.save_path, args.overwrite, summary) as folder:
-        save_adapter(classifier, folder / "adapter", constant)
+        save_adapter(classifier, tokenizer, folder / "adapter", constant)
         with merged(classifier):
             finish_classifier(classifier, constant, reward_model, tokenizer, args)
             classifier.save_pretrained(folder)

@@ -1141,7 +1141,7 @@ def add_adapters(model: PreTrainedModel, args: Args) -> None:
         weight.requires_grad_(weight in adapters or (args.lora_train_rest and weight not in adapted))
 
 
-def save_adapter(model: PreTrainedModel, folder: Path, offset: float | None = None) -> None:
+def save_adapter(model: PreTrainedModel, tokenizer: Tokenizer, folder: Path, offset: float | None = None) -> None:
     """If the model has adapters: they and whatever else trained, as peft opens them. Only a scorer has an `offset`."""
     if not adapter_layers(model):
         return
@@ -1155,6 +1155,7 @@ def save_adapter(model: PreTrainedModel, folder: Path, offset: float | None = No
         {f"base_model.model.{name}": weight.contiguous() for name, weight in trained},
         folder / "adapter_model.safetensors",
     )
+    tokenizer.save_pretrained(folder)
     if offset is not None:
         write_json(folder / "offset.json", {"format_version": FORMAT_VERSION, "offset": offset})
 
@@ -1420,7 +1421,7 @@ def saving(save_path: str, overwrite: bool, summary: dict[str, Any]) -> Iterator
 
 
 def save_lm(lm: PreTrainedModel, tokenizer: Tokenizer, folder: Path) -> None:
-    save_adapter(lm, folder / "adapter")
+    save_adapter(lm, tokenizer, folder / "adapter")
     with merged(lm):
         lm.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

@@ -11,6 +11,7 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
@@ -122,6 +123,10 @@ def open_model(name="base"):
 
 def load_lm(name="base", dtype=torch.float32):
     return ppo.load_weights(AutoModelForCausalLM, open_model(name)[0], False, dtype)
+
+
+def weights_of(folder):
+    return load_file(f"{folder}/model.safetensors")
 
 
 def open_reward(name):

@@ -24,6 +24,7 @@ from support import (
     sft,
     spy,
     stopped,
+    weights_of,
     write_function,
 )
 
@@ -102,7 +103,7 @@ def test_the_first_kl_is_0_where_the_embedding_is_scaled(rollouts):
 def test_steps_too_small_for_bf16_add_up_in_the_master_copy(script):
     call(script, f"--dtype bf16 --save_path out --{'ppo.' * (script is ppo)}lr 1e-6")
     name = "transformer.h.0.mlp.c_fc.weight"
-    before, after = (load_file(f"{folder}/model.safetensors")[name] for folder in ("base", "out"))
+    before, after = (weights_of(folder)[name] for folder in ("base", "out"))
     assert 0 < (after - before).abs().max() < 1e-5
 
 
@@ -186,7 +187,7 @@ def test_policy_and_critic_skip_a_step_together(monkeypatch, pick):
     (row,) = run(ppo, f"{flags} --save_path out").metrics
     assert (row["ppo/loss_scale"], row["ppo/skipped_steps"], learner().adam.state) == (2**11, 1, {})
     for start, saved in (("base", "out"), ("base", "out/ema"), ("reward", "out/critic")):
-        before, after = (load_file(f"{folder}/model.safetensors") for folder in (start, saved))
+        before, after = (weights_of(folder) for folder in (start, saved))
         assert all(torch.equal(before[name], after[name]) for name in before)
     assert "skipped" in json.loads(Path("out/training.json").read_text())["warnings"]
 

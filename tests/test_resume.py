@@ -3,12 +3,14 @@
 import contextlib
 import json
 import os
+import re
 import resource
 import shutil
 import signal
 import socket
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
@@ -40,6 +42,8 @@ SIX = {
     rm: "--label_dataset more --labels.num_train 24 --print_sample_output_freq 2 --lr 1e-2",
     ppo: "--ppo.total_episodes 96 --print_sample_output_freq 2 --rewards.adaptive_kl.horizon 20",
 }
+OPTIONS = "--gradient_checkpointing --dropout 0.1 --warmup_steps 3 --max_grad_norm 0.5 --weight_decay 0.1"
+MIXED = "--ema_decay 0.9 --pretraining.dataset more/queries.jsonl"
 SAVES = Path("out.checkpoints")
 
 
@@ -95,8 +99,14 @@ def assert_ends_like_an_unbroken_run(script, more=""):
 
 @pytest.mark.parametrize(
     ("script", "more"),
-    [(sft, ""), (rm, ""), (rm, "--normalize_to references"), (ppo, ""), (ppo, "--critic.separate")],
-    ids=["sft", "reward", "2020's reward", "policy", "policy and critic"],
+    [
+        *((script, more) for script in (sft, rm, ppo) for more in ("", f"{OPTIONS} --dtype bf16 --lora_rank 2")),
+        (rm, "--normalize_to references"),
+        (ppo, "--critic.separate"),
+        (ppo, f"{OPTIONS} {MIXED} --critic.separate --dtype fp16"),
+        (ppo, f"{MIXED} --critic.separate --lora_rank 2 --critic.lora_train_rest True"),
+    ],
+    ids=lambda value: getattr(value, "__name__", "").rpartition(".")[2] or None,
 )
 def test_a_resumed_run_equals_an_unbroken_one(crash, script, more):
     crash(script, 1, more)  # before any checkpoint
@@ -107,6 +117,33 @@ def test_a_resumed_run_equals_an_unbroken_one(crash, script, more):
         path.rename(folder / f"events.out.tfevents.{number}")  # their names order them only to the second
     events = EventAccumulator(str(folder)).Reload()
     assert [event.step for event in events.Scalars("memory/gib")] == [1, 2, 3, 4, 5, 6]
+
+
+def test_the_loss_scale_resumes(crash, monkeypatch):
+    monkeypatch.setattr(ppo, "LOSS_SCALE_WINDOW", 3)  # so that it soon grows, and overflows
+    more = write_function("return [1e6 * n for n in range(len(queries))]") + " --dtype fp16"
+    crash(ppo, 5, more)
+    folder = assert_ends_like_an_unbroken_run(ppo, more)
+    names = ("ppo/loss_scale", "ppo/skipped_steps")
+    resumed, whole = (
+        [[row[name] for name in names] for row in read_rows(place / "metrics.jsonl")]
+        for place in (folder, *Path("runs").glob("whole*"))
+    )
+    assert resumed == whole and whole[3][1] > 0
+
+
+def test_a_checkpoint_from_before_a_flag_existed_has_its_default(crash, refused):
+    crash(ppo, 3)
+    path = SAVES / "step_000000002/state.json"
+    state = json.loads(path.read_text())
+    _, *checksums = state.pop("checksums")
+    newer = re.compile("dtype|lora|pretraining|ema|decay_all|dropout|warmup_steps|scaler|skipped_steps|^text$")
+    for record in (state, state["run"]["settings"]):
+        for name in list(filter(newer.search, record)):
+            del record[name]
+    path.write_text(json.dumps(state | {"checksums": [zlib.crc32(json.dumps(state).encode()), *checksums]}))
+    refused(ppo, flags(ppo, "--resume --lora_rank 2"), "--lora_rank was 0, not 2")
+    assert_ends_like_an_unbroken_run(ppo)
 
 
 def test_a_reward_function_keeps_its_random_numbers(crash):

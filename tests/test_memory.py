@@ -1,0 +1,134 @@
+"""Checkpointing, offload and chunks: each does its job, and leaves the gradient as it was."""
+
+import gc
+
+import pytest
+import torch
+from support import all_trainers, close, last_learner, needs_gpu, ppo, record_gradients, rm, run, sft, spy
+
+
+def recomputed(monkeypatch, script, flags):
+    """Run, and return the gradients, and the trunks whose first layer ran again during a backward pass."""
+    original, trunks, in_backward = script.Accelerator.backward, set(), []
+
+    def backward(*args):
+        in_backward.append(True)
+        original(*args)
+        in_backward.clear()
+
+    def note(module, _):
+        if in_backward:
+            trunks.add(module)
+
+    with monkeypatch.context() as patch, torch.nn.modules.module.register_module_forward_pre_hook(note):
+        patch.setattr(script.Accelerator, "backward", backward)
+        gradients, learner = record_gradients(patch, script), last_learner(patch, script)
+        run(script, flags)
+    names = {name for name, module in learner().model.named_modules() if module in trunks}
+    return torch.stack(gradients), {name.split(".")[0] for name in names if ".0." in name}
+
+
+@all_trainers
+@pytest.mark.parametrize("lora", ["", "--lora_rank 2"], ids=["whole", "adapters"])
+def test_checkpointing_recomputes_and_changes_no_gradient(family, monkeypatch, script, lora):
+    own = {ppo: "--critic.separate --rewards.trained_model= --ppo.lr 1e-4 --ppo.total_episodes 16", sft: "--lr 1e-4"}
+    flags = f"--base_model {family} --print_sample_output_freq 0 {lora} {own.get(script, '')}"
+    plain, none = recomputed(monkeypatch, script, flags)
+    again, parts = recomputed(monkeypatch, script, f"{flags} --gradient_checkpointing")
+    assert (none, len(parts)) == (set(), 2 if script is ppo else 1)
+    assert (plain[-1] != 0).float().mean() > 0.05
+    close(again, plain, 2e-5)  # the checkpoint's dropout of 0.5 would show here
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--gradient_checkpointing --critic.gradient_checkpointing False", {"lm"}),
+        ("--critic.gradient_checkpointing True", {"critic"}),
+    ],
+)
+def test_either_model_can_be_checkpointed_alone(monkeypatch, flags, expected):
+    assert recomputed(monkeypatch, ppo, f"--critic.separate {flags}")[1] == expected
+
+
+@pytest.mark.parametrize("more", ["--dtype bf16", "--dtype fp16", "--dropout 0.3"])
+def test_the_recomputation_has_the_same_precision_and_dropout(monkeypatch, more):
+    plain, again = (recomputed(monkeypatch, sft, f"{more} {flag}")[0] for flag in ("", "--gradient_checkpointing"))
+    close(again, plain, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"), [(rm, "--offload_reference"), (ppo, "--offload_reference"), (ppo, "--offload_reward")]
+)
+def test_an_offloaded_model_is_sent_to_the_device_only_for_its_work(monkeypatch, capsys, script, flags):
+    """With no GPU every move is to the CPU, so this follows the requests."""
+    gradients = record_gradients(monkeypatch, script)
+    run(script)
+    plain, original, left_behind = torch.stack(gradients), script.place_frozen, []
+    gradients.clear()
+    moves = spy(monkeypatch, torch.nn.Module, "to")
+
+    def place(model, *args, **options):
+        moves.clear()
+        original(model, *args, **options)
+        left_behind.extend([model] * (not moves))
+        return model
+
+    monkeypatch.setattr(script, "place_frozen", place)
+    visits = spy(monkeypatch, script, "in_use")
+    result = run(script, flags)
+    assert len(left_behind) == 1
+    trips = [args for args, _ in moves if args[0] is left_behind[0]]
+    assert len(trips) == 2 * sum(args[0] is left_behind[0] for args, _ in visits) >= 4
+    assert torch.equal(torch.stack(gradients), plain)
+    assert ("on the CPU already" in capsys.readouterr().err) == ("memory/gpu_peak_gib" not in result.rows[0])
+
+
+def test_a_visit_ends_where_it_began(monkeypatch):
+    model, moves = torch.nn.Linear(1, 1), []
+    monkeypatch.setattr(model, "to", moves.append)
+    with ppo.in_use(model, torch.device("meta")):
+        assert moves == [torch.device("meta")]
+    assert moves[1:] == [torch.device("cpu")]
+
+
+@needs_gpu
+def test_offloaded_models_are_off_the_gpu_during_the_steps(monkeypatch):
+    frozen, averages, seen = spy(monkeypatch, ppo, "place_frozen"), spy(monkeypatch, ppo, "keep_average"), set()
+    original = ppo.ppo_loss
+
+    def loss(*args):
+        held = [*(weight for _, model in frozen for weight in model.parameters()), *averages[0][1].values()]
+        seen.update(tensor.device.type for tensor in held)
+        return original(*args)
+
+    monkeypatch.setattr(ppo, "ppo_loss", loss)
+    result = run(ppo, "--offload_reference --offload_reward --ema_decay 0.9 --dtype bf16")
+    assert (seen, result.metrics[0]["objective/kl"]) == ({"cpu"}, 0)
+
+
+def test_rollouts_and_scoring_go_in_chunks(monkeypatch):
+    samples, passes = spy(monkeypatch, ppo, "sample"), spy(monkeypatch, ppo, "hidden_states")
+    run(ppo, "--critic.separate --ppo.local_rollout_batch_size 4 --ppo.gradient_accumulation_steps 8")
+    assert [{len(args[1]) for args, _ in calls} for calls in (samples, passes)] == [{4}, {2}]
+
+
+def test_normalisation_goes_in_chunks(monkeypatch):
+    samples, passes = spy(monkeypatch, rm, "sample"), spy(monkeypatch, rm, "hidden_states")
+    run(rm, "--local_rollout_batch_size 2 --local_batch_size 1 --print_sample_output_freq 0")
+    assert [{len(args[1]) for args, _ in calls} for calls in (samples, passes)] == [{2}, {2}]
+
+
+def test_live_tensors_do_not_pile_up(monkeypatch):
+    original, held = ppo.Checkpoints.reached, {}
+
+    def reached(checkpoints, step, **extra):
+        if step in (3, 20):
+            gc.collect()
+            held[step] = sum(item.numel() for item in gc.get_objects() if type(item) is torch.Tensor)
+        original(checkpoints, step, **extra)
+
+    monkeypatch.setattr(ppo.Checkpoints, "reached", reached)
+    flags = "--dtype bf16 --lora_rank 2 --gradient_checkpointing --ema_decay 0.9 --task.query_dataset dummy"
+    run(ppo, f"{flags} --ppo.total_episodes 320 --ppo.noptepochs 1")
+    assert held[20] == held[3] > 0
