@@ -80,7 +80,8 @@ def write_inputs(setting: Setting, folder: Path) -> list[str]:
     (folder / "reward.py").write_text("def score(queries, responses):\n    return list(map(len, responses))\n")
     own = {
         "policy": f"--task.query_dataset rows.jsonl --rewards.trained_model= --task.truncate_token None "
-        f"--ppo.local_batch_size {setting.batch} --ppo.total_episodes {count} --ppo.noptepochs 1 --ppo.no_whiten_rewards",
+        f"--ppo.local_batch_size {setting.batch} --ppo.total_episodes {count} --ppo.noptepochs 1 "
+        "--ppo.no_whiten_rewards",
         "reward": f"--task.query_dataset rows.jsonl --label_dataset rows.jsonl --labels.num_train {count} "
         f"--local_batch_size {setting.batch} --local_rollout_batch_size 4 --local_normalize_samples 4",
         "sft": f"--dataset rows.jsonl --local_batch_size {setting.batch}",

@@ -15,7 +15,7 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,7 +29,7 @@ from transformers.pytorch_utils import Conv1D
 
 SCRIPTS = Path(__file__).resolve().parent.parent / "lm_human_preference_details"
 GIB = 2**30
-LIBRARIES = 0.55 * GIB  # Python, torch and transformers, in main memory
+IMPORTS = 0.55 * GIB  # Python, torch and transformers, in main memory
 CUDA = 0.8 * GIB  # a GPU's context and workspaces
 HEADROOM = 0.9  # advice fills this share of the memory, since an allocator wastes some
 Flags = dict[str, Any]  # a trainer's settings, by their dotted names
@@ -39,7 +39,8 @@ Parts = dict[str, float]  # bytes, by what holds them
 class Shape(NamedTuple):
     trunk: int  # weights, without an output layer that is not tied to the embedding
     total: int
-    linears: dict[str, tuple[int, int]]  # the inputs and outputs of each linear layer of the trunk
+    exact: int  # those that stay in fp32 when frozen: norms, biases, and tables with arithmetic of their own
+    linears: dict[str, tuple[int, ...]]  # the inputs and outputs of each linear layer of the trunk
     layers: int
     width: int
     heads: int
@@ -69,9 +70,15 @@ class Choice:
     accumulation: int
     rollout: int
     checkpointing: bool
-    offload: bool  # of the reference and the reward model
+    offload_reference: bool
+    offload_reward: bool
     zero_stage: int  # 0 is no DeepSpeed
     offload_optimizer: bool
+
+    @property
+    def size(self) -> int:
+        """The bytes of a number in a product."""
+        return 4 if self.dtype == "fp32" else 2
 
 
 class Network(NamedTuple):
@@ -137,7 +144,7 @@ def sampling_parts(shape: Shape, size: int, rows: int, query: int, response: int
     return {"cache": cache, "activations": work}
 
 
-class Run:
+class Job:
     """A trainer with its flags and models, on a machine."""
 
     def __init__(self, trainer: str, flags: Flags, shapes: dict[str, Shape], machine: Machine) -> None:
@@ -159,15 +166,17 @@ class Run:
         normalises = self.flags["normalize_before"] or self.flags["normalize_after"]
         return normalises and self.flags["normalize_to"] == "samples" or self.flags["print_sample_output_freq"] > 0
 
-    def frozen_weights(self, networks: dict[str, Network]) -> dict[str, int]:
+    def frozen_bytes(self, networks: dict[str, Network], size: int) -> Parts:
         """A frozen model costs nothing if it is a trained one with its adapters off."""
+        base, reward, parts = self.shapes["base"], self.shapes.get("reward"), {}
         has_reference = self.trainer == "policy" or (self.trainer == "reward" and self.samples())
-        is_shared = "critic" in networks and networks["critic"].only_adapters and not self.flags["critic.model"]
-        weights = {"reference": self.shapes["base"].total * has_reference}
-        weights["reference"] *= not next(iter(networks.values())).only_adapters
-        return weights | (
-            {"reward model": self.shapes["reward"].trunk * (not is_shared)} if "reward" in self.shapes else {}
-        )
+        if has_reference and not next(iter(networks.values())).only_adapters:
+            parts["reference"] = size * base.total + (4 - size) * base.exact
+        if reward and not (
+            "critic" in networks and networks["critic"].only_adapters and not self.flags["critic.model"]
+        ):
+            parts["reward model"] = size * reward.trunk + (4 - size) * reward.exact
+        return dict(parts)
 
     def training_parts(self, networks: dict[str, Network], choice: Choice, size: int) -> Parts:
         """The activations of one micro-batch, in which every row is as long as it may be."""
@@ -188,59 +197,71 @@ class Run:
         kept = sum(kept_bytes(network, size, tokens, length, spread) for network in networks.values())
         return {"activations": kept + max(logits, passing_bytes(base, size, tokens, length))}
 
+    def resident_parts(self, networks: dict[str, Network], choice: Choice) -> Parts:
+        """What a rank holds throughout, on its device or offloaded."""
+        # DeepSpeed holds trained weights in half precision too, and counts their master copy as the optimiser's.
+        size, own_size = choice.size, choice.size if choice.zero_stage else 4
+        trained, share = sum(network.trained for network in networks.values()), self.share(choice, 3)
+        parts = self.frozen_bytes(networks, size)
+        for name, part in networks.items():
+            parts[name] = (
+                part.frozen * size + part.trained * own_size + (4 - size) * part.shape.exact * part.only_adapters
+            )
+        parts = {name: count * share for name, count in parts.items()}
+        parts["moving average"] = 4 * networks["policy"].trained * share if self.flags.get("ema_decay") else 0
+        parts["optimiser"] = trained * (8 + 4 * (own_size == 2)) * self.share(choice, 1)
+        if choice.zero_stage:  # two buckets of 5e8 numbers and, at stage 3, the 1e9 weights that it keeps gathered
+            gathered = min(self.shapes["base"].total, 1e9) * (choice.zero_stage == 3)
+            parts["ranks' buffers"] = size * (2 * min(trained, 5e8) + gathered)
+        elif self.ranks > 1:
+            parts["ranks' buffers"] = 4 * trained
+        return parts | {"libraries": CUDA if self.machine.gpus else IMPORTS}
+
+    def share(self, choice: Choice, stage: int) -> float:
+        """A rank's share of what ZeRO splits from this stage on: the optimiser (1), gradients (2) or weights (3)."""
+        return 1 / self.ranks if choice.zero_stage >= stage else 1
+
+    def gradient_bytes(self, networks: dict[str, Network], choice: Choice) -> float:
+        trained = sum(network.trained for network in networks.values())
+        in_flight = 4 * self.shapes["base"].output_layer * (not next(iter(networks.values())).only_adapters)
+        if not choice.zero_stage:
+            return 4 * trained + in_flight
+        for_the_step = 4 * self.share(choice, 1) * (choice.size == 2 and not choice.offload_optimizer)
+        return trained * (choice.size * self.share(choice, 2) + for_the_step) + in_flight
+
     def plan(self, choice: Choice) -> tuple[dict[str, Parts], float]:
         """One device's bytes in each phase, and the main memory that a machine with GPUs needs besides."""
-        networks, base, size = self.networks(choice), self.shapes["base"], 4 if choice.dtype == "fp32" else 2
-        stage, trained = choice.zero_stage, sum(network.trained for network in networks.values())
-        share = {level: 1 / self.ranks if stage >= level else 1 for level in (1, 2, 3)}
-        # DeepSpeed holds weights and gradients in half precision, and counts the master copy as the optimiser's.
-        own_size = size if stage else 4
-        adam = trained * (8 + 4 * (own_size == 2)) * share[1]
-        frozen = {name: count * size * share[3] for name, count in self.frozen_weights(networks).items()}
-        average = 4 * networks["policy"].trained if self.flags.get("ema_decay") else 0
-        is_away = choice.offload and self.machine.gpus > 0
-        held = {name: (part.frozen * size + part.trained * own_size) * share[3] for name, part in networks.items()}
-        held |= {name: 0 if is_away else count for name, count in (frozen | {"moving average": average}).items()}
-        held |= {
-            "optimiser": 0 if choice.offload_optimizer else adam,
-            "libraries": CUDA if self.machine.gpus else LIBRARIES,
-        }
-        if stage:  # DeepSpeed's buckets of 5e8 numbers, and at stage 3 the 1e9 weights that it keeps gathered
-            held["ranks' buffers"] = size * (2 * min(trained, 5e8) + (stage == 3) * min(base.total, 1e9))
-        elif self.ranks > 1:
-            held["ranks' buffers"] = 4 * trained
+        networks, base, size = self.networks(choice), self.shapes["base"], choice.size
+        held = self.resident_parts(networks, choice)
+        offloaded = ["reference", "moving average"] * choice.offload_reference + [
+            "optimiser"
+        ] * choice.offload_optimizer
+        offloaded += ["reward model"] * choice.offload_reward
+        away = {name: held.pop(name, 0) for name in offloaded if self.machine.gpus}
+        visitor = {"visiting model": max(away.get("reference", 0), away.get("reward model", 0))}
+        casts = {name: 2 * part.cast * (size == 2 and not choice.zero_stage) for name, part in networks.items()}
 
-        casts = {name: 2 * part.cast * (size == 2 and not stage) for name, part in networks.items()}
-        step = self.training_parts(networks, choice, size)
+        step = self.training_parts(networks, choice, size) | {"gradients": self.gradient_bytes(networks, choice)}
         step["half copies"] = sum(casts[name] for name, part in networks.items() if not part.checkpointing)
-        gradients = trained * own_size * share[2] + (4 * trained * share[1] if stage and size == 2 else 0) * (
-            not choice.offload_optimizer
-        )
-        if choice.accumulation == 1 and not self.flags.get("pretraining.dataset"):  # they grow as the activations go
-            gradients = max(gradients - sum(step.values()) / 2, 0) if self.machine.gpus else gradients
-        first = next(iter(networks.values()))
-        gradients += 4 * base.output_layer * (not first.only_adapters)  # a sum of two, on its way
-        phases = {"training": held | step | {"gradients": gradients}}
-
-        visitor = {"visiting model": max(frozen.values())} if is_away else {}
+        phases, rolling = {"training": held | step}, held | {"half copies": sum(casts.values())}
         if self.trainer != "reward" or self.samples():
             rows = {"policy": min(choice.rollout, self.batch), "reward": choice.rollout, "sft": self.batch}[
                 self.trainer
             ]
-            work = sampling_parts(base, size, rows, self.query, self.response) | {"half copies": sum(casts.values())}
-            phases["sampling"] = held | work | (visitor if self.trainer == "reward" else {})
+            work = sampling_parts(base, size, rows, self.query, self.response)
+            phases["sampling"] = rolling | work | (visitor if self.trainer == "reward" else {})
         if self.trainer == "policy":
             rows, length = min(self.minibatch // choice.accumulation, choice.rollout), self.query + self.response
-            work = {"activations": passing_bytes(base, size, rows * length, length), "half copies": sum(casts.values())}
-            phases["scoring"] = held | work | visitor
+            phases["scoring"] = rolling | visitor | {"activations": passing_bytes(base, size, rows * length, length)}
 
-        merging = max(part.frozen * (4 - size) for part in networks.values()) * bool(self.flags["save_path"])
-        if not self.machine.gpus:
+        saved = networks.values() if self.flags["save_path"] else []
+        if not self.machine.gpus:  # adapters are merged in fp32
+            merging = max((part.frozen * (4 - size) for part in saved), default=0)
             return phases | {"saving": held | {"merged model": merging}}, 0
-        loading = base.total * (size if first.only_adapters else 4) + frozen["reference"] / share[3]
-        saving = 4 * max(part.frozen + part.trained for part in networks.values()) * bool(self.flags["save_path"])
-        away = is_away * (sum(frozen.values()) + average) + choice.offload_optimizer * (adam + 4 * trained * share[1])
-        return phases, self.ranks * (4 * LIBRARIES + away) + max(self.ranks * loading, saving)
+        loading = base.total * (size if next(iter(networks.values())).only_adapters else 4 + size)
+        saving = 4 * max((part.frozen + part.trained for part in saved), default=0)
+        staying = self.ranks * (4 * IMPORTS + sum(away.values()) + away.get("optimiser", 0) / 3)  # with its gradients
+        return phases, max(self.ranks * (4 * IMPORTS + loading), staying + saving)
 
     def peak(self, choice: Choice) -> float:
         return max(sum(parts.values()) for parts in self.plan(choice)[0].values())
@@ -253,59 +274,59 @@ class Run:
 # ---- Advice
 
 
-def slowness(run: Run, choice: Choice) -> float:
+def slowness(job: Job, choice: Choice) -> float:
     """A rough guess at the time of a step, which only serves to rank the choices."""
-    tokens = run.minibatch // choice.accumulation * (run.query + run.response)
+    tokens = job.minibatch // choice.accumulation * (job.query + job.response)
     factors = [
         1 + 512 / tokens,
-        1 + 4 * (run.trainer == "policy") / choice.rollout + 0.01 / choice.rollout,
-        4 if run.machine.gpus and choice.dtype == "fp32" else 1,
+        1 + 4 * (job.trainer == "policy") / choice.rollout + 0.01 / choice.rollout,
+        4 if job.machine.gpus and choice.dtype == "fp32" else 1,
         4 / 3 if choice.checkpointing else 1,
-        1.05 if choice.offload else 1,
+        1.05 ** (choice.offload_reference + choice.offload_reward),
         (1, 1.02, 1.04, 1.4)[choice.zero_stage],
         2 if choice.offload_optimizer else 1,
     ]
     return math.prod(factors)
 
 
-def choices(run: Run, given: Choice, dtypes: list[str], lora_rank: int) -> Iterator[Choice]:
-    accumulations = [count for count in range(1, run.minibatch + 1) if run.minibatch % count == 0]
+def choices(job: Job, given: Choice, dtypes: list[str], lora_rank: int) -> Iterator[Choice]:
+    accumulations = [count for count in range(1, job.minibatch + 1) if job.minibatch % count == 0]
     # The reward trainer rounds its samples up to whole rollouts, so a smaller one may normalise on fewer.
-    most = min(given.rollout, run.batch) if run.trainer == "policy" else given.rollout
+    most = min(given.rollout, job.batch) if job.trainer == "policy" else given.rollout
     rollouts = [given.rollout, *(most >> shift for shift in range(1, most.bit_length()))]
-    launches = [(0, False)] + [(stage, False) for stage in (1, 2, 3) if run.machine.gpus > 1]
-    launches += [(stage, True) for stage in (2, 3)[: run.machine.gpus]]
-    for *settings, offload, launch in itertools.product(
-        dtypes, accumulations, rollouts, *[(False, True)] * 2, launches
+    launches = [(0, False)] + [(stage, False) for stage in (1, 2, 3) if job.machine.gpus > 1]
+    launches += [(stage, True) for stage in (2, 3)[: job.machine.gpus]]
+    apart = job.frozen_bytes(job.networks(replace(given, lora_rank=lora_rank)), 4) if job.machine.gpus else {}
+    offloads = itertools.product(*((False, True)[: 1 + (name in apart)] for name in ("reference", "reward model")))
+    for dtype, accumulation, rollout, checkpointing, offload, launch in itertools.product(
+        dtypes, accumulations, rollouts, (False, True), offloads, launches
     ):
-        is_possible = not offload or (run.machine.gpus and run.trainer != "sft" and launch[0] < 3)
-        if is_possible:
-            dtype, accumulation, rollout, checkpointing = settings
-            yield Choice(dtype, lora_rank, accumulation, rollout, checkpointing, offload, *launch)
+        if not any(offload) or launch[0] < 3:  # at stage 3, the frozen models are split instead
+            yield Choice(dtype, lora_rank, accumulation, rollout, checkpointing, *offload, *launch)
 
 
-def advise(run: Run, given: Choice) -> Choice | None:
+def advise(job: Job, given: Choice) -> Choice | None:
     """What changes the result comes last: half precision, unless a GPU's dtype was left open, and then LoRA."""
-    same = [given.dtype, "bf16"] if run.machine.gpus and not run.flags["dtype"] else [given.dtype]
+    same = [given.dtype, "bf16"] if job.machine.gpus and not job.flags["dtype"] else [given.dtype]
     half = [given.dtype.replace("fp32", "bf16")]
     for dtypes, rank in ((same, given.lora_rank), (half, given.lora_rank), (half, given.lora_rank or 16)):
-        by_cost = sorted(choices(run, given, dtypes, rank), key=lambda choice: slowness(run, choice))
-        if best := next(filter(run.fits, by_cost), None):
+        by_cost = sorted(choices(job, given, dtypes, rank), key=lambda choice: slowness(job, choice))
+        if best := next(filter(job.fits, by_cost), None):
             return best
     return None
 
 
-def as_command(run: Run, choice: Choice, words: list[str]) -> str:
+def as_command(job: Job, choice: Choice, words: list[str]) -> str:
     """The user's own words, less those that the choice sets."""
-    values = {"dtype": choice.dtype, f"{run.prefix}gradient_accumulation_steps": choice.accumulation}
-    values |= {f"{run.prefix}local_rollout_batch_size": choice.rollout} if run.trainer != "sft" else {}
+    values = {"dtype": choice.dtype, f"{job.prefix}gradient_accumulation_steps": choice.accumulation}
+    values |= {f"{job.prefix}local_rollout_batch_size": choice.rollout} if job.trainer != "sft" else {}
     values |= {"lora_rank": choice.lora_rank} if choice.lora_rank else {}
-    held = run.frozen_weights(run.networks(choice))
+    is_offloaded = choice.offload_reference or choice.offload_reward
     switches = {
         "gradient_checkpointing": choice.checkpointing,
-        "offload_reference": choice.offload and (held["reference"] or run.flags.get("ema_decay")),
-        "offload_reward": choice.offload and held.get("reward model"),
-        "deepspeed": choice.zero_stage and run.trainer != "sft" and not choice.offload,
+        "offload_reference": choice.offload_reference,
+        "offload_reward": choice.offload_reward,
+        "deepspeed": choice.zero_stage and job.trainer != "sft" and not is_offloaded,
     }
     kept, rest = [], iter(words)
     for word in rest:
@@ -317,11 +338,11 @@ def as_command(run: Run, choice: Choice, words: list[str]) -> str:
     kept += [word for name, value in values.items() for word in (f"--{name}", str(value))]
     kept += [f"--{name}" for name, is_on in switches.items() if is_on]
     launcher = "python"
-    if choice.zero_stage or run.ranks > 1:
+    if choice.zero_stage or job.ranks > 1:
         how = f"--use_deepspeed --zero_stage {choice.zero_stage}" if choice.zero_stage else "--multi_gpu"
         how += " --offload_optimizer_device cpu" * choice.offload_optimizer
-        launcher = f"accelerate launch {how} --num_processes {run.ranks}"
-    return f"{launcher} {shlex.join([os.path.relpath(SCRIPTS / f'train_{run.trainer}_accelerate.py'), *kept])}"
+        launcher = f"accelerate launch {how} --num_processes {job.ranks}"
+    return f"{launcher} {shlex.join([os.path.relpath(SCRIPTS / f'train_{job.trainer}_accelerate.py'), *kept])}"
 
 
 # ---- Reading the flags and the configs
@@ -357,9 +378,12 @@ def read_shape(name: str, flag: str, trust_remote_code: bool) -> Shape:
         key_heads = text.num_kv_heads if text.new_decoder_architecture else 1
     is_plain = text.model_type in ("gpt2", "opt", "gpt_neox", "bloom", "falcon", "llama", "mistral", "qwen2", "qwen3")
     is_gated, is_relu = any("gate" in path for path in linears), getattr(text, "activation_function", "") == "relu"
+    tables = (module for module in model.modules() if isinstance(module, torch.nn.Embedding))
+    own_tables = {table.weight for table in tables if type(table) is not torch.nn.Embedding}
     return Shape(
         trunk=trunk.num_parameters(),
         total=model.num_parameters(),
+        exact=sum(weight.numel() for weight in model.parameters() if weight.ndim < 2 or weight in own_tables),
         linears=linears,
         layers=layers,
         width=width,
@@ -378,7 +402,8 @@ def read_shape(name: str, flag: str, trust_remote_code: bool) -> Shape:
 
 def read_shapes(trainer: str, flags: Flags) -> tuple[dict[str, Shape], list[str]]:
     """The models' shapes by their role, and what had to be assumed."""
-    trust, notes = flags["trust_remote_code"], []
+    trust = flags["trust_remote_code"]
+    notes: list[str] = []
     shapes = {"base": read_shape(flags["base_model"], "--base_model", trust)}
     if trainer != "policy":
         return shapes, notes
@@ -411,24 +436,29 @@ def read_flags(trainer: str, words: list[str]) -> Flags:
     if result.returncode:
         raise ValueError(result.stderr.strip().rpartition("\n")[2].removeprefix("error: "))
     flags = dict(flatten(json.loads(result.stdout)))
+    for name, value in flags.items():
+        if re.search("_batch_size|_length|_accumulation_steps|nminibatches", name) and value is not None and value < 1:
+            raise ValueError(f"--{name} is {value}; give a number at least 1")
     is_published = re.fullmatch(r"\w+/(offline|online)_\d+k\.json", flags.get("label_dataset", ""))
     if trainer == "reward" and not is_published and not any(re.match("--labels.num.labels", word) for word in words):
         flags["labels.num_labels"] = 2
     return flags
 
 
-def given_choice(run: Run, zero_stage: int, offload_optimizer: bool) -> Choice:
-    flags = run.flags
-    accumulation = flags[f"{run.prefix}gradient_accumulation_steps"]
-    if run.minibatch % accumulation:
-        raise ValueError(f"{accumulation} accumulation steps do not divide {run.minibatch} rows; change one of them")
+def given_choice(job: Job, zero_stage: int, offload_optimizer: bool) -> Choice:
+    flags = job.flags
+    accumulation = flags[f"{job.prefix}gradient_accumulation_steps"]
+    parts = accumulation * flags.get("ppo.nminibatches", 1)
+    if job.batch % parts:
+        raise ValueError(f"{parts} micro-batches do not divide a batch of {job.batch}; change one of them")
     return Choice(
         dtype=flags["dtype"] or ("bf16" if zero_stage else "fp32"),
         lora_rank=flags["lora_rank"],
         accumulation=accumulation,
-        rollout=flags.get(f"{run.prefix}local_rollout_batch_size", 1),
+        rollout=flags.get(f"{job.prefix}local_rollout_batch_size", 1),
         checkpointing=flags["gradient_checkpointing"],
-        offload=flags.get("offload_reference", False) or flags.get("offload_reward", False),
+        offload_reference=flags.get("offload_reference", False),
+        offload_reward=flags.get("offload_reward", False),
         zero_stage=zero_stage,
         offload_optimizer=offload_optimizer,
     )
@@ -437,14 +467,14 @@ def given_choice(run: Run, zero_stage: int, offload_optimizer: bool) -> Choice:
 # ---- Reporting
 
 
-def describe(run: Run, choice: Choice) -> dict[str, Any]:
-    phases, host = run.plan(choice)
+def describe(job: Job, choice: Choice) -> dict[str, Any]:
+    phases, host = job.plan(choice)
     return {
         "settings": asdict(choice),
         "phases_gib": {phase: {name: size / GIB for name, size in parts.items()} for phase, parts in phases.items()},
-        "peak_gib": run.peak(choice) / GIB,
+        "peak_gib": job.peak(choice) / GIB,
         "host_gib": host / GIB,
-        "fits": run.fits(choice),
+        "fits": job.fits(choice),
     }
 
 
@@ -474,15 +504,15 @@ def make_report(options: argparse.Namespace, words: list[str], machine: Machine)
     if flags.get("deepspeed") and not options.zero_stage:
         raise ValueError("--deepspeed needs a DeepSpeed launch; give its --zero_stage")
     shapes, notes = read_shapes(options.trainer, flags)
-    run = Run(options.trainer, flags, shapes, machine)
-    given = given_choice(run, options.zero_stage, options.offload_optimizer)
-    best = advise(run, given)
+    job = Job(options.trainer, flags, shapes, machine)
+    given = given_choice(job, options.zero_stage, options.offload_optimizer)
+    best = advise(job, given)
     if best and best.lora_rank != given.lora_rank:
         notes.append("Only LoRA fits. It trains fewer weights, at --lora_lr, so expect another result.")
-    if best and (best.zero_stage or run.ranks > 1):
+    if best and (best.zero_stage or job.ranks > 1):
         notes.append("No launch on several ranks or under DeepSpeed has been run yet; see docs/results.md.")
-    advice = best and describe(run, best) | {"command": as_command(run, best, words)}
-    return {"given": describe(run, given), "advice": advice, "notes": notes}
+    advice = best and describe(job, best) | {"command": as_command(job, best, words)}
+    return {"given": describe(job, given), "advice": advice, "notes": notes}
 
 
 def main() -> None:

@@ -7,13 +7,13 @@ from pathlib import Path
 import datasets
 import pytest
 import torch
-from support import FAMILIES, ON_GPU, ROOT, call, comparisons, ppo, rm, save_model, snapshot, spy, write_data
+from support import DEVICE, FAMILIES, ROOT, call, comparisons, ppo, rm, save_model, snapshot, spy, write_data
 
 
 @pytest.fixture(scope="session")
 def template(tmp_path_factory):
     torch.set_num_threads(1)  # tiny tensors are slower on more
-    os.environ.update(ACCELERATE_USE_CPU=str(not ON_GPU).lower(), WANDB_MODE="offline")
+    os.environ.update(ACCELERATE_USE_CPU=str(DEVICE == "cpu").lower(), WANDB_MODE="offline")
     folder = tmp_path_factory.mktemp("template")
     with contextlib.chdir(folder):
         save_model("base")

@@ -24,8 +24,8 @@ from lm_human_preference_details import train_sft_accelerate as sft
 ROOT = Path(__file__).parent.parent
 SCRIPTS = ROOT / "lm_human_preference_details"
 CPU = torch.device("cpu")
-ON_GPU = os.environ.get("TEST_DEVICE") == "cuda"
-needs_gpu = pytest.mark.skipif(not ON_GPU, reason="it needs a GPU; benchmark/gpu_check.sh runs it on one")
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="it needs a GPU; benchmark/gpu_check.sh runs it on one")
 PAD, EOS = ppo.PAD, 0
 unpadded = ppo.unpadded
 WORDS = ["the", "film", "plot", "cast", "was", "is", "very", "quite", "and", "long", "new", "story"]
@@ -106,7 +106,7 @@ def save_model(folder, family="gpt2", vocabulary=300, dtype=torch.float32, **set
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|endoftext|>").save_pretrained(folder)
     special = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
     config = AutoConfig.for_model(
-        family, vocab_size=vocabulary, **SIZE, **special, **FAMILIES.get(family, {}) | settings
+        family, vocab_size=vocabulary, **special, **SIZE | FAMILIES.get(family, {}) | settings
     )
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config)

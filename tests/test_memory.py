@@ -4,7 +4,7 @@ import gc
 
 import pytest
 import torch
-from support import all_trainers, close, last_learner, needs_gpu, ppo, record_gradients, rm, run, sft, spy
+from support import DEVICE, all_trainers, close, last_learner, needs_gpu, ppo, record_gradients, rm, run, sft, spy
 
 
 def recomputed(monkeypatch, script, flags):
@@ -80,7 +80,7 @@ def test_an_offloaded_model_is_sent_to_the_device_only_for_its_work(monkeypatch,
     assert len(left_behind) == 1
     trips = [args for args, _ in moves if args[0] is left_behind[0]]
     assert len(trips) == 2 * sum(args[0] is left_behind[0] for args, _ in visits) >= 4
-    assert torch.equal(torch.stack(gradients), plain)
+    close(torch.stack(gradients), plain, 0 if DEVICE == "cpu" else 1e-4)
     assert ("on the CPU already" in capsys.readouterr().err) == ("memory/gpu_peak_gib" not in result.rows[0])
 
 

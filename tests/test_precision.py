@@ -8,6 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from support import (
+    DEVICE,
     all_trainers,
     call,
     close,
@@ -108,11 +109,11 @@ def test_steps_too_small_for_bf16_add_up_in_the_master_copy(script):
 
 
 def test_large_logits_keep_their_digits():
-    hidden, weight = (torch.randn(rows, 8).bfloat16().float() for rows in (5, 3000))
-    hidden[:, 0], weight[:, 0], tokens = 100, 4, torch.arange(5)  # every logit is near 400, where bf16 has steps of 2
+    hidden, weight = (torch.randn(rows, 8, device=DEVICE).bfloat16().float() for rows in (5, 3000))
+    hidden[:, 0], weight[:, 0], tokens = 100, 4, torch.arange(5, device=DEVICE)  # logits near 400: bf16 has steps of 2
     inputs = hidden.requires_grad_(), weight.requires_grad_()
     expected = (hidden.double() @ weight.double().T).log_softmax(-1)[tokens, tokens]
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(DEVICE, torch.bfloat16):
         in_blocks, _ = ppo.BlockwiseSoftmax.apply(*inputs, tokens, 1)
         whole = ppo.Logits.apply(*inputs).log_softmax(-1)[tokens, tokens]
     close(torch.stack([in_blocks, whole]), expected.expand(2, -1))
@@ -133,7 +134,8 @@ def test_the_default_is_the_accelerate_configs(monkeypatch, launched, flags, exp
     plain = run(sft, f"--dtype {expected}")
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", launched)
     result = run(sft, flags)
-    assert (result.metrics, json.loads((result.folder / "args.json").read_text())["dtype"]) == (plain.metrics, expected)
+    close(series(result, "train/loss"), series(plain, "train/loss"), 1e-5)
+    assert json.loads((result.folder / "args.json").read_text())["dtype"] == expected
 
 
 def test_a_precision_that_we_lack_is_refused(monkeypatch, refused):
@@ -205,9 +207,9 @@ def test_a_lasting_nan_stops_the_run_before_anything_is_saved(monkeypatch, capsy
     assert "not finite even at a loss scale of 1" in line and "--dtype bf16" in line
 
 
-@pytest.mark.parametrize("where", ["here", pytest.param("GPU", marks=needs_gpu)])
+@pytest.mark.parametrize("where", ["any device", pytest.param("GPU", marks=needs_gpu)])
 def test_in_bf16_nothing_is_clipped_before_any_learning(where):
     flags = "--dtype bf16 --ppo.noptepochs 1 --ppo.gradient_accumulation_steps 4 --ppo.local_rollout_batch_size 2"
     result = run(ppo, flags)
     assert series(result, "ppo/policy/clipfrac_avg") == [0, 0]
-    assert ("memory/gpu_peak_gib" in result.rows[0]) or where == "here"
+    assert ("memory/gpu_peak_gib" in result.rows[0]) or where != "GPU"

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from support import ROOT, comparisons, ppo, read_rows, rm, save_classifier, save_model, sft, summary_rows, write_rows
 
+from benchmark import measure_memory
+
 SHORT = "--task.response_length 6"
 FEW_EPISODES = f"{SHORT} --ppo.local_batch_size 8 --ppo.gradient_accumulation_steps 1 --ppo.total_episodes 16"
 
@@ -91,12 +93,49 @@ def test_the_classifier_recipe_runs():
     assert results["models"]["out/policy"]["kl"]["mean"] > 0
 
 
+def test_deepspeed_chats_recipe_runs_with_its_settings():
+    Path("text.txt").write_text("the film was long")
+    variables = {"QUERIES": "data", "PRETRAINING": "text.txt", "PPO_FLAGS": f"{FEW_EPISODES} --task.query_length 8"}
+    record = finished(recipe("deepspeed_chat", "base", "reward", **variables), "out/policy/training.json")
+    expected = {"dtype": "fp16", "adam_beta1": 0.9, "adam_beta2": 0.95, "max_grad_norm": 1, "ema_decay": 0.992}
+    expected |= {"rewards.clip": 5, "rewards.kl_coef": 0.1, "pretraining.coef": 27.8, "scheduler": "cosine"}
+    assert expected.items() <= dict(ppo.flatten(record)).items()
+    rates = [record["last_metrics"][name] for name in ("ppo/lr", "ppo/critic_lr")]
+    assert rates == pytest.approx([9.65e-6 / 100, 5e-6 / 100])
+    assert Path("out/policy/ema").is_dir() and Path("out/policy/critic").is_dir()
+
+
+def test_the_gpu_check_goes_on_after_a_failure_and_skips_what_passed():
+    """A stand-in for Python prints each command, so nothing is launched."""
+    Path("python").write_text('#!/bin/sh\necho "$@"\ncase "$*" in *"--zero_stage 3"*) exit 1;; esac\n')
+    Path("python").chmod(0o755)
+    first, second = (recipe("gpu_check", PYTHON=str(Path("python").resolve())) for _ in range(2))
+    logs = sorted(path.name.removesuffix(".log") for path in Path("out").iterdir())
+    assert logs == ["1.3b", "6.7b", "speed", "tests", "zero2", "zero3.failed"]
+    assert (first.returncode, second.returncode, second.stdout.count("Keeping")) == (1, 1, 5)
+    flags = Path("out/zero2.log").read_text().partition("train_policy_accelerate.py")[2].split()
+    ppo.check_sizes(ppo.parse_args(flags))
+    assert {Path(f"out/{name}.log").read_text().split()[-1] for name in logs[:2]} <= measure_memory.LARGE.keys()
+
+
 @pytest.mark.parametrize(
-    ("name", "arguments"), [("summarize", ["gpt5"]), ("summarize_small", []), ("sentiment_classifier", ["a"])]
+    ("name", "arguments"),
+    [
+        ("summarize", ["gpt5"]),
+        ("summarize_small", []),
+        ("sentiment_classifier", ["a"]),
+        ("deepspeed_chat", ["base"]),
+        ("gpu_check", ["zero4"]),
+    ],
 )
 def test_a_wrong_argument_is_refused(name, arguments):
     result = recipe(name, *arguments)
     assert (result.returncode, result.stderr.count("\n"), result.stderr[:6]) == (2, 1, "error:")
+
+
+def test_the_gpu_check_needs_a_gpu():
+    result = recipe("gpu_check", CUDA_VISIBLE_DEVICES="")
+    assert (result.returncode, "no CUDA GPU" in result.stderr, Path("out").exists()) == (2, True, False)
 
 
 def test_the_recipes_share_one_opening():

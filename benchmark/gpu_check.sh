@@ -1,0 +1,56 @@
+#!/usr/bin/env bash
+# Check everything that needs a GPU, with no network. Not yet run on one.
+#
+#     benchmark/gpu_check.sh              # or some of its steps: tests zero2 zero3 1.3b 6.7b speed
+#
+# Each step writes OUT/<step>.log (OUT is runs/gpu_check), which starts with the card's name. A step that fails does not
+# stop the others, and a rerun skips those that passed. The random models take 14 GB in the temporary folder.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+scripts=$root/lm_human_preference_details
+[ -n "${PYTHON:-}" ] || PYTHON=$(command -v "$root/.venv/bin/python" || echo python3)
+export THP_MEM_ALLOC_ENABLE=${THP_MEM_ALLOC_ENABLE:-1} # huge pages spare a CPU run many page faults
+refuse() { echo "error: $1" >&2; exit 2; }
+todo() { [ ! -e "$1" ] || { echo "Keeping $1, which is done; delete it to make it anew."; false; }; }
+
+known="tests zero2 zero3 1.3b 6.7b speed"
+(($#)) || set -- $known
+for step in "$@"; do
+    [[ $step =~ ^(${known// /|})$ ]] || refuse "there is no such step; give any of $known"
+done
+card=$("$PYTHON" -c 'import torch; print(torch.cuda.get_device_name())' 2>/dev/null) ||
+    refuse "torch finds no CUDA GPU; run this on a machine with one, after make setup there"
+: "${OUT:=runs/gpu_check}"
+mkdir -p "$OUT"
+OUT=$(cd "$OUT" && pwd)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+export HF_HUB_OFFLINE=1 WANDB_MODE=offline MASTER_ADDR=127.0.0.1 GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo
+
+small_model() { [ -d "$scratch/model" ] || "$PYTHON" "$root/benchmark/random_model.py" distilbert/distilgpt2 "$scratch/model"; }
+run_step() {
+    case $1 in
+        tests) cd "$root" && TEST_DEVICE=cuda "$PYTHON" -m pytest tests/test_precision.py tests/test_memory.py ;;
+        zero?) small_model && cd "$scratch" &&
+            "$PYTHON" -m accelerate.commands.launch --use_deepspeed --zero_stage "${1#zero}" --num_processes 1 \
+                --main_process_ip 127.0.0.1 "$scripts/train_policy_accelerate.py" --base_model model --dtype bf16 \
+                --deepspeed --rewards.trained_model= --critic.separate --task.query_dataset dummy \
+                --ppo.total_episodes 192 --ppo.gradient_accumulation_steps 2 --checkpoint_every 0 --save_path "$1" ;;
+        *b) "$PYTHON" "$root/benchmark/measure_memory.py" "$1-gpu" ;;
+        speed) small_model && "$PYTHON" "$root/benchmark/speed.py" --base_model "$scratch/model" \
+            --json "$OUT/speed.json" --overwrite ;;
+    esac
+}
+
+failed=
+for step in "$@"; do
+    todo "$OUT/$step.log" || continue
+    echo "$card: $step" | tee "$OUT/$step.failed.log"
+    if (run_step "$step") 2>&1 | tee -a "$OUT/$step.failed.log"; then
+        mv "$OUT/$step.failed.log" "$OUT/$step.log"
+    else
+        failed="$failed $step"
+    fi
+done
+[ -z "$failed" ] || { echo "Failed on $card:$failed; see $OUT" >&2; exit 1; }
+echo "Passed on $card: $*"
