@@ -210,7 +210,7 @@ class Job:
         parts = {name: count * share for name, count in parts.items()}
         parts["moving average"] = 4 * networks["policy"].trained * share if self.flags.get("ema_decay") else 0
         parts["optimiser"] = trained * (8 + 4 * (own_size == 2)) * self.share(choice, 1)
-        if choice.zero_stage:  # two buckets of 5e8 numbers and, at stage 3, the 1e9 weights that it keeps gathered
+        if choice.zero_stage:  # two buckets of 5e8 numbers and, at stage 3 (C7), 1e9 gathered weights
             gathered = min(self.shapes["base"].total, 1e9) * (choice.zero_stage == 3)
             parts["ranks' buffers"] = size * (2 * min(trained, 5e8) + gathered)
         elif self.ranks > 1:
@@ -218,7 +218,7 @@ class Job:
         return parts | {"libraries": CUDA if self.machine.gpus else IMPORTS}
 
     def share(self, choice: Choice, stage: int) -> float:
-        """A rank's share of what ZeRO splits from this stage on: the optimiser (1), gradients (2) or weights (3)."""
+        """C6: a rank's share of what ZeRO splits from a stage on: the optimiser (1), gradients (2) or weights (3)."""
         return 1 / self.ranks if choice.zero_stage >= stage else 1
 
     def gradient_bytes(self, networks: dict[str, Network], choice: Choice) -> float:

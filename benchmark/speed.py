@@ -129,11 +129,11 @@ class Bench:
         self.batch = len(workload.query_lengths)
         self.steps = 10 if DEVICE == "cuda" else 2 if workload.epochs else 3
 
-    def run(self, label: str, command: list[str], steps: int, precision: str = "no") -> Figures:
+    def run(self, label: str, command: list[str], steps: int) -> Figures:
         with tempfile.TemporaryDirectory(dir=self.folder) as place:
             rows = make_rows(self.workload, self.words, steps)
             Path(place, "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-            environment = os.environ | {"ACCELERATE_MIXED_PRECISION": precision}
+            environment = os.environ | {"ACCELERATE_MIXED_PRECISION": "no"}
             result = subprocess.run([sys.executable, *command], cwd=place, env=environment, capture_output=True)
             if result.returncode:
                 cause = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
@@ -161,9 +161,11 @@ class Bench:
                 f"--local_batch_size {self.batch} --gradient_accumulation_steps {parts} --task.stop_at_eos "
                 "--no_normalize_before --no_normalize_after"
             )
-        flags += " --task.no_chat_template --print_sample_output_freq 0 --save_path="
+        flags += " --task.no_chat_template --print_sample_output_freq 0 --save_path=" + " --dtype bf16" * (
+            "bf16" in label
+        )
         command = [str(SCRIPTS / script), *flags.split(), "--base_model", self.model]
-        return self.run(label, command, self.steps, "bf16" if "bf16" in label else "no")
+        return self.run(label, command, self.steps)
 
     def trl(self, micro_batch: int, steps: int) -> Figures:
         settings: dict[str, Any] = {

@@ -560,22 +560,19 @@ def collect_rollout(
         scores = scores.clamp(-args.rewards.clip, args.rewards.clip)  # C9
     if args.task.penalty_reward_value is not None:
         scores = torch.where(ended, scores, args.task.penalty_reward_value)  # A16, B11
-    order = longest_first(prompts, responses)
 
-    def measure(read: Callable[..., tuple[Tensor, ...]], wanted: int) -> list[Tensor]:
-        parts = [
-            read(prompts[rows], responses[rows], temperature)[:wanted] for rows in order.split(pass_size(args.ppo))
-        ]
-        return [torch.cat(part)[order.argsort()] for part in zip(*parts, strict=True)]
+    order = longest_first(prompts, responses)
+    passes = [(prompts[rows], responses[rows], temperature) for rows in order.split(pass_size(args.ppo))]
+
+    def join(parts: Iterable[Tensor]) -> Tensor:
+        return torch.cat(list(parts))[order.argsort()]
 
     with in_use(reference, prompts.device):
-        (reference_logprobs,) = measure(functools.partial(read_responses, reference), 1)
-    logprobs, _, values = measure(policy, 3)
-    _, has_value = masks(responses)
+        reference_logprobs = join(read_responses(reference, *one)[0] for one in passes)
+    logprobs, _, values = map(join, zip(*(policy(*one) for one in passes), strict=True))
+    kl, (_, has_value) = logprobs - reference_logprobs, masks(responses)
     lap("score")
-    return Rollout(
-        queries, prompts, responses, logprobs, values * has_value, logprobs - reference_logprobs, scores, ended
-    )
+    return Rollout(queries, prompts, responses, logprobs, values * has_value, kl, scores, ended)
 
 
 def ppo_loss(
@@ -1865,8 +1862,9 @@ def load_text(source: Pretraining) -> Sequence[str]:
         column, origin = PUBLISHED_QUERIES.get(name, ("", {"path": name}))
         dataset = load_hub_dataset(flag, False, **origin | ({"name": source.config} if source.config else {}))
         return dataset[column or text_column(dataset.column_names, name)]
-    files = [] if (path / "train").is_dir() else sorted(path.iterdir()) if path.is_dir() else [path]
-    if files := [file for file in files if file.suffix.lower() == ".txt" and file.is_file()]:
+    is_plain_file = path.is_file() and path.suffix.lower() not in set(DATA_SUFFIXES) - {".txt"}
+    in_folder = [] if (path / "train").is_dir() else sorted(filter(Path.is_file, path.glob("*.[tT][xX][tT]")))
+    if files := [path] if is_plain_file else in_folder:
         is_small = sum(file.stat().st_size for file in files) <= MAX_FILE_BYTES
         require(is_small, f"{name} is over the limit of 1 GiB; write JSON lines in UTF-8, each with a `text`")
         rows: Rows = [(str(file), {"text": text}) for file in files for text in read_passages(file)]

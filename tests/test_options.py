@@ -91,7 +91,7 @@ def blocks_of(source, count=3, rank=0, ranks=1, **options):
     ("name", "data"),
     [
         ("windows.TXT", TEXT.replace("\n", "\r\n").encode("utf-8-sig")),
-        ("wide.txt", TEXT.encode("utf-16")),
+        ("wide.md", TEXT.encode("utf-16")),
         ("folder/a.txt", TEXT.encode()),
         ("rows.jsonl", b'{"text": " "}\n' + json.dumps({"query": "no", "text": TEXT.strip()}).encode()),
     ],

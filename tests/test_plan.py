@@ -60,7 +60,7 @@ def test_weights_and_moments_are_those_that_a_run_holds(family, plan, monkeypatc
         "optimiser": 2 * size(state["exp_avg"] for state in learner().adam.state.values()),
         "moving average": size(averages[0][1].values()),
     }
-    assert {name: planned[name] for name in held} == pytest.approx(held, rel=0.01)  # it leaves out the heads
+    assert {name: planned[name] for name in held} == pytest.approx(held, abs=300)  # it leaves out the heads
     apart = size(weight for _, model in frozen for weight in model.parameters())
     assert planned.get("reference", 0) + planned.get("reward model", 0) == pytest.approx(apart, rel=0.01)
 

@@ -104,7 +104,8 @@ def assert_ends_like_an_unbroken_run(script, more=""):
         (rm, "--normalize_to references"),
         (ppo, "--critic.separate"),
         (ppo, f"{OPTIONS} {MIXED} --critic.separate --dtype fp16"),
-        (ppo, f"{MIXED} --critic.separate --lora_rank 2 --critic.lora_train_rest True"),
+        (ppo, f"{MIXED} --critic.separate --lora_rank 2"),
+        (ppo, "--critic.separate --lora_rank 2 --lora_train_rest"),
     ],
     ids=lambda value: getattr(value, "__name__", "").rpartition(".")[2] or None,
 )

@@ -101,7 +101,7 @@ def test_a_wrong_flag_stops_both_stages_at_once(flags, message):
     assert not Path("runs").exists()
 
 
-@pytest.mark.parametrize(("letter", "count"), [("A", 29), ("B", 17)])
+@pytest.mark.parametrize(("letter", "count"), [("A", 29), ("B", 17), ("C", 9)])
 def test_every_detail_is_named_in_the_code_and_listed_in_the_docs(letter, count):
     expected = set(map(str, range(1, count + 1)))
     code = "".join(path.read_text(encoding="utf-8") for path in SOURCES)
