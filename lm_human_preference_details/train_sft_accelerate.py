@@ -61,6 +61,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn.utils import clip_grad_norm_
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel, StaticCache
@@ -963,7 +964,8 @@ class Learner:
         with self.accelerator.accumulate(self.forward):
             with autocast(self.args, self.accelerator, keep_casts=False):
                 loss, result = compute(*inputs)
-            self.accelerator.backward(self.scaler.scale(loss))
+            with half_products(self.args, self.accelerator):
+                self.accelerator.backward(self.scaler.scale(loss))
         self.model.eval()
         if self.accelerator.sync_gradients:
             self.steps += 1
@@ -1037,10 +1039,30 @@ def uses_autocast(args: Args, accelerator: Accelerator) -> bool:
     return DTYPES[args.dtype] != torch.float32 and accelerator.distributed_type != DistributedType.DEEPSPEED
 
 
-def autocast(args: Args, accelerator: Accelerator, keep_casts: bool = True) -> torch.autocast:
+@contextlib.contextmanager
+def autocast(args: Args, accelerator: Accelerator, keep_casts: bool = True) -> Iterator[None]:
     """C8: products run in half precision. The trained weights stay in fp32, and are their own master copy."""
     is_on = uses_autocast(args, accelerator)
-    return torch.autocast(accelerator.device.type, DTYPES[args.dtype] if is_on else None, is_on, keep_casts)
+    dtype = DTYPES[args.dtype] if is_on else None
+    with torch.autocast(accelerator.device.type, dtype, is_on, keep_casts), half_products(args, accelerator):
+        yield
+
+
+class WideProducts(TorchDispatchMode):
+    """Multiply half-precision matrices as the hardware for it does: sum in fp32, and round once."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        aten = torch.ops.aten
+        if func in (aten.mm.default, aten.addmm.default, aten.bmm.default) and args[0].itemsize == 2:
+            return func(*(tensor.float() for tensor in args), **kwargs or {}).to(args[0].dtype)
+        return func(*args, **kwargs or {})
+
+
+def half_products(args: Args, accelerator: Accelerator) -> contextlib.AbstractContextManager[Any]:
+    """On a CPU with no instructions for the dtype, torch's own products are up to 200 times slower than in fp32."""
+    has = torch.cpu.get_capabilities().get
+    is_native = accelerator.device.type != "cpu" or has(f"avx512_{args.dtype}") or has(str(args.dtype))  # x86, ARM
+    return WideProducts() if uses_autocast(args, accelerator) and not is_native else contextlib.nullcontext()
 
 
 def as_autocast(tensor: Tensor) -> Tensor:

@@ -81,6 +81,31 @@ def test_products_are_in_half_precision_and_the_gradient_is_nearly_the_same(monk
     assert 0 < (gradients[0] - exact).norm() / exact.norm() < (0.05 if dtype == "bf16" else 0.01)
 
 
+@all_trainers
+@pytest.mark.parametrize(("has", "expected"), [("avx2", {4}), ("avx512_fp16", {4}), ("avx512_bf16", {2, 4})])
+def test_a_cpu_multiplies_in_bf16_only_if_it_has_the_instructions(monkeypatch, script, has, expected):
+    sizes = set()
+
+    class Note(ppo.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func.__name__.endswith("mm.default"):
+                sizes.add(args[0].itemsize)
+            return func(*args, **kwargs or {})
+
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {has: True})
+    with Note():
+        run(script, "--dtype bf16 --no_cuda --gradient_checkpointing")
+    assert sizes == expected
+
+
+@halves
+def test_a_widened_product_is_the_exact_one_rounded_once(dtype):
+    bias, left, right = (torch.randint(-99, 99, size) for size in ((7,), (5, 4), (4, 7)))
+    with ppo.WideProducts():
+        ours = torch.addmm(*(tensor.to(ppo.DTYPES[dtype]) for tensor in (bias, left, right)), beta=2)
+    assert ours.dtype == ppo.DTYPES[dtype] and torch.equal(ours, (2 * bias + left @ right).to(ours.dtype))
+
+
 @halves
 @pytest.mark.parametrize("more", ["", "--gradient_checkpointing --lora_rank 2 --lora_train_rest", "--lora_rank 2"])
 def test_the_first_kl_is_0_however_the_two_models_are_stored(family, rollouts, dtype, more):
