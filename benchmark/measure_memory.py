@@ -48,6 +48,11 @@ SMALL = {
     "125m-lora": Setting("facebook/opt-125m", "policy", 8, 240, 16, "--lora_rank 16"),
     "350m-checkpointing": Setting("facebook/opt-350m", "policy", 4, 112, 16, "--gradient_checkpointing"),
     "350m-lora": Setting("facebook/opt-350m", "reward", 2, 96, 16, LEAN),
+    # The plan was corrected with those above, and never with those below.
+    "70m-rollout": Setting("EleutherAI/pythia-70m", "policy", 32, 96, 16, "--ppo.gradient_accumulation_steps 8"),
+    "135m-sft": Setting("HuggingFaceTB/SmolLM2-135M", "sft", 2, 128, 64, "--lora_rank 8"),
+    "135m-reward": Setting("HuggingFaceTB/SmolLM2-135M", "reward", 2, 96, 32, "--dtype fp16"),
+    "410m-lora": Setting("EleutherAI/pythia-410m", "policy", 4, 48, 8, "--lora_rank 32 --critic.separate"),
 }
 PUBLISHED = "--critic.separate --ppo.noptepochs 4 --save_path= --ppo.gradient_accumulation_steps"
 LARGE = {

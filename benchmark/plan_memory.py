@@ -233,22 +233,22 @@ class Job:
         """One device's bytes in each phase, and the main memory that a machine with GPUs needs besides."""
         networks, base, size = self.networks(choice), self.shapes["base"], choice.size
         held = self.resident_parts(networks, choice)
-        offloaded = ["reference", "moving average"] * choice.offload_reference + [
-            "optimiser"
-        ] * choice.offload_optimizer
-        offloaded += ["reward model"] * choice.offload_reward
+        offloaded = ["reference", "moving average"] * choice.offload_reference
+        offloaded += ["reward model"] * choice.offload_reward + ["optimiser"] * choice.offload_optimizer
         away = {name: held.pop(name, 0) for name in offloaded if self.machine.gpus}
         visitor = {"visiting model": max(away.get("reference", 0), away.get("reward model", 0))}
         casts = {name: 2 * part.cast * (size == 2 and not choice.zero_stage) for name, part in networks.items()}
 
-        step = self.training_parts(networks, choice, size) | {"gradients": self.gradient_bytes(networks, choice)}
+        gradients = {"gradients": self.gradient_bytes(networks, choice)}
+        # After a lone micro-batch, gradients appear only as fast as the activations go.
+        accumulates = choice.accumulation > 1 or choice.zero_stage or self.flags.get("pretraining.dataset")
+        step = self.training_parts(networks, choice, size) | (gradients if accumulates else {})
         step["half copies"] = sum(casts[name] for name, part in networks.items() if not part.checkpointing)
-        phases, rolling = {"training": held | step}, held | {"half copies": sum(casts.values())}
+        phases = {"training": held | step, "stepping": held | gradients}
+        rolling = held | {"half copies": sum(casts.values())}
         if self.trainer != "reward" or self.samples():
-            rows = {"policy": min(choice.rollout, self.batch), "reward": choice.rollout, "sft": self.batch}[
-                self.trainer
-            ]
-            work = sampling_parts(base, size, rows, self.query, self.response)
+            at_once = {"policy": min(choice.rollout, self.batch), "reward": choice.rollout, "sft": self.batch}
+            work = sampling_parts(base, size, at_once[self.trainer], self.query, self.response)
             phases["sampling"] = rolling | work | (visitor if self.trainer == "reward" else {})
         if self.trainer == "policy":
             rows, length = min(self.minibatch // choice.accumulation, choice.rollout), self.query + self.response

@@ -18,6 +18,7 @@ import argparse
 import codecs
 import contextlib
 import copy
+import ctypes
 import errno
 import fcntl
 import functools
@@ -1597,7 +1598,15 @@ def make_trainable(model: PreTrainedModel, args: Args, accelerator: Accelerator)
         add_adapters(model, args)
     if args.gradient_checkpointing:  # C8. It is not re-entrant, so frozen embeddings do not cut the adapters off.
         model.activation_checkpointing_enable()
+    if args.lora_rank or args.gradient_checkpointing:
+        return_freed_memory()
     mix_precision(model, args, accelerator)
+
+
+def return_freed_memory() -> None:
+    """Short-lived tensors leave holes in glibc's heap, which can undo all that LoRA saves. This costs page faults."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(-3, 2**20)  # M_MMAP_THRESHOLD: from this size on, a block bypasses the heap
 
 
 def place_trained(model: nn.Module, optimizer: Any, args: Args, accelerator: Accelerator) -> tuple[Any, Any]:
