@@ -38,6 +38,7 @@ import threading
 import time
 import urllib.request
 import uuid
+import warnings
 import weakref
 import zlib
 from array import array
@@ -67,7 +68,6 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn.utils import clip_grad_norm_
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 from transformers import (
@@ -1678,8 +1678,7 @@ class Learner:
         with self.accelerator.accumulate(self.forward):
             with autocast(self.args, self.accelerator, keep_casts=False):
                 loss, result = compute(*inputs)
-            with half_products(self.args, self.accelerator):
-                self.accelerator.backward(self.scaler.scale(loss))
+            self.accelerator.backward(self.scaler.scale(loss))
         self.model.eval()
         if self.accelerator.sync_gradients:
             self.steps += 1
@@ -1745,7 +1744,30 @@ def make_accelerator(args: Args, accumulation_steps: int) -> tuple[Args, Acceler
     )
     lacks_bf16 = accelerator.device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
     require(dtype != "bf16" or not lacks_bf16, "this GPU has no bf16; give --dtype fp16")
+    has = torch.cpu.get_capabilities().get
+    if accelerator.device.type == "cpu" and dtype != "fp32" and not (has(f"avx512_{dtype}") or has(dtype)):  # x86, ARM
+        widen_products()
     return replace(args, dtype=cast(Any, dtype)), accelerator
+
+
+@functools.cache  # the change lasts as long as the library that is returned
+def widen_products() -> torch.library.Library:
+    """Multiply half-precision matrices as hardware for them does: sum in fp32, and round once.
+
+    On a CPU that lacks such hardware, torch's own way is up to 200 times slower.
+    """
+
+    def product(kernel: Any, keys: Any, *tensors: Tensor, **factors: float) -> Tensor:
+        wide = (tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor for tensor in tensors)
+        is_alike = len({tensor.dtype for tensor in tensors}) == 1  # if not, torch should still complain
+        return kernel.call_boxed(keys, *(wide if is_alike else tensors), **factors).to(tensors[0].dtype)
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings(action="ignore"):  # that a kernel is replaced
+        for name in ("mm", "addmm", "bmm"):
+            kernel = functools.partial(product, torch.library.get_kernel(f"aten::{name}", "CPU"))
+            library.impl(name, kernel, "CPU", with_keyset=True, allow_override=True)
+    return library
 
 
 def uses_autocast(args: Args, accelerator: Accelerator) -> bool:
@@ -1753,30 +1775,10 @@ def uses_autocast(args: Args, accelerator: Accelerator) -> bool:
     return DTYPES[args.dtype] != torch.float32 and accelerator.distributed_type != DistributedType.DEEPSPEED
 
 
-@contextlib.contextmanager
-def autocast(args: Args, accelerator: Accelerator, keep_casts: bool = True) -> Iterator[None]:
+def autocast(args: Args, accelerator: Accelerator, keep_casts: bool = True) -> torch.autocast:
     """C8: products run in half precision. The trained weights stay in fp32, and are their own master copy."""
     is_on = uses_autocast(args, accelerator)
-    dtype = DTYPES[args.dtype] if is_on else None
-    with torch.autocast(accelerator.device.type, dtype, is_on, keep_casts), half_products(args, accelerator):
-        yield
-
-
-class WideProducts(TorchDispatchMode):
-    """Multiply half-precision matrices as the hardware for it does: sum in fp32, and round once."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        aten = torch.ops.aten
-        if func in (aten.mm.default, aten.addmm.default, aten.bmm.default) and args[0].itemsize == 2:
-            return func(*(tensor.float() for tensor in args), **kwargs or {}).to(args[0].dtype)
-        return func(*args, **kwargs or {})
-
-
-def half_products(args: Args, accelerator: Accelerator) -> contextlib.AbstractContextManager[Any]:
-    """On a CPU with no instructions for the dtype, torch's own products are up to 200 times slower than in fp32."""
-    has = torch.cpu.get_capabilities().get
-    is_native = accelerator.device.type != "cpu" or has(f"avx512_{args.dtype}") or has(str(args.dtype))  # x86, ARM
-    return WideProducts() if uses_autocast(args, accelerator) and not is_native else contextlib.nullcontext()
+    return torch.autocast(accelerator.device.type, DTYPES[args.dtype] if is_on else None, is_on, keep_casts)
 
 
 def as_autocast(tensor: Tensor) -> Tensor:

@@ -51,6 +51,15 @@ def test_either_model_can_be_checkpointed_alone(monkeypatch, flags, expected):
     assert recomputed(monkeypatch, ppo, f"--critic.separate {flags}")[1] == expected
 
 
+@pytest.mark.parametrize(
+    ("flags", "expected"), [("", False), ("--lora_rank 2", True), ("--gradient_checkpointing", True)]
+)
+def test_only_a_run_that_saves_memory_pays_for_returning_it(monkeypatch, flags, expected):
+    calls = spy(monkeypatch, sft, "return_freed_memory")
+    run(sft, flags)
+    assert bool(calls) == expected
+
+
 @pytest.mark.parametrize("more", ["--dtype bf16", "--dtype fp16", "--dropout 0.3"])
 def test_the_recomputation_has_the_same_precision_and_dropout(monkeypatch, more):
     plain, again = (recomputed(monkeypatch, sft, f"{more} {flag}")[0] for flag in ("", "--gradient_checkpointing"))

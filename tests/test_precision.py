@@ -82,28 +82,28 @@ def test_products_are_in_half_precision_and_the_gradient_is_nearly_the_same(monk
 
 
 @all_trainers
-@pytest.mark.parametrize(("has", "expected"), [("avx2", {4}), ("avx512_fp16", {4}), ("avx512_bf16", {2, 4})])
-def test_a_cpu_multiplies_in_bf16_only_if_it_has_the_instructions(monkeypatch, script, has, expected):
-    sizes = set()
-
-    class Note(ppo.TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if func.__name__.endswith("mm.default"):
-                sizes.add(args[0].itemsize)
-            return func(*args, **kwargs or {})
-
+@pytest.mark.parametrize(
+    ("has", "dtype", "expected"),
+    [("avx2", "fp32", 0), ("avx2", "bf16", 1), ("avx512_bf16", "bf16", 0), ("avx512_bf16", "fp16", 1)],
+)
+def test_products_are_widened_only_on_a_cpu_without_the_instructions(monkeypatch, script, has, dtype, expected):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {has: True})
-    with Note():
-        run(script, "--dtype bf16 --no_cuda --gradient_checkpointing")
-    assert sizes == expected
+    calls = spy(monkeypatch, script, "widen_products")
+    script.make_accelerator(script.Args(dtype=dtype, cuda=False), 1)
+    assert len(calls) == expected
 
 
 @halves
 def test_a_widened_product_is_the_exact_one_rounded_once(dtype):
-    bias, left, right = (torch.randint(-99, 99, size) for size in ((7,), (5, 4), (4, 7)))
-    with ppo.WideProducts():
-        ours = torch.addmm(*(tensor.to(ppo.DTYPES[dtype]) for tensor in (bias, left, right)), beta=2)
+    whole = bias, left, right = [torch.randint(-99, 99, size) for size in ((7,), (5, 4), (4, 7))]
+    half = [tensor.to(ppo.DTYPES[dtype]) for tensor in whole]
+    ppo.widen_products()
+    with torch.profiler.profile() as profile:
+        ours = torch.addmm(*half, beta=2)
+    assert "aten::_to_copy" in {event.name for event in profile.events()}
     assert ours.dtype == ppo.DTYPES[dtype] and torch.equal(ours, (2 * bias + left @ right).to(ours.dtype))
+    with pytest.raises(RuntimeError, match="same dtype"):
+        half[1] @ right.float()
 
 
 @halves
