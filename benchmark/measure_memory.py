@@ -4,7 +4,7 @@
     python benchmark/measure_memory.py 1.3b-lora        # any by name
 
 It uses the GPU if there is one. A setting whose plan would not leave a third of main memory free, or that would not fit
-the GPU, is passed over.
+the GPU, is passed over. A shape that is not in shapes.json takes its config from the Hub.
 """
 
 import argparse
