@@ -60,6 +60,7 @@ if todo "$OUT/reward"; then
         --task.query_dataset "$DATA/posts" --lr "$reward_lr" $(batch 64 $(((micro + 1) / 2))) $frozen ${REWARD_FLAGS:-}
 fi
 if todo "$OUT/policy"; then
+    if [[ $name == *-6.?b ]]; then frozen="--offload_reference --offload_reward"; fi # or it would not fit in 80 GB
     train policy --base_model "$OUT/sft" --rewards.trained_model "$OUT/reward" --task.query_dataset "$DATA/posts" \
         --ppo.lr "$ppo_lr" $(batch "$ppo_batch" "$micro" ppo.) --ppo.local_rollout_batch_size "$rollout" $frozen \
         ${PPO_FLAGS:-}

@@ -75,6 +75,7 @@ def test_the_commands_for_eight_gpus_give_the_published_settings(name, model, ra
     assert [8 * part.local_batch_size for part in (first, second, third.ppo)] == [128, 64, ppo_batch]
     assert [args.scheduler for args in (first, second, third)] == ["cosine", "cosine", "linear"]
     assert (ppo.pass_size(third.ppo), third.ppo.total_episodes, third.critic.separate) == (micro_batch, 10**6, True)
+    assert (third.offload_reference, third.offload_reward, not third.deepspeed) == (micro_batch == 1,) * 3
 
 
 def test_the_small_recipe_runs(summaries):
