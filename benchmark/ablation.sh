@@ -6,6 +6,7 @@
 # Run again, it goes on from where it stopped. Variables: SEEDS (how many), BASE_MODEL, JUDGE and LABEL, RATINGS (a
 # file), DATA and OUT (folders), and REWARD_FLAGS, PPO_FLAGS and REPORT_FLAGS, which override those below.
 set -euo pipefail
+case ${1:-} in -h | --help) exec sed -n '/^set -/q; s/^#$//p; s/^# //p' "$0" ;; esac
 root=$(cd "$(dirname "$0")/.." && pwd)
 scripts=$root/lm_human_preference_details
 [ -n "${PYTHON:-}" ] || PYTHON=$(command -v "$root/.venv/bin/python" || echo python3)

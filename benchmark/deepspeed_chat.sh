@@ -6,6 +6,7 @@
 # Variables: GPUS (1), QUERIES, PRETRAINING (a text to mix in; none by default), OUT (a folder), and PPO_FLAGS, which
 # override those below. docs/details.md lists where this departs from DeepSpeed-Chat.
 set -euo pipefail
+case ${1:-} in -h | --help) exec sed -n '/^set -/q; s/^#$//p; s/^# //p' "$0" ;; esac
 root=$(cd "$(dirname "$0")/.." && pwd)
 scripts=$root/lm_human_preference_details
 [ -n "${PYTHON:-}" ] || PYTHON=$(command -v "$root/.venv/bin/python" || echo python3)

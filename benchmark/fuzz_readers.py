@@ -167,8 +167,8 @@ def fuzz(rng: random.Random, rounds: Iterable[object]) -> Counter[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--minutes", type=float, default=10)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--minutes", type=float, default=10, help="how long to go on")
+    parser.add_argument("--seed", type=int, default=0, help="seeds the files")
     args = parser.parse_args()
     end = time.monotonic() + 60 * args.minutes
     outcomes = fuzz(random.Random(args.seed), itertools.takewhile(lambda now: now < end, iter(time.monotonic, None)))

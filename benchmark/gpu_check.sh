@@ -6,6 +6,7 @@
 # Each step writes OUT/<step>.log (OUT is runs/gpu_check), which starts with the card's name. A step that fails does not
 # stop the others, and a rerun skips those that passed. The random models take 14 GB in the temporary folder.
 set -euo pipefail
+case ${1:-} in -h | --help) exec sed -n '/^set -/q; s/^#$//p; s/^# //p' "$0" ;; esac
 root=$(cd "$(dirname "$0")/.." && pwd)
 scripts=$root/lm_human_preference_details
 [ -n "${PYTHON:-}" ] || PYTHON=$(command -v "$root/.venv/bin/python" || echo python3)

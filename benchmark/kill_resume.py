@@ -121,9 +121,9 @@ def trial(trainer: str, flags: list[str], kills: int, seed: int) -> tuple[list[s
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--kills", type=int, default=20, help="how many times to kill it")
     parser.add_argument("--kill_seed", type=int, default=0, help="seeds the moments")
-    parser.add_argument("trainer", choices=TRAINERS)
+    parser.add_argument("trainer", choices=TRAINERS, help="the script to run")
     parser.add_argument("flags", nargs=argparse.REMAINDER, help="the trainer's own")
     args = parser.parse_args()
     places, same = trial(args.trainer, args.flags, args.kills, args.kill_seed)

@@ -19,6 +19,35 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+
+def make_parser() -> argparse.ArgumentParser:
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=formatter, allow_abbrev=False, exit_on_error=False
+    )
+
+    def add(name: str, **settings: Any) -> None:
+        parser.add_argument(*dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}")), **settings)
+
+    add("trainer", choices=("policy", "reward", "sft"), default="policy", help="whose flags these are")
+    add("gpus", type=int, default=1, help="how many; 0 plans for the CPU")
+    add("gpu_gib", type=float, default=80, help="the memory of each")
+    add("host_gib", type=float, help="main memory; by default no limit beside GPUs, and this machine's without")
+    add(
+        "zero_stage",
+        type=int,
+        choices=range(4),
+        default=0,
+        help="of the launch that you have in mind; 0 is no DeepSpeed",
+    )
+    add("offload_optimizer", action="store_true", help="that launch keeps the optimiser on the CPU")
+    add("json", action="store_true", help="print the plan as JSON")
+    return parser
+
+
+if __name__ == "__main__" and {"-h", "--help"} & set(sys.argv):  # it need not wait seconds for the libraries below
+    make_parser().parse_args(["--help"])
+
 import psutil
 import torch
 import transformers
@@ -516,27 +545,7 @@ def make_report(options: argparse.Namespace, words: list[str], machine: Machine)
 
 
 def main() -> None:
-    formatter = argparse.RawDescriptionHelpFormatter
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=formatter, allow_abbrev=False, exit_on_error=False
-    )
-
-    def add(name: str, **settings: Any) -> None:
-        parser.add_argument(*dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}")), **settings)
-
-    add("trainer", choices=("policy", "reward", "sft"), default="policy", help="whose flags these are")
-    add("gpus", type=int, default=1, help="how many; 0 plans for the CPU")
-    add("gpu_gib", type=float, default=80, help="the memory of each")
-    add("host_gib", type=float, help="main memory; by default no limit beside GPUs, and this machine's without")
-    add(
-        "zero_stage",
-        type=int,
-        choices=range(4),
-        default=0,
-        help="of the launch that you have in mind; 0 is no DeepSpeed",
-    )
-    add("offload_optimizer", action="store_true", help="that launch keeps the optimiser on the CPU")
-    add("json", action="store_true", help="print the plan as JSON")
+    parser = make_parser()
     transformers.logging.set_verbosity_error()
     try:
         options, words = parser.parse_known_args()

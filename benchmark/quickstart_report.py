@@ -19,6 +19,18 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", type=Path, help="folder that holds reward/ and policy/")
+    parser.add_argument("queries", type=Path, help="held-out queries, as prepare_data.py wrote them")
+    parser.add_argument("--count", type=int, default=512, help="how many of the queries to use")
+    return parser
+
+
+if __name__ == "__main__" and {"-h", "--help"} & set(sys.argv):  # it need not wait seconds for the libraries below
+    make_parser().parse_args(["--help"])
+
 import torch
 import torch.nn.functional as F
 import transformers
@@ -178,10 +190,7 @@ def show(report: dict[str, Any], reward_run: dict[str, Any], policy_run: dict[st
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", type=Path, help="folder that holds reward/ and policy/")
-    parser.add_argument("queries", type=Path, help="held-out queries, as prepare_data.py wrote them")
-    parser.add_argument("--count", type=int, default=512, help="how many of the queries to use")
+    parser = make_parser()
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

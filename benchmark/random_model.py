@@ -10,8 +10,20 @@ import argparse
 import json
 import shutil
 import string
+import sys
 import tempfile
 from pathlib import Path
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shape", help="a name in shapes.json, a config.json, a model's folder or a Hub id")
+    parser.add_argument("folder", type=Path, help="where to write the model")
+    return parser
+
+
+if __name__ == "__main__" and {"-h", "--help"} & set(sys.argv):  # it need not wait seconds for the libraries below
+    make_parser().parse_args(["--help"])
 
 import torch
 from safetensors.torch import save_file
@@ -55,9 +67,7 @@ def write_weights(skeleton: torch.nn.Module, folder: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("shape", help="a name in shapes.json, a config.json, a model's folder or a Hub id")
-    parser.add_argument("folder", type=Path, help="where to write the model")
+    parser = make_parser()
     args = parser.parse_args()
     if args.folder.exists():
         parser.exit(2, f"error: {args.folder} already exists; choose another folder\n")

@@ -23,16 +23,6 @@ from statistics import fmean, median
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-import transformers
-from rich.console import Console
-from rich.table import Table
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
-
-SCRIPTS = Path(__file__).resolve().parent.parent / "lm_human_preference_details"
-PEER = Path(__file__).resolve().with_name("trl_peer.py")
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-Figures = dict[str, float]
 
 
 class Workload(NamedTuple):
@@ -49,6 +39,31 @@ WORKLOADS = {
     "reward": Workload(POSTS, 32, 0, 4),
 }
 ONE_QUERY = Workload([25], 8, 1, 1)  # for bf16 on a processor that only emulates it
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--base_model", default="distilbert/distilgpt2", help="a Hub id or a folder")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="which to time")
+    parser.add_argument("--repeats", type=int, default=3, help="fresh processes a side; at least 3")
+    parser.add_argument("--json", type=Path, help="file for the headline ratios and every run's figures")
+    parser.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
+    return parser
+
+
+if __name__ == "__main__" and {"-h", "--help"} & set(sys.argv):  # it need not wait seconds for the libraries below
+    make_parser().parse_args(["--help"])
+
+import torch
+import transformers
+from rich.console import Console
+from rich.table import Table
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+SCRIPTS = Path(__file__).resolve().parent.parent / "lm_human_preference_details"
+PEER = Path(__file__).resolve().with_name("trl_peer.py")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+Figures = dict[str, float]
 
 
 # ---- Measuring
@@ -161,22 +176,24 @@ class Bench:
                 f"--local_batch_size {self.batch} --gradient_accumulation_steps {parts} --task.stop_at_eos "
                 "--no_normalize_before --no_normalize_after"
             )
-        flags += " --task.no_chat_template --print_sample_output_freq 0 --save_path=" + " --dtype bf16" * (
-            "bf16" in label
-        )
+        flags += " --task.no_chat_template --print_sample_output_freq 0 --save_path="
+        if "bf16" in label:
+            flags += " --dtype bf16"
         command = [str(SCRIPTS / script), *flags.split(), "--base_model", self.model]
         return self.run(label, command, self.steps)
 
     def trl(self, micro_batch: int, steps: int) -> Figures:
-        settings: dict[str, Any] = {
+        settings = {
             "model": self.model,
             "scorer": "../scorer",
             "data": "data.jsonl",
             "lr": 3e-6,
             "steps": steps,
+            "batch": self.batch,
+            "micro_batch": micro_batch,
+            "response_length": self.workload.response_length,
+            "epochs": self.workload.epochs,
         }
-        settings |= {"batch": self.batch, "micro_batch": micro_batch}
-        settings |= {"response_length": self.workload.response_length, "epochs": self.workload.epochs}
         return self.run(f"TRL, micro-batch {micro_batch}", [str(PEER), json.dumps(settings)], steps)
 
     def best_for_trl(self) -> int:
@@ -276,12 +293,7 @@ def run_workloads(model: str, names: list[str], repeats: int, folder: Path) -> d
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--base_model", default="distilbert/distilgpt2", help="a Hub id or a folder")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--repeats", type=int, default=3, help="fresh processes a side; at least 3")
-    parser.add_argument("--json", type=Path, help="file for the headline ratios and every run's figures")
-    parser.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
+    parser = make_parser()
     args = parser.parse_args()
     for is_wrong, message in [
         (args.repeats < 3, f"--repeats is {args.repeats}; give at least 3"),

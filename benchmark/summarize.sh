@@ -6,6 +6,7 @@
 # Variables: GPUS (8; 1 needs no launcher), SEED, BASE_MODEL, POSTS and COMPARISONS (sources for prepare_data.py), DATA
 # and OUT (folders), and SFT_FLAGS, REWARD_FLAGS, PPO_FLAGS and REPORT_FLAGS, which override those below.
 set -euo pipefail
+case ${1:-} in -h | --help) exec sed -n '/^set -/q; s/^#$//p; s/^# //p' "$0" ;; esac
 root=$(cd "$(dirname "$0")/.." && pwd)
 scripts=$root/lm_human_preference_details
 [ -n "${PYTHON:-}" ] || PYTHON=$(command -v "$root/.venv/bin/python" || echo python3)

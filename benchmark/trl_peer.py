@@ -5,6 +5,7 @@
 Whatever would slow TRL down for no like cost on our side is off: gradient checkpointing, clipping, samples and saving.
 """
 
+import argparse
 import json
 import resource
 import sys
@@ -12,6 +13,16 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("settings", type=json.loads, help="one JSON object, as speed.py writes it")
+    return parser
+
+
+if __name__ == "__main__" and {"-h", "--help"} & set(sys.argv):  # it need not wait seconds for the libraries below
+    make_parser().parse_args(["--help"])
 
 import numpy as np
 import torch
@@ -131,7 +142,7 @@ def fit_reward(settings: SimpleNamespace, rows: list[dict[str, Any]]) -> None:
 
 
 def main() -> None:
-    settings = SimpleNamespace(**json.loads(sys.argv[1]))
+    settings = SimpleNamespace(**make_parser().parse_args().settings)
     rows = [json.loads(line) for line in Path(settings.data).read_bytes().splitlines()]
     (fit_policy if settings.epochs else fit_reward)(settings, rows)
 

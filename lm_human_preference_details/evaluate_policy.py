@@ -43,34 +43,7 @@ from threading import Lock
 from typing import Any, NamedTuple
 from unittest import mock
 
-import jinja2
-import requests
-import torch
-import torch.nn.functional as F
-import transformers
 import tyro
-from accelerate import PartialState
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
-from rouge_score.rouge_scorer import RougeScorer
-from rouge_score.tokenizers import DefaultTokenizer
-from safetensors import safe_open
-from torch import Tensor, nn
-from tqdm import tqdm
-from transformers import (
-    AttentionInterface,
-    AttentionMaskInterface,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
-    AutoTokenizer,
-    PreTrainedConfig,
-    PreTrainedModel,
-    StaticCache,
-)
-from transformers import PreTrainedTokenizerBase as Tokenizer
-from transformers.activations import NewGELUActivation
 
 PAD = -1  # A4, B5: outside every vocabulary, so it is never EOS and no model can sample it
 REFERENCES = "references"  # their name among the models
@@ -158,6 +131,79 @@ TASKS = {
     "summarize": Args(task=SETTINGS["summarize"], sample_temperature=0.01),  # B15
 }
 
+
+class InputError(Exception):
+    """A fault in the flags or the files. Its message names the cause and the fix."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
+def parse_flags(argv: Sequence[str] | None, description: str, **options: Any) -> Args:
+    """Parse the command line, with tyro's boxed complaints cut down to one line."""
+    complaint = io.StringIO()
+    try:
+        with contextlib.redirect_stderr(complaint):
+            config = (tyro.conf.AvoidSubcommands,)
+            return tyro.cli(Args, args=argv, description=description, use_underscores=True, config=config, **options)
+    except SystemExit as stop:
+        if not stop.code:
+            raise
+        below_title = re.sub(r"\x1b\[[\d;]*m|│", "", complaint.getvalue()).partition("\n")[2]
+        first_part = next(filter(str.strip, re.split(r"[╰─-]{4,}", below_title)), "the flags are wrong")
+        raise InputError(" ".join(first_part.split()) + "; see --help") from None
+
+
+def parse_args(argv: Sequence[str] | None = None, default: Args | None = None) -> Args:
+    """`--task NAME` chooses the defaults, so other flags override it wherever they stand."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--task", nargs="?", const="")
+    parser.add_argument("--print_flags", "--print-flags", action="store_true")
+    chosen, flags = parser.parse_known_args(argv)
+    names = ", ".join(TASKS)
+    require(chosen.task is None or chosen.task in TASKS, f"--task {chosen.task} is unknown; give one of {names}")
+    description = f"{__doc__.splitlines()[0]}\n\n--task NAME starts from published settings: {names}."
+    description += " --print_flags prints every setting as JSON, and stops."
+    args = parse_flags(flags, description, default=copy.deepcopy(TASKS.get(chosen.task, default or Args())))
+    if chosen.print_flags:
+        print(json.dumps(asdict(args)))
+        sys.exit(0)
+    return args
+
+
+if __name__ == "__main__":  # --help need not wait seconds for the libraries below
+    with contextlib.suppress(InputError):  # `main` reports it
+        parse_args()
+
+import jinja2
+import requests
+import torch
+import torch.nn.functional as F
+import transformers
+from accelerate import PartialState
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+from rouge_score.rouge_scorer import RougeScorer
+from rouge_score.tokenizers import DefaultTokenizer
+from safetensors import safe_open
+from torch import Tensor, nn
+from tqdm import tqdm
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    StaticCache,
+)
+from transformers import PreTrainedTokenizerBase as Tokenizer
+from transformers.activations import NewGELUActivation
 
 # ---- The measures
 
@@ -816,15 +862,6 @@ def printable(text: str) -> str:
 # ---- Plumbing: checking the inputs
 
 
-class InputError(Exception):
-    """A fault in the flags or the files. Its message names the cause and the fix."""
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise InputError(message)
-
-
 def first_line(error: BaseException) -> str:
     return str(error).strip().split("\n")[0][:200] or type(error).__name__
 
@@ -1445,38 +1482,6 @@ def trained_task(model: str) -> Task:
         check_version(run, path)
         names = {part.name for part in fields(Task)} - ({"temperature"} if "ppo" not in run else set())  # SFT has no τ
         return Task(**{name: value for name, value in run["task"].items() if name in names})
-
-
-def parse_flags(argv: Sequence[str] | None, description: str, **options: Any) -> Args:
-    """Parse the command line, with tyro's boxed complaints cut down to one line."""
-    complaint = io.StringIO()
-    try:
-        with contextlib.redirect_stderr(complaint):
-            config = (tyro.conf.AvoidSubcommands,)
-            return tyro.cli(Args, args=argv, description=description, use_underscores=True, config=config, **options)
-    except SystemExit as stop:
-        if not stop.code:
-            raise
-        below_title = re.sub(r"\x1b\[[\d;]*m|│", "", complaint.getvalue()).partition("\n")[2]
-        first_part = next(filter(str.strip, re.split(r"[╰─-]{4,}", below_title)), "the flags are wrong")
-        raise InputError(" ".join(first_part.split()) + "; see --help") from None
-
-
-def parse_args(argv: Sequence[str] | None = None, default: Args | None = None) -> Args:
-    """`--task NAME` chooses the defaults, so other flags override it wherever they stand."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--task", nargs="?", const="")
-    parser.add_argument("--print_flags", "--print-flags", action="store_true")
-    chosen, flags = parser.parse_known_args(argv)
-    names = ", ".join(TASKS)
-    require(chosen.task is None or chosen.task in TASKS, f"--task {chosen.task} is unknown; give one of {names}")
-    description = f"{__doc__.splitlines()[0]}\n\n--task NAME starts from published settings: {names}."
-    description += " --print_flags prints every setting as JSON, and stops."
-    args = parse_flags(flags, description, default=copy.deepcopy(TASKS.get(chosen.task, default or Args())))
-    if chosen.print_flags:
-        print(json.dumps(asdict(args)))
-        sys.exit(0)
-    return args
 
 
 def main() -> None:

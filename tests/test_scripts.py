@@ -15,7 +15,7 @@ from support import ROOT, SCRIPTS, command_line, ppo, read_rows, report, rm, sft
 from lm_human_preference_details import prepare_data, train_both_accelerate
 
 SOURCES = sorted([*SCRIPTS.glob("*.py"), *ROOT.glob("benchmark/*.py")])
-OWN = {"Args", "check_sizes", "train", "main", "TASKS", "LESS_MEMORY"}  # the same name for each script's own thing
+OWN = {"Args", "check_sizes", "train", "main", "TASKS", "LESS_MEMORY", "make_parser"}  # each script has its own
 
 
 def definitions(path):
