@@ -12,7 +12,7 @@ FLAGS :=
 # Huge pages spare a CPU run the page faults of its large, short-lived tensors.
 export THP_MEM_ALLOC_ENABLE ?= 1
 
-.PHONY: setup test quickstart
+.PHONY: setup test quickstart ablation
 
 setup: .venv/installed
 
@@ -21,6 +21,9 @@ test: setup
 
 quickstart: | $(MODELS)/policy
 	$(BIN)/python benchmark/quickstart_report.py $(MODELS) $(DATA)/test/queries.jsonl
+
+ablation: | $(DATA)
+	PYTHON=$(BIN)/python benchmark/ablation.sh
 
 # Each result appears whole or not at all, so one that exists is done, whatever its date: hence the `|`.
 data/movie_reviews.tsv: | .venv/installed

@@ -3,8 +3,9 @@
 #
 #     benchmark/ablation.sh
 #
-# Run again, it goes on from where it stopped. Variables: SEEDS (how many), BASE_MODEL, JUDGE and LABEL, RATINGS (a
-# file), DATA and OUT (folders), and REWARD_FLAGS, PPO_FLAGS and REPORT_FLAGS, which override those below.
+# Run again, it goes on from where it stopped. Variables: SEEDS (how many), BASE_MODEL, ADAM_MODEL, JUDGE and LABEL,
+# RATINGS (a file), DATA and OUT (folders), and REWARD_FLAGS, PPO_FLAGS, ADAM_FLAGS and REPORT_FLAGS, which override
+# those below.
 set -euo pipefail
 case ${1:-} in -h | --help) exec sed -n '/^set -/q; s/^#$//p; s/^# //p' "$0" ;; esac
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -15,8 +16,8 @@ refuse() { echo "error: $1" >&2; exit 2; }
 todo() { [ ! -e "$1" ] || { echo "Keeping $1, which is done; delete it to make it anew."; false; }; }
 
 [ $# = 0 ] || refuse "this recipe takes no arguments; put flags in PPO_FLAGS"
-: "${SEEDS:=3}" "${BASE_MODEL:=EleutherAI/pythia-14m}" "${LABEL:=POSITIVE}"
-: "${JUDGE:=distilbert/distilbert-base-uncased-finetuned-sst-2-english}"
+: "${SEEDS:=3}" "${BASE_MODEL:=EleutherAI/pythia-14m}" "${ADAM_MODEL:=openai-community/gpt2}"
+: "${JUDGE:=distilbert/distilbert-base-uncased-finetuned-sst-2-english}" "${LABEL:=POSITIVE}"
 : "${RATINGS:=data/movie_reviews.tsv}" "${DATA:=data/quickstart}" "${OUT:=models/ablation}"
 task=(--base_model "$BASE_MODEL" --task.query_dataset "$DATA" --task.query_length 6 --task.no_keep_end
     --task.response_length 20 --task.temperature 1 --resume)
@@ -30,12 +31,20 @@ fit_reward() {
     "$PYTHON" "$scripts/train_reward_accelerate.py" "${task[@]}" --label_dataset "$DATA" --local_batch_size 32 \
         --lr 3e-4 --save_path "$@" --print_sample_output_freq 1000 ${REWARD_FLAGS:-}
 }
-sweep() {
+each_seed() { # FLAG...
     local command
     command=$("$PYTHON" -c 'import shlex, sys; print(shlex.join(sys.argv[1:]))' "$PYTHON" \
-        "$scripts/train_policy_accelerate.py" "${ppo[@]}" --save_path "$OUT/$1/{seed}" --exp_name "$@")
+        "$scripts/train_policy_accelerate.py" "$@")
     "$PYTHON" "$root/benchmark/benchmark.py" --command "$command" --num-seeds "$SEEDS" --workers 1
+}
+sweep() { # NAME FLAG...
+    each_seed "${ppo[@]}" --save_path "$OUT/$1/{seed}" --exp_name "$@"
+    names+=("$1")
     for seed in $(seq "$SEEDS"); do policies+=("$OUT/$1/$seed"); done
+}
+one_batch() { # NAME FLAG...: the published model, batch and rate. One seed gives both Adams the same batch.
+    each_seed --base_model "$ADAM_MODEL" --task.query_dataset "$DATA" --rewards.trained_model "$OUT/reward" \
+        --ppo.total_episodes 64 --ppo.noptepochs 2 --eval_dataset '' --save_path '' ${ADAM_FLAGS:-} --exp_name "$@"
 }
 
 if todo "$DATA"; then
@@ -45,7 +54,7 @@ fi
 fit_reward "$OUT/reward"
 fit_reward "$OUT/raw_reward" --no_normalize_before --no_normalize_after
 
-policies=()
+names=() policies=()
 sweep full_method
 sweep torch_adam --no_use_tensorflow_adam
 sweep no_reward_whitening --ppo.no_whiten_rewards
@@ -53,3 +62,15 @@ sweep no_truncation_or_penalty --task.truncate_token None --task.penalty_reward_
 sweep fixed_beta --rewards.adaptive_kl.target None
 sweep no_kl_penalty --rewards.kl_coef 0 --rewards.adaptive_kl.target None
 sweep no_reward_normalisation --rewards.trained_model "$OUT/raw_reward"
+one_batch one_batch_tensorflow_adam
+one_batch one_batch_torch_adam --no_use_tensorflow_adam
+
+# Every policy is scored alike, by the normalised reward model, and judged by a classifier that none was trained on.
+report=$OUT/report_on_${SEEDS}_seeds
+if todo "$report/report.html"; then
+    "$PYTHON" "$scripts/evaluate_policy.py" --models "$BASE_MODEL" "${policies[@]}" --against "$BASE_MODEL" --count 256 \
+        --rewards.trained_model "$OUT/reward" --judge.reward_model "$JUDGE" --judge.label "$LABEL" --batch_size 32 \
+        --output_dir "$report" ${REPORT_FLAGS:-} >/dev/null # its tables are too wide for a terminal
+fi
+"$PYTHON" "$root/benchmark/plot.py" "${names[@]}" --smooth 5 --output "$OUT/ablation.png" --overwrite
+"$PYTHON" "$root/benchmark/ablation_report.py" "$report/report.json" | tee "$OUT/ablation.md"

@@ -54,7 +54,7 @@ def run_here(words: list[str], seeds: list[int], workers: int, finished: Path) -
     with ThreadPoolExecutor(workers) as pool:
         faults = {seed: fault for seed, fault in zip(seeds, pool.map(run, seeds), strict=True) if fault}
     for seed, fault in faults.items():
-        print(f"error: seed {seed} {fault}: {shlex.join(for_seed(words, seed))}", file=sys.stderr)
+        print(printable(f"error: seed {seed} {fault}: {shlex.join(for_seed(words, seed))}"), file=sys.stderr)
     print(f"{len(seeds) - len(faults)} of {len(seeds)} runs finished.")
     return 128 + signals[0] if signals else int(bool(faults))
 
@@ -128,11 +128,18 @@ def git_tags() -> list[str]:
 
 
 def refuse(message: str) -> NoReturn:
-    print(f"error: {message}", file=sys.stderr)
+    print(f"error: {printable(message)}", file=sys.stderr)
     sys.exit(2)
 
 
-def parse_args() -> argparse.Namespace:
+def printable(text: str) -> str:
+    """Text for one line of a terminal. Newlines, control codes and what its encoding lacks are spelt out."""
+    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def read_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     vars(parser)["error"] = lambda message: refuse(f"{message}; see --help")
     least = {}
@@ -182,29 +189,33 @@ def split_command(args: argparse.Namespace) -> list[str]:
     return words
 
 
-def with_own_save_path(words: list[str], name: str, num_seeds: int) -> list[str]:
-    """A trainer will not replace a model, so seeds that shared a folder would fail after the first."""
+def with_own_save_path(words: list[str], name: str, num_seeds: int) -> tuple[list[str], str]:
+    """The command, and where it saves if it is a trainer. Seeds that shared a folder would fail after the first."""
     if not any(re.fullmatch(TRAINER, word) for word in words):
-        return words
+        return words, ""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--save_path", "--save-path", nargs="?")
     path = parser.parse_known_args(words)[0].save_path
+    if path is None:
+        path = f"models/sweeps/{name}/seed_{{seed}}"
+        words = [*words, "--save_path", path]
     if path and "{seed}" not in path and num_seeds > 1:
         refuse(f"every seed would save to {path!r}; put {{seed}} in --save_path")
-    return words if path is not None else [*words, "--save_path", f"models/sweeps/{name}/seed_{{seed}}"]
+    return words, path
 
 
 def main() -> None:
-    args = parse_args()
+    args = read_arguments()
     words = split_command(args)
     name = hashlib.sha256(os.fsencode(shlex.join(words))).hexdigest()[:12]
-    words, finished = with_own_save_path(words, name, args.num_seeds), Path("runs", "sweeps", name)
-    seeds = []
+    words, save_path = with_own_save_path(words, name, args.num_seeds)
+    finished, seeds = Path("runs", "sweeps", name), []
     for seed in range(args.start_seed, args.start_seed + args.num_seeds):
-        if (note := finished / f"seed_{seed}").exists():
+        note = finished / f"seed_{seed}"
+        if note.exists() and Path(save_path.replace("{seed}", str(seed))).exists():
             print(f"Skipping seed {seed}, which has finished; delete {note} to run it again.", flush=True)
         else:
-            print(shlex.join(for_seed(words, seed)), flush=True)
+            print(printable(shlex.join(for_seed(words, seed))), flush=True)
             seeds.append(seed)
     if not seeds:
         return

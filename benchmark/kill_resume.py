@@ -26,8 +26,11 @@ LIBRARIES = [
     "transformers.models.auto.tokenization_auto",
     "accelerate",
     "tyro",
+    "transformers.models.gpt2.modeling_gpt2",
+    "torch.utils.tensorboard",
+    "rouge_score.rouge_scorer",
+    "ftfy",
 ]
-LIBRARIES += ["transformers.models.gpt2.modeling_gpt2", "torch.utils.tensorboard", "rouge_score.rouge_scorer", "ftfy"]
 COSTS = ("time/", "speed/", "memory/")  # these differ from run to run
 
 

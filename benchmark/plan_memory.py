@@ -33,13 +33,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("gpus", type=int, default=1, help="how many; 0 plans for the CPU")
     add("gpu_gib", type=float, default=80, help="the memory of each")
     add("host_gib", type=float, help="main memory; by default no limit beside GPUs, and this machine's without")
-    add(
-        "zero_stage",
-        type=int,
-        choices=range(4),
-        default=0,
-        help="of the launch that you have in mind; 0 is no DeepSpeed",
-    )
+    add("zero_stage", type=int, choices=range(4), default=0, help="of the launch that you plan; 0 is no DeepSpeed")
     add("offload_optimizer", action="store_true", help="that launch keeps the optimiser on the CPU")
     add("json", action="store_true", help="print the plan as JSON")
     return parser
@@ -197,7 +191,8 @@ class Job:
 
     def frozen_bytes(self, networks: dict[str, Network], size: int) -> Parts:
         """A frozen model costs nothing if it is a trained one with its adapters off."""
-        base, reward, parts = self.shapes["base"], self.shapes.get("reward"), {}
+        base, reward = self.shapes["base"], self.shapes.get("reward")
+        parts: Parts = {}
         has_reference = self.trainer == "policy" or (self.trainer == "reward" and self.samples())
         if has_reference and not next(iter(networks.values())).only_adapters:
             parts["reference"] = size * base.total + (4 - size) * base.exact
@@ -205,7 +200,7 @@ class Job:
             "critic" in networks and networks["critic"].only_adapters and not self.flags["critic.model"]
         ):
             parts["reward model"] = size * reward.trunk + (4 - size) * reward.exact
-        return dict(parts)
+        return parts
 
     def training_parts(self, networks: dict[str, Network], choice: Choice, size: int) -> Parts:
         """The activations of one micro-batch, in which every row is as long as it may be."""

@@ -1477,9 +1477,8 @@ def trained_task(model: str) -> Task:
     path = Path(model, "training.json")
     if not path.is_file():
         return Task()
+    run = load_record(path)
     with explained(f"read {path}", "mend or remove it"):
-        run = json.loads(path.read_bytes())
-        check_version(run, path)
         names = {part.name for part in fields(Task)} - ({"temperature"} if "ppo" not in run else set())  # SFT has no τ
         return Task(**{name: value for name, value in run["task"].items() if name in names})
 

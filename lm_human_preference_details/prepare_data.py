@@ -806,24 +806,20 @@ def summaries_2020(columns: Columns) -> Layout:
             head = head.format(subreddit=subreddit.removeprefix("r/"), title=title)
         query, is_whole = fill(head, text, tail, getattr(args, flag))
         expect(query, f"a template that is too long even with an empty text (raise --{flag})")
-        example = Example(query, [], post=str(info.get("id") or head + text), is_news=is_news)
+        post = str(info.get("id") or head + text)
         if is_comparison:
             summaries, choice = as_list(row["summaries"]), to_number(row.get("choice"))
             expect(len(summaries) == 2, "not two `summaries`")
             expect(choice in (0, 1), "a `choice` that is not 0 or 1")
             responses = [as_response(as_text(summary)) for summary in summaries]
             human = [as_response(as_text(summary)) for summary in summaries if by_key(summary).get("policy") == "ref"]
-            split, confidence = (
-                row.get("split") or columns.table.side or None,
-                by_key(row.get("extra")).get("confidence"),
-            )
+            split = row.get("split") or columns.table.side or None
+            confidence = by_key(row.get("extra")).get("confidence")
             groups = known_groups({"batch": row.get("batch"), "split": split, "confidence": confidence})
-            example = Example(
-                query, responses, int(choice == 1), "".join(human[:1]), None, example.post, is_news, groups
-            )
+            example = Example(query, responses, int(choice == 1), "".join(human[:1]), None, post, is_news, groups)
             columns.note("row(s) have an empty summary, and were kept", not all(responses))
         else:
-            example.responses.append(as_response(as_text(value_of(row, "summary"))))
+            example = Example(query, [as_response(as_text(value_of(row, "summary")))], post=post, is_news=is_news)
             expect(example.responses[0], "an empty answer")
         columns.note(f"row(s) had their text shortened to fit --{flag}", not is_whole)
         return [example]
@@ -1540,13 +1536,12 @@ def json_rows(text: TextFile, by_line: bool) -> Iterator[Row]:
     first = list(itertools.islice(values, 2))
     if len(first) == 1 and (inner := unwrap(first[0][1])):
         first = [(first[0][0], value) for value in inner]
-    numbered = enumerate(itertools.chain(first, values), 1)
-    for number, (line, value) in numbered:
+    for number, (line, value) in enumerate(itertools.chain(first, values), 1):
         place = f"line {line}" if by_line and len(first) <= 2 else f"item {number} (line {line})"
-        if isinstance(value, dict | str | list):
-            yield Row(
-                place, value if isinstance(value, dict) else {"text" if isinstance(value, str) else "messages": value}
-            )
+        if isinstance(value, dict):
+            yield Row(place, value)
+        elif isinstance(value, str | list):
+            yield Row(place, {"text" if isinstance(value, str) else "messages": value})
         else:
             yield Row(place, {}, str(value) if isinstance(value, Skip) else "not a JSON object")
 

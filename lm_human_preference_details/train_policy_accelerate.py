@@ -191,7 +191,7 @@ class PPO:
 class Args(RunArgs):
     checkpoint_every: int = 50  # updates between checkpoints in <save_path>.checkpoints; 0 writes none
     save_path: str = "models/policy"  # folder for the tuned model; empty saves nothing
-    upload_model: bool = False  # push the saved model to the Hugging Face Hub
+    upload_model: bool = False  # push the saved model to the Hugging Face Hub, with a model card
     hf_entity: str = ""  # owner of the upload; empty is the logged-in user
     deepspeed: bool = False  # run the frozen models under DeepSpeed in bf16; needs a DeepSpeed launch
     eval_dataset: str | None = None  # held-out queries; None is those of a prepared folder, and empty is none
@@ -697,7 +697,8 @@ def train(args: Args) -> None:
     if args.dry_run:
         return report_dry_run(started, accelerator)
     if checkpoints.is_finished:
-        return checkpoints.report_finished()
+        checkpoints.report_finished()
+        return upload(inputs, args, accelerator)
 
     policy, reference, score = load_models(args, inputs, accelerator)
     learner = Learner(policy, policy_groups(policy, args), ppo.eps, args, accelerator)
@@ -736,11 +737,12 @@ def train(args: Args) -> None:
                 kl_coef = adapt_kl_coef(kl_coef, kl, adaptive_kl.target, batch_size, adaptive_kl.horizon)
             checkpoints.reached(update, kl_coef=kl_coef, history=history, **inputs.places())
 
-    summary = log.finish()
+    summary = log.finish() | {"first_metrics": history[0]}
     accelerator.print(report_cuts(inputs))
     if args.save_path and accelerator.is_main_process:
         save_policy(policy, average, inputs, summary, args)
     checkpoints.remove()
+    upload(inputs, args, accelerator)
     accelerator.end_training()
 
 
@@ -1142,16 +1144,14 @@ def check_sizes(args: Args) -> None:
     ppo, adaptive_kl = args.ppo, args.rewards.adaptive_kl
     check_task(args)
     require_range(args, 1, math.inf, "ppo.total_episodes ppo.local_batch_size ppo.local_rollout_batch_size")
-    require_range(
-        args, 1, math.inf, "ppo.nminibatches ppo.noptepochs ppo.gradient_accumulation_steps local_eval_samples"
-    )
+    require_range(args, 1, math.inf, "ppo.nminibatches ppo.noptepochs ppo.gradient_accumulation_steps")
+    require_range(args, 1, math.inf, "local_eval_samples")
     require_range(args, 0, math.inf, "ppo.lr ppo.cliprange ppo.cliprange_value ppo.vf_coef rewards.kl_coef")
-    require_range(args, 0, math.inf, "ppo.eps", open_below=True)
-    require_range(args, 0, math.inf, "task.truncate_after critic.lr critic.warmup_updates")
+    require_range(args, 0, math.inf, "ppo.eps rewards.clip", open_below=True)
+    require_range(args, 0, math.inf, "critic.lr critic.warmup_updates critic.weight_decay")
+    require_range(args, 0, math.inf, "task.truncate_after pretraining.coef")
     require_range(args, 0, 1, "ppo.gamma ppo.lam")
     require_range(args, 0, 0.999999, "ema_decay")
-    require_range(args, 0, math.inf, "critic.weight_decay pretraining.coef")
-    require_range(args, 0, math.inf, "rewards.clip", open_below=True)
     require(
         args.pretraining.dataset or args.pretraining == Pretraining(),
         "the --pretraining. flags need a text; give a --pretraining.dataset, or drop them",
@@ -1208,8 +1208,8 @@ def critic_args(args: Args) -> Args:
 def open_critic(args: Args, reward: "Reward", config: PreTrainedConfig, tokenizer: Tokenizer) -> "Reward | None":
     """B10. Where the reward is a function, there is no model to copy, so the base model gets a new head."""
     if not args.critic.separate and not args.critic.model:
-        for name in sorted(critic_flags(args).keys() - {"weight_decay"}):
-            raise InputError(f"--critic.{name} is for a separate critic; add --critic.separate, or drop it")
+        name = min(critic_flags(args).keys() - {"weight_decay"}, default="")
+        require(not name, f"--critic.{name} is for a separate critic; add --critic.separate, or drop it")
         return None
     check_lora(args, "critic.")
     if args.critic.model or reward.function:
@@ -1221,19 +1221,6 @@ def open_critic(args: Args, reward: "Reward", config: PreTrainedConfig, tokenize
     require(reward.reads_ids_of(config, tokenizer), f"the critic {reward.name} has another vocabulary; {fix}")
     require(reward.is_ours or reward.is_causal_scorer, f"{reward.name} gives no single value at each token; {fix}")
     return reward
-
-
-def upload_name(args: Args, reward: "Reward") -> str:
-    """The repository to upload to. Asking who is logged in makes a missing login fail before training."""
-    require(args.save_path, "--upload_model uploads the saved model; give a --save_path")
-    with explained("log in to the Hub", "run `hf auth login`, or drop --upload_model"):
-        user = huggingface_hub.whoami()["name"]
-    labels = re.sub(r"[/:]", "_", reward.saved.get("label_dataset", Path(reward.name).name or "untrained"))
-    name = f"{args.hf_entity or user}/{args.exp_name}__{labels}__seed{args.seed}"
-    with explained(f"upload to {name}", "change --exp_name or --hf_entity"):
-        huggingface_hub.utils.validate_repo_id(name)
-        require(args.overwrite or not huggingface_hub.repo_exists(name), f"{name} is on the Hub; pass --overwrite")
-    return name
 
 
 class Inputs(NamedTuple):
@@ -1289,14 +1276,14 @@ def check_inputs(args: Args, accelerator: Accelerator) -> Inputs:
         stream = QueryStream(replace(task, query_dataset=name), tokenizer, config, args.seed, accelerator, True)
         held_out = stream.take(args.local_eval_samples)
         accelerator.print(stream.report("Held-out queries"))
+    text = TextStream(args, tokenizer, accelerator) if args.pretraining.dataset else None
     sources = {
         "base_model": args.base_model,
         "task.query_dataset": queries.documents,
+        "rewards.trained_model": "" if reward.function else reward.name,
         "critic.model": args.critic.model,
+        "pretraining.dataset": text.documents if text else "",
     }
-    sources["rewards.trained_model"] = "" if reward.function else reward.name
-    text = TextStream(args, tokenizer, accelerator) if args.pretraining.dataset else None
-    sources["pretraining.dataset"] = text.documents if text else ""
     sizes = [count_weights(config, args, accelerator)]
     sizes += [(sizes[0][0], sizes[0][1] // 3)] * bool(args.ema_decay)  # the average has no moments
     sizes += [count_weights(critic.config, critic_args(args), accelerator)] if critic else []
@@ -2178,10 +2165,8 @@ class Learner:
     def doubts(self) -> Iterator[tuple[str, str]]:
         """At the end of a run: why it may have learnt less than was meant."""
         if 2 * self.skipped > self.steps:
-            yield (
-                "skipped",
-                f"fp16 overflowed in {self.skipped} of {self.steps} steps; train longer, or try --dtype bf16",
-            )
+            fix = "train longer, or try --dtype bf16"
+            yield "skipped", f"fp16 overflowed in {self.skipped} of {self.steps} steps; {fix}"
         if self.args.warmup_steps >= self.steps:
             yield "warm-up", f"the run's {self.steps} steps ended before the full rate; try fewer --warmup_steps"
 
@@ -2656,11 +2641,136 @@ def save_policy(
         if average:  # the policy is saved, so its weights may give way
             policy.lm.load_state_dict(average, strict=False)
             save_lm(policy.lm, inputs.tokenizer, folder / "ema")
-    if inputs.upload_to:
-        with explained(f"upload to {inputs.upload_to}", f"try `hf upload {inputs.upload_to} {args.save_path}`"):
-            huggingface_hub.create_repo(inputs.upload_to, exist_ok=True)
-            huggingface_hub.upload_folder(repo_id=inputs.upload_to, folder_path=args.save_path)
-        print(f"Uploaded {inputs.upload_to}")
+
+
+# ---- Plumbing: the Hub
+
+
+def upload_name(args: Args, reward: Reward) -> str:
+    """The repository to upload to. Whatever would stop the upload should do so before training."""
+    require(args.save_path, "--upload_model uploads the saved model; give a --save_path")
+    hub, fix = huggingface_hub.HfApi(), "run `hf auth login` with a token that can write, or drop --upload_model"
+    with explained("log in to the Hub", fix):
+        user = hub.whoami()
+    require(dict(flatten(user)).get("auth.accessToken.role") != "read", f"your Hub token can only read; {fix}")
+    owners = [user["name"], *(org["name"] for org in user.get("orgs", []) if org.get("roleInOrg") != "read")]
+    owner = args.hf_entity or user["name"]
+    require(owner.lower() in map(str.lower, owners), f"you cannot write to {owner}; give --hf_entity one of {owners}")
+    labels = re.sub(r"[^\w.-]+", "_", reward_source(reward), flags=re.ASCII)
+    name = f"{owner}/{args.exp_name}__{labels}__seed{args.seed}"
+    with explained(f"upload to {name}", "change --exp_name or --hf_entity"):
+        huggingface_hub.utils.validate_repo_id(name)
+        files = set(hub.list_repo_files(name) if hub.repo_exists(name) else [])
+    is_empty = files <= {".gitattributes"}  # as an upload that failed leaves it
+    require(is_empty or args.overwrite, f"{name} is on the Hub already; change --exp_name, or pass --overwrite")
+    return name
+
+
+def reward_source(reward: Reward) -> str:
+    return reward.saved.get("label_dataset", Path(reward.name).name or "untrained")
+
+
+CARD = """---
+{metadata}
+---
+
+# A policy tuned with PPO
+
+It was trained with `lm_human_preference_details`, and opens in `AutoModelForCausalLM` and `pipeline`.
+
+| | |
+| --- | --- |
+{sources}
+
+## Figures
+
+Each is the mean of one batch of {batch} training responses, at temperature {temperature}, or of the held-out queries.
+The scores come from the reward that the policy was trained against, so they do not show that people prefer it.
+
+| | First update | Last update |
+| --- | --- | --- |
+{figures}
+
+## Settings
+
+```json
+{settings}
+```
+"""
+CARD_FIGURES = {
+    "objective/scores": "Score",
+    "objective/kl": "KL from the base model, nats a response",
+    "objective/ended": "Share of responses that end",
+    "objective/variety": "Share of token pairs that are distinct",
+    "eval/scores": "Held-out score",
+    "eval/kl": "Held-out KL",
+}
+
+
+def model_card(run: dict[str, Any], reward: Reward) -> str:
+    """From a saved model's training.json. A path gives only its last part, and no name can become markup."""
+    flags = {name: value for name, value in flatten(run["settings"]) if name in dict(flatten(asdict(Args())))}
+    flags |= {name: value for name, value in flatten(run) if re.fullmatch(PATH_FLAGS, name)}
+    flags |= {name: public_name(value) for name, value in flags.items() if re.fullmatch(PATH_FLAGS, name)}
+    base, first, last = flags["base_model"], run.get("first_metrics", {}), run["last_metrics"]
+    accuracy = training_record(Path(reward.name)).get("held_out", {}).get("accuracy") if reward.saved else None
+    sources = {
+        "Base model": base,
+        "Queries": flags["task.query_dataset"],
+        "Reward": public_name(reward.name) or "an untrained head",
+        "The reward model's comparisons": reward.saved.get("label_dataset"),
+        "Its held-out accuracy": accuracy and f"{accuracy:.1%}",
+        "Episodes": f"{last['ppo/episode']:,.0f}",
+        "Warnings": "; ".join(run.get("warnings", {})),
+    }
+    metadata = huggingface_hub.ModelCardData(
+        base_model=base if is_hub_id(run["base_model"]) else None,
+        library_name="transformers",
+        pipeline_tag="text-generation",
+        tags=["rlhf", "ppo"],
+    )
+    figures = (
+        [label, *(f"{row[name]:.2f}" if name in row else "" for row in (first, last))]
+        for name, label in CARD_FIGURES.items()
+        if name in last
+    )
+    return CARD.format(
+        metadata=metadata.to_yaml(),
+        sources=table_lines([label, text] for label, text in sources.items() if text),
+        batch=run["ppo"]["local_batch_size"] * run["world_size"],
+        temperature=run["task"]["temperature"],
+        figures=table_lines(figures),
+        settings=json.dumps(flags | {"world_size": run["world_size"], "versions": run["versions"]}, indent=2),
+    )
+
+
+PATH_FLAGS = r"base_model|task\.query_dataset|rewards\.(trained_model|function)|critic\.model|pretraining\.dataset"
+
+
+def public_name(name: str) -> str:
+    return name if is_hub_id(name) else Path(name).name
+
+
+def table_lines(rows: Iterable[list[str]]) -> str:
+    """In Markdown, which shows a character reference as plain text."""
+    cells = (
+        [re.sub(r"[^\w ,.;%'/-]|\b_|_\b", lambda sign: f"&#{ord(sign[0])};", text) for text in row] for row in rows
+    )
+    return "\n".join(f"| {' | '.join(row)} |" for row in cells)
+
+
+def upload(inputs: Inputs, args: Args, accelerator: Accelerator) -> None:
+    """The saved model, with a card unless its owner has written one. training.json stays behind: it holds paths."""
+    if not inputs.upload_to or not accelerator.is_main_process:
+        return
+    hub, name, card = huggingface_hub.HfApi(), inputs.upload_to, Path(args.save_path, "README.md")
+    with explained(f"upload to {name}", "the model is saved, so run the same command with --resume"):
+        if not card.exists():
+            card.write_text(model_card(training_record(card.parent), inputs.reward), encoding="utf-8")
+        hub.create_repo(name, exist_ok=True)
+        stale = "*.safetensors*"  # another run's weights must not pass for a part of this one
+        hub.upload_folder(repo_id=name, folder_path=card.parent, ignore_patterns="training.json", delete_patterns=stale)
+    print(f"Uploaded {name}")
 
 
 # ---- Plumbing: checkpoints
@@ -2839,18 +2949,15 @@ class Checkpoints:
 
         def phrase(name: str) -> str:
             flag, old, new = f"--{name}".replace("--world_size", "the ranks"), before.get(name), self.settings[name]
-            return (
-                f"{flag} holds other contents" if dict in (type(old), type(new)) else f"{flag} was {old!r}, not {new!r}"
-            )
+            is_source = dict in (type(old), type(new))
+            return f"{flag} holds other contents" if is_source else f"{flag} was {old!r}, not {new!r}"
 
         return ", ".join(map(phrase, self.differing(before)))
 
     def check_settings(self) -> None:
         self.changed = self.differing(self.run["settings"])
-        changes, is_tuning = (
-            self.describe(self.run["settings"]),
-            all(re.fullmatch(TUNING_FLAGS, n) for n in self.changed),
-        )
+        changes = self.describe(self.run["settings"])
+        is_tuning = all(re.fullmatch(TUNING_FLAGS, name) for name in self.changed)
         fix = "pass --allow_changes" if is_tuning else "start again with --overwrite alone"
         allowed = not self.changed or (is_tuning and self.args.allow_changes)
         require(allowed, f"the run in {self.folder} differs: {changes}; put that back, or {fix}")
@@ -2875,11 +2982,10 @@ class Checkpoints:
             self.lock()
         if self.args.save_path and not self.saved:
             self.prune(keep=None)
-        for second in itertools.count(int(time.time())):  # runs that start together must not share a folder
-            if self.run:
-                break
+        seconds = itertools.count(int(time.time()))  # runs that start together must not share a folder
+        while not self.run:
             with contextlib.suppress(FileExistsError):
-                Path("runs", name := f"{self.args.exp_name}__{self.args.seed}__{second}").mkdir(parents=True)
+                Path("runs", name := f"{self.args.exp_name}__{self.args.seed}__{next(seconds)}").mkdir(parents=True)
                 self.run = {"format_version": FORMAT_VERSION, "run": name, "id": uuid.uuid4().hex}
         self.run["settings"] = self.settings
         if self.every:

@@ -1757,10 +1757,8 @@ class Learner:
     def doubts(self) -> Iterator[tuple[str, str]]:
         """At the end of a run: why it may have learnt less than was meant."""
         if 2 * self.skipped > self.steps:
-            yield (
-                "skipped",
-                f"fp16 overflowed in {self.skipped} of {self.steps} steps; train longer, or try --dtype bf16",
-            )
+            fix = "train longer, or try --dtype bf16"
+            yield "skipped", f"fp16 overflowed in {self.skipped} of {self.steps} steps; {fix}"
         if self.args.warmup_steps >= self.steps:
             yield "warm-up", f"the run's {self.steps} steps ended before the full rate; try fewer --warmup_steps"
 
@@ -2448,18 +2446,15 @@ class Checkpoints:
 
         def phrase(name: str) -> str:
             flag, old, new = f"--{name}".replace("--world_size", "the ranks"), before.get(name), self.settings[name]
-            return (
-                f"{flag} holds other contents" if dict in (type(old), type(new)) else f"{flag} was {old!r}, not {new!r}"
-            )
+            is_source = dict in (type(old), type(new))
+            return f"{flag} holds other contents" if is_source else f"{flag} was {old!r}, not {new!r}"
 
         return ", ".join(map(phrase, self.differing(before)))
 
     def check_settings(self) -> None:
         self.changed = self.differing(self.run["settings"])
-        changes, is_tuning = (
-            self.describe(self.run["settings"]),
-            all(re.fullmatch(TUNING_FLAGS, n) for n in self.changed),
-        )
+        changes = self.describe(self.run["settings"])
+        is_tuning = all(re.fullmatch(TUNING_FLAGS, name) for name in self.changed)
         fix = "pass --allow_changes" if is_tuning else "start again with --overwrite alone"
         allowed = not self.changed or (is_tuning and self.args.allow_changes)
         require(allowed, f"the run in {self.folder} differs: {changes}; put that back, or {fix}")
@@ -2484,11 +2479,10 @@ class Checkpoints:
             self.lock()
         if self.args.save_path and not self.saved:
             self.prune(keep=None)
-        for second in itertools.count(int(time.time())):  # runs that start together must not share a folder
-            if self.run:
-                break
+        seconds = itertools.count(int(time.time()))  # runs that start together must not share a folder
+        while not self.run:
             with contextlib.suppress(FileExistsError):
-                Path("runs", name := f"{self.args.exp_name}__{self.args.seed}__{second}").mkdir(parents=True)
+                Path("runs", name := f"{self.args.exp_name}__{self.args.seed}__{next(seconds)}").mkdir(parents=True)
                 self.run = {"format_version": FORMAT_VERSION, "run": name, "id": uuid.uuid4().hex}
         self.run["settings"] = self.settings
         if self.every:

@@ -1,9 +1,11 @@
 """Tiny models and data, and ways to run the scripts on them."""
 
+import ast
 import copy
 import json
 import os
 import random
+import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,6 +25,7 @@ from lm_human_preference_details import train_sft_accelerate as sft
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = ROOT / "lm_human_preference_details"
+SOURCES = sorted([*SCRIPTS.glob("*.py"), *ROOT.glob("benchmark/*.py")])
 CPU = torch.device("cpu")
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="it needs a GPU; benchmark/gpu_check.sh runs it on one")
@@ -54,6 +57,15 @@ CHAT = (
     "{% for m in messages %}{{ eos_token }}{{ m.role }}:\n{{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}{{ eos_token }}assistant:\n{% endif %}"
 )
+
+
+def definitions(path):
+    lines = path.read_text(encoding="utf-8").splitlines()
+    for node in ast.parse("\n".join(lines)).body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Assign):
+            first = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
+            name = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else node.name
+            yield name, "\n".join(lines[first - 1 : node.end_lineno])
 
 
 def sentence(rng):
@@ -176,6 +188,12 @@ def random_ids(lengths):
     return ppo.left_pad([torch.randint(300, (length,)).tolist() for length in lengths], CPU)
 
 
+def write_program(path, body):
+    Path(path).write_text(f"#!/bin/sh\n{body}\n")
+    Path(path).chmod(0o755)
+    return str(Path(path).resolve())
+
+
 def as_rank(rank, ranks):
     return SimpleNamespace(process_index=rank, num_processes=ranks, device=CPU)
 
@@ -201,6 +219,14 @@ def command_line(script, flags="", *words):
 def call(script, *flags):
     with mock.patch.object(sys, "argv", [script.__file__, *command_line(script, *flags)]):
         script.main()
+
+
+def recipe(name, *arguments, **variables):
+    command = [ROOT / "benchmark" / f"{name}.sh", *arguments]
+    variables = (
+        os.environ | {"PYTHON": sys.executable, "OMP_NUM_THREADS": "1", "DATA": "made", "OUT": "out"} | variables
+    )
+    return subprocess.run(command, env=variables, capture_output=True, text=True)
 
 
 def convert(source, flags="--test_fraction 0", *words):

@@ -51,7 +51,8 @@ def test_every_published_metric_reaches_every_log(script, monkeypatch):
     assert len(started) == 1
     assert summaries[0][:3] == ("lab", "trial", 7)
     (stored,) = Path("wandb").glob("offline-run-*/*.wandb")
-    assert [name for name in names if name.encode() not in stored.read_bytes()] == []
+    settings = {part for name, _ in ppo.flatten(record) for part in name.split(".")}
+    assert [name for name in names | settings if name.encode() not in stored.read_bytes()] == []
     table = next(stored.parent.rglob("query_responses*.table.json"))
     assert json.loads(table.read_text())["columns"] == COLUMNS[script]
 

@@ -1,26 +1,28 @@
 """The recipes in benchmark/, with a tiny model and local data in place of the published ones."""
 
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, comparisons, ppo, read_rows, rm, save_classifier, save_model, sft, summary_rows, write_rows
+from support import (
+    ROOT,
+    comparisons,
+    ppo,
+    read_rows,
+    recipe,
+    rm,
+    save_classifier,
+    save_model,
+    sft,
+    summary_rows,
+    write_program,
+    write_rows,
+)
 
 from benchmark import measure_memory
 
 SHORT = "--task.response_length 6"
 FEW_EPISODES = f"{SHORT} --ppo.local_batch_size 8 --ppo.gradient_accumulation_steps 1 --ppo.total_episodes 16"
-
-
-def recipe(name, *arguments, **variables):
-    command = [ROOT / "benchmark" / f"{name}.sh", *arguments]
-    variables = (
-        os.environ | {"PYTHON": sys.executable, "OMP_NUM_THREADS": "1", "DATA": "made", "OUT": "out"} | variables
-    )
-    return subprocess.run(command, env=variables, capture_output=True, text=True)
 
 
 def finished(result, report):
@@ -78,6 +80,39 @@ def test_the_commands_for_eight_gpus_give_the_published_settings(name, model, ra
     assert (third.offload_reference, third.offload_reward, not third.deepspeed) == (micro_batch == 1,) * 3
 
 
+@pytest.mark.parametrize("gpus", [1, 8])
+@pytest.mark.parametrize(
+    ("name", "labels", "reward", "policy", "end_text"),
+    [
+        ("sentiment", "sentiment/offline_5k.json", (32, 5e-5), (512, 1e-5, 0.15), ""),
+        ("descriptiveness", "descriptiveness/offline_5k.json", (32, 5e-5), (512, 1e-5, 0.15), ""),
+        ("tldr", "tldr/online_45k.json", (16, 2.5e-5), (32, 2e-6, 0.03), ""),
+        ("cnndm", "cnndm/online_45k.json", (16, 2.5e-5), (32, 2e-6, 0.01), "\n"),
+    ],
+)
+def test_the_commands_for_2019_give_the_published_settings(name, labels, reward, policy, end_text, gpus):
+    lines = recipe("published_2019", name, "--seed", "4", PYTHON="echo", GPUS=str(gpus)).stdout.splitlines()
+    assert [f"--num_processes {gpus}" in line for line in lines] == [gpus > 1] * 2
+    flags = (line.partition("_accelerate.py")[2].split() for line in lines)
+    first, second = (script.parse_args(words) for script, words in zip((rm, ppo), flags, strict=True))
+    rm.check_sizes(first)
+    ppo.check_sizes(second)
+    assert (first.label_dataset, gpus * first.local_batch_size, first.lr) == (labels, *reward)
+    assert (gpus * second.ppo.local_batch_size, second.ppo.lr, second.rewards.kl_coef) == policy
+    assert {(args.seed, args.task.start_text, args.task.end_text) for args in (first, second)} == {(4, "", end_text)}
+    assert (second.rewards.trained_model, second.ppo.total_episodes) == (first.save_path, 10**6)
+
+
+def test_the_2019_recipe_runs():
+    task = f"{SHORT} --task.query_dataset data --task.query_length 8"
+    variables = {
+        "REWARD_FLAGS": f"{task} --label_dataset more --local_rollout_batch_size 8 --local_normalize_samples 8",
+        "PPO_FLAGS": f"{task} {FEW_EPISODES} --task.truncate_after 2",
+    }
+    result = recipe("published_2019", "sentiment", GPUS="1", BASE_MODEL="base", **variables)
+    assert finished(result, "out/sentiment-1/policy/training.json")["exp_name"] == "sentiment_policy"
+
+
 def test_the_small_recipe_runs(summaries):
     variables = summaries | {"JUDGE_MODEL": "opt", "PPO_FLAGS": FEW_EPISODES}
     results = finished(recipe("summarize_small", "comparisons.jsonl", **variables), "out/report.json")
@@ -108,9 +143,8 @@ def test_deepspeed_chats_recipe_runs_with_its_settings():
 
 def test_the_gpu_check_goes_on_after_a_failure_and_skips_what_passed():
     """A stand-in for Python prints each command, so nothing is launched."""
-    Path("python").write_text('#!/bin/sh\necho "$@"\ncase "$*" in *"--zero_stage 3"*) exit 1;; esac\n')
-    Path("python").chmod(0o755)
-    first, second = (recipe("gpu_check", PYTHON=str(Path("python").resolve())) for _ in range(2))
+    python = write_program("python", 'echo "$@"; case "$*" in *"--zero_stage 3"*) exit 1;; esac')
+    first, second = (recipe("gpu_check", PYTHON=python) for _ in range(2))
     logs = sorted(path.name.removesuffix(".log") for path in Path("out").iterdir())
     assert logs == ["1.3b", "6.7b", "speed", "tests", "zero2", "zero3.failed"]
     assert (first.returncode, second.returncode, second.stdout.count("Keeping")) == (1, 1, 5)
@@ -127,6 +161,9 @@ def test_the_gpu_check_goes_on_after_a_failure_and_skips_what_passed():
         ("sentiment_classifier", ["a"]),
         ("deepspeed_chat", ["base"]),
         ("gpu_check", ["zero4"]),
+        ("ablation", ["a"]),
+        ("published_2019", ["books"]),
+        ("published_2019", ["tldr", "--ppo.lr", "1"]),
     ],
 )
 def test_a_wrong_argument_is_refused(name, arguments):

@@ -3,9 +3,7 @@
 import copy
 import json
 from pathlib import Path
-from unittest import mock
 
-import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -95,22 +93,3 @@ def test_a_run_that_diverges_saves_nothing(script, flag, capsys):
         run(script, f"{flag} 1e30 --save_path out")
     assert "nothing is saved" in capsys.readouterr().err
     assert not Path("out").exists()
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    stand_in = mock.Mock(**{"whoami.return_value": {"name": "me"}, "repo_exists.return_value": False})
-    for name in ("whoami", "repo_exists", "create_repo", "upload_folder"):
-        monkeypatch.setattr(huggingface_hub, name, getattr(stand_in, name))
-    return stand_in
-
-
-@pytest.mark.parametrize(("flags", "owner"), [("", "me"), ("--hf_entity lab", "lab")])
-def test_upload(hub, flags, owner):
-    run(ppo, f"--upload_model --exp_name try --save_path out {flags}")
-    hub.upload_folder.assert_called_once_with(repo_id=f"{owner}/try__data__seed1", folder_path="out")
-
-
-def test_a_missing_login_is_found_before_training(hub, refused):
-    hub.whoami.side_effect = OSError("no token")
-    refused(ppo, "--upload_model", "hf auth login")

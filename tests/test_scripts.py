@@ -10,21 +10,11 @@ from collections import defaultdict
 from pathlib import Path
 
 import pytest
-from support import ROOT, SCRIPTS, command_line, ppo, read_rows, report, rm, sft
+from support import SCRIPTS, SOURCES, command_line, definitions, ppo, read_rows, report, rm, sft
 
 from lm_human_preference_details import prepare_data, train_both_accelerate
 
-SOURCES = sorted([*SCRIPTS.glob("*.py"), *ROOT.glob("benchmark/*.py")])
 OWN = {"Args", "check_sizes", "train", "main", "TASKS", "LESS_MEMORY", "make_parser"}  # each script has its own
-
-
-def definitions(path):
-    lines = path.read_text(encoding="utf-8").splitlines()
-    for node in ast.parse("\n".join(lines)).body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Assign):
-            first = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
-            name = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else node.name
-            yield name, "\n".join(lines[first - 1 : node.end_lineno])
 
 
 def test_copied_definitions_are_identical():
@@ -99,12 +89,3 @@ def test_a_wrong_flag_stops_both_stages_at_once(flags, message):
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, result.stderr.count("\n"), message in result.stderr) == (2, 1, True)
     assert not Path("runs").exists()
-
-
-@pytest.mark.parametrize(("letter", "count"), [("A", 29), ("B", 17), ("C", 9)])
-def test_every_detail_is_named_in_the_code_and_listed_in_the_docs(letter, count):
-    expected = set(map(str, range(1, count + 1)))
-    code = "".join(path.read_text(encoding="utf-8") for path in SOURCES)
-    docs = (ROOT / "docs/details.md").read_text(encoding="utf-8")
-    assert set(re.findall(rf"\b{letter}(\d+)\b", code)) == expected
-    assert set(re.findall(rf"^\| {letter}(\d+) ", docs, re.M)) == expected
