@@ -143,7 +143,7 @@ def group_runs(runs: list[Run], names: list[str]) -> dict[str, list[Run]]:
         if earlier := seeds.get(run.flags["seed"]):
             print(printable(f"Left out {earlier.folder}, for the later {run.folder}."))
         seeds[run.flags["seed"]] = run
-    groups = {name: list(seeds.values()) for name, seeds in by_name.items()}
+    groups = {name: [seeds[seed] for seed in sorted(seeds)] for name, seeds in by_name.items()}
     for name, group in groups.items():
         if not group:
             refuse(f"no run named {name} has these metrics; check its --exp_name, --runs and --metrics")

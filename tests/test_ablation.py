@@ -24,6 +24,7 @@ def run_in_this_process(**variables):
     """The recipe's Python only notes each command. They then run here, which spares a dozen starts."""
     note = "import json, sys; print(json.dumps(sys.argv[1:]), file=open('commands', 'a'))"
     body = f'case $1 in -c | */benchmark.py) exec {sys.executable} "$@";; esac; {sys.executable} -c "{note}" "$@"'
+    Path("out").mkdir()
     assert recipe("ablation", PYTHON=write_program("python", body), **variables).returncode == 0
     scripts = {Path(script.__file__).name: script for script in (rm, ppo, report, plot, ablation_report)}
     for words in read_rows("commands"):

@@ -22,7 +22,7 @@ def installed(name):
 @pytest.mark.parametrize("path", RUNNABLE, ids=lambda path: path.name)
 def test_help_explains_each_flag_and_waits_for_no_slow_library(path):
     command = [sys.executable, "-X", "importtime", path, "--help"]
-    result = subprocess.run(command, capture_output=True, text=True, check=True, env={"COLUMNS": "400"})
+    result = subprocess.run(command, capture_output=True, text=True, check=True, env={"COLUMNS": "80"})
     assert not re.search(r"\| +(torch|transformers|datasets|matplotlib)$", result.stderr, re.M)
     lines = (re.sub(r"^[│|]|[│|]$|\((default: .*|required)\)", "", line).strip() for line in result.stdout.splitlines())
     entries = re.findall(r"^(--?[a-z].*?)(?: {2,}|\n)(.*)", "\n".join(lines).partition("\n-h")[2], re.M)
