@@ -48,6 +48,10 @@ def test_an_installed_command_helps_by_its_own_name_and_trains():
     assert [path.name.split("__")[0] for path in Path("runs").iterdir()] == ["train_reward_accelerate"]
 
 
+def test_no_extra_names_the_package_itself_which_poetry_refuses():
+    assert PROJECT["name"] not in str(PROJECT["optional-dependencies"])
+
+
 def test_the_citation_names_this_version_and_licence():
     citation = yaml.safe_load((ROOT / "CITATION.cff").read_text())
     assert (citation["version"], citation["license"]) == (PROJECT["version"], PROJECT["license"])
