@@ -111,8 +111,10 @@ def read_metrics(path: Path) -> dict[str, Series]:
             try:
                 row = json.loads(line) if line.strip() else {}
                 for name, value in row.items():
-                    if type(value) in (int, float):
-                        metrics[name][int(row["step"])] = value
+                    if not isinstance(value, dict):  # a histogram
+                        metrics[name][int(row["step"])] = float(value)
+                        if not math.isfinite(float(value)):
+                            refuse(f"{path} line {number} has a {name} of {value}; mend it, or leave that run out")
             except (ValueError, LookupError, TypeError, AttributeError):
                 if line.endswith("\n"):
                     refuse(f"{path} line {number} is not a step's metrics in JSON; mend it, or leave that run out")

@@ -102,8 +102,11 @@ def test_bad_flags(refused, flags, message):
 
 def test_damaged_runs(refused):
     path = write_run("a", 1, [1])
-    path.write_text("step,score\n1,2\n")
-    refused(plot, "", "line 1 is not")
+    for text in ("step,score", '{"step": 1, "a": null}', '{"step": 1, "a": "n/a"}', '{"step": 1, "a": NaN}'):
+        path.write_text(f"{text}\n")
+        refused(plot, "", "metrics.jsonl line 1")
+    path.write_text('{"step": "1", "a": "0.5"}')
+    assert plot.read_metrics(path)["a"] == {1: 0.5}
     edit_json(path.with_name("args.json"), format_version=2)
     refused(plot, "", "newer format")
     path.with_name("args.json").write_text("{")
