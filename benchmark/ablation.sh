@@ -72,5 +72,5 @@ if todo "$report/report.html"; then
         --rewards.trained_model "$OUT/reward" --judge.reward_model "$JUDGE" --judge.label "$LABEL" --batch_size 32 \
         --output_dir "$report" ${REPORT_FLAGS:-} >/dev/null # its tables are too wide for a terminal
 fi
-"$PYTHON" "$root/benchmark/plot.py" "${names[@]}" --smooth 5 --output "$OUT/ablation.png" --overwrite
+"$PYTHON" "$root/benchmark/plot.py" "${names[@]}" --smooth 5 --log objective/kl --output "$OUT/ablation.png" --overwrite
 "$PYTHON" "$root/benchmark/ablation_report.py" "$report/report.json" | tee "$OUT/ablation.md"
