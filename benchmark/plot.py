@@ -60,6 +60,8 @@ def draw(groups: dict[str, list[Run]], args: argparse.Namespace) -> None:
         axes.set(title=metric, xlabel="update", yscale="symlog" if metric in args.log else "linear")
     if has_frontier:
         panels[-1].set(title="score against KL", xlabel=KL, xscale="symlog" if KL in args.log else "linear")
+    for axis in (axis for axes in panels for axis in (axes.xaxis, axes.yaxis) if axis.get_scale() == "symlog"):
+        axis.set_major_formatter("{x:g}")  # its own labels are written as maths
     handles = []
     for number, runs in enumerate(groups.values()):
         color = f"C{number % 10}"

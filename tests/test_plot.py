@@ -50,7 +50,9 @@ def test_the_curves_the_bands_and_score_against_kl(draw):
     assert legend(figure) == ["a (2 seeds)", "_$b$ (1 seed)"]
     assert Path("runs/curves.png").read_bytes().startswith(b"\x89PNG")
     assert lines(draw("a --smooth 2").axes[0]) == [[[1, 1], [2, 2.5]]]
-    assert draw(f"--log {plot.KL}").axes[1].get_yscale() == "symlog"
+    _, kl, frontier = draw(f"--log {plot.KL}").axes
+    for axis in (kl.yaxis, frontier.xaxis):
+        assert axis.get_scale() == "symlog" and "10" in [label.get_text() for label in axis.get_ticklabels()]
 
 
 @pytest.mark.parametrize("window", [1, 3, 50])
