@@ -46,6 +46,9 @@ one_batch() { # NAME FLAG...: the published model, batch and rate. One seed give
     each_seed --base_model "$ADAM_MODEL" --task.query_dataset "$DATA" --rewards.trained_model "$OUT/reward" \
         --ppo.total_episodes 64 --ppo.noptepochs 2 --eval_dataset '' --save_path '' ${ADAM_FLAGS:-} --exp_name "$@"
 }
+plot() { # FILE NAME...
+    "$PYTHON" "$root/benchmark/plot.py" "${@:2}" --smooth 5 --log objective/kl --output "$OUT/$1.png" --overwrite
+}
 
 if todo "$DATA"; then
     [ -e "$RATINGS" ] || "$PYTHON" "$root/benchmark/fetch_ratings.py" "$RATINGS"
@@ -72,5 +75,6 @@ if todo "$report/report.html"; then
         --rewards.trained_model "$OUT/reward" --judge.reward_model "$JUDGE" --judge.label "$LABEL" --batch_size 32 \
         --output_dir "$report" ${REPORT_FLAGS:-} >/dev/null # its tables are too wide for a terminal
 fi
-"$PYTHON" "$root/benchmark/plot.py" "${names[@]}" --smooth 5 --log objective/kl --output "$OUT/ablation.png" --overwrite
+plot ablation "${names[@]}"
+plot kl_penalty full_method fixed_beta no_kl_penalty --metrics objective/scores objective/kl
 "$PYTHON" "$root/benchmark/ablation_report.py" "$report/report.json" | tee "$OUT/ablation.md"

@@ -50,7 +50,7 @@ def test_each_setting_changes_only_its_detail_and_the_tables_follow_from_the_run
     )
     assert {name: changes(f"{name}/2", "full_method/2") for name in CHANGES} == CHANGES
     assert changes("raw_reward", "reward") == {"normalize_before": False, "normalize_after": False}
-    assert Path("out/ablation.png").exists()
+    assert {path.name for path in Path("out").glob("*.png")} == {"ablation.png", "kl_penalty.png"}
 
     rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| ")]
     assert [row[0] for row in rows[2:9]] == ["full_method", *CHANGES]
