@@ -76,5 +76,5 @@ if todo "$report/report.html"; then
         --output_dir "$report" ${REPORT_FLAGS:-} >/dev/null # its tables are too wide for a terminal
 fi
 plot ablation "${names[@]}"
-plot kl_penalty full_method fixed_beta no_kl_penalty --metrics objective/scores objective/kl
+plot kl_penalty full_method fixed_beta no_kl_penalty --metrics objective/{scores,variety,kl}
 "$PYTHON" "$root/benchmark/ablation_report.py" "$report/report.json" | tee "$OUT/ablation.md"

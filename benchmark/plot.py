@@ -53,7 +53,8 @@ def draw(groups: dict[str, list[Run]], args: argparse.Namespace) -> None:
     matplotlib.rcParams["text.parse_math"] = False  # a name with a $ stays text
     has_frontier = {SCORE, KL} <= set(args.metrics)
     count = len(args.metrics) + has_frontier
-    columns, rows = min(count, 3), math.ceil(count / 3)
+    columns = count if count <= 4 else 3
+    rows = math.ceil(count / columns)
     figure = Figure((4 * columns, 3 * rows + 0.3 * math.ceil(len(groups) / columns)), layout="constrained")
     panels = [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
     for axes, metric in zip(panels, args.metrics, strict=False):
