@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-Columns = dict[str, list[float]]  # each seed's value, by the column's title
+SeedValues = dict[str, list[float]]  # each seed's value, by the column's title
 # From "The N Implementation Details of RLHF with PPO": approxkl, clip fraction and largest ratio.
 PUBLISHED_ADAMS = {
     "Published: TensorFlow": (0.00037, 0.0046, 1.23),
@@ -35,7 +35,7 @@ def cell(values: list[float], style: str, baseline: list[float] | None = None) -
     return f"{text} ({min(values):{style}} to {max(values):{style}})" + " \\*" * bool(is_apart)
 
 
-def markdown(rows: dict[str, Columns], styles: dict[str, str], starred: bool = True) -> str:
+def markdown(rows: dict[str, SeedValues], styles: dict[str, str], starred: bool = True) -> str:
     """The first row is the one that the others are set against."""
     first = next(iter(rows.values())) if starred else {}
     lines = [["", *styles], ["---"] * (len(styles) + 1)]
@@ -44,7 +44,7 @@ def markdown(rows: dict[str, Columns], styles: dict[str, str], starred: bool = T
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def add_seed(row: Columns, styles: dict[str, str], *values: float) -> None:
+def add_seed(row: SeedValues, styles: dict[str, str], *values: float) -> None:
     for title, value in zip(styles, values, strict=True):
         row.setdefault(title, []).append(value)
 
@@ -54,8 +54,8 @@ def read_steps(run: Path) -> list[dict[str, Any]]:
 
 
 def setting_tables(report: dict[str, Any]) -> list[str]:
-    held_out: dict[str, Columns] = defaultdict(dict)
-    training: dict[str, Columns] = defaultdict(dict)
+    held_out: dict[str, SeedValues] = defaultdict(dict)
+    training: dict[str, SeedValues] = defaultdict(dict)
     for match in report["matches"]:
         run = json.loads(Path(match["model"], "training.json").read_bytes())
         name, figures, steps = run["exp_name"], report["models"][match["model"]], read_steps(Path("runs", run["run"]))
@@ -82,7 +82,7 @@ def setting_tables(report: dict[str, Any]) -> list[str]:
 
 def adam_table() -> str:
     """The second epoch's figures, which show what the first step did. Each seed's latest whole run counts."""
-    rows: dict[str, Columns] = defaultdict(dict)
+    rows: dict[str, SeedValues] = defaultdict(dict)
     for name, values in PUBLISHED_ADAMS.items():
         add_seed(rows[name], ADAM_STYLES, *values)
     batches = []

@@ -22,7 +22,7 @@ PER_RUN = {"seed", "save_path", "rewards.trained_model", "base_model", "resume",
 Series = dict[int, float]  # by update
 
 
-class Run(NamedTuple):
+class LoggedRun(NamedTuple):
     folder: Path
     flags: dict[str, Any]
     metrics: dict[str, Series]
@@ -37,7 +37,7 @@ def smooth(series: Series, window: int) -> Series:
     return {step: fmean(values[max(index + 1 - window, 0) : index + 1]) for index, step in enumerate(series)}
 
 
-def band(runs: list[Run], metric: str, window: int) -> dict[int, tuple[float, float, float]]:
+def band(runs: list[LoggedRun], metric: str, window: int) -> dict[int, tuple[float, float, float]]:
     """The lowest, the mean and the highest at each update, over the seeds that got so far."""
     by_step = defaultdict(list)
     for run in runs:
@@ -46,7 +46,7 @@ def band(runs: list[Run], metric: str, window: int) -> dict[int, tuple[float, fl
     return {step: (min(values), fmean(values), max(values)) for step, values in sorted(by_step.items())}
 
 
-def draw(groups: dict[str, list[Run]], args: argparse.Namespace) -> None:
+def draw(groups: dict[str, list[LoggedRun]], args: argparse.Namespace) -> None:
     import matplotlib  # slow to import, and an extra
     from matplotlib.figure import Figure
 
@@ -125,7 +125,7 @@ def read_metrics(path: Path) -> dict[str, Series]:
     return dict(metrics)
 
 
-def read_runs(folder: Path, names: list[str]) -> list[Run]:
+def read_runs(folder: Path, names: list[str]) -> list[LoggedRun]:
     """Oldest first."""
     runs = []
     for path in sorted(folder.glob("*/args.json"), key=lambda path: path.parent.name.rpartition("__")[2]):
@@ -135,14 +135,14 @@ def read_runs(folder: Path, names: list[str]) -> list[Run]:
                 refuse(f"{path} is in a newer format; upgrade the script")
             flags["seed"], flags["exp_name"] = int(flags["seed"]), str(flags["exp_name"])
             if not names or flags["exp_name"] in names:
-                runs.append(Run(path.parent, flags, read_metrics(path.with_name("metrics.jsonl"))))
+                runs.append(LoggedRun(path.parent, flags, read_metrics(path.with_name("metrics.jsonl"))))
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             refuse(f"cannot read the run {path.parent} ({error!r:.200}); mend it, or move it out of {folder}")
     return runs
 
 
-def group_runs(runs: list[Run], names: list[str]) -> dict[str, list[Run]]:
-    by_name: dict[str, dict[int, Run]] = {name: {} for name in names}
+def group_runs(runs: list[LoggedRun], names: list[str]) -> dict[str, list[LoggedRun]]:
+    by_name: dict[str, dict[int, LoggedRun]] = {name: {} for name in names}
     for run in runs:
         seeds = by_name.setdefault(run.flags["exp_name"], {})
         if earlier := seeds.get(run.flags["seed"]):

@@ -14,9 +14,9 @@ def run_as_main(script: str) -> None:
     spec.loader.exec_module(module)
 
 
-prepare = functools.partial(run_as_main, "prepare_data")
-sft = functools.partial(run_as_main, "train_sft_accelerate")
-reward = functools.partial(run_as_main, "train_reward_accelerate")
-policy = functools.partial(run_as_main, "train_policy_accelerate")
-both = functools.partial(run_as_main, "train_both_accelerate")
-evaluate = functools.partial(run_as_main, "evaluate_policy")
+lmhp_prepare = functools.partial(run_as_main, "prepare_data")
+lmhp_sft = functools.partial(run_as_main, "train_sft_accelerate")
+lmhp_reward = functools.partial(run_as_main, "train_reward_accelerate")
+lmhp_policy = functools.partial(run_as_main, "train_policy_accelerate")
+lmhp_both = functools.partial(run_as_main, "train_both_accelerate")
+lmhp_evaluate = functools.partial(run_as_main, "evaluate_policy")
