@@ -57,9 +57,9 @@ def test_a_failed_run_is_named_and_is_the_only_one_to_run_again():
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_so_many_runs_go_at_once(workers):
-    """Each waits until that many have started, and notes how many are under way."""
-    wait = f'touch on_$2 seen_$2; until [ "$(ls seen_* | wc -l)" -ge {workers} ]; do sleep 0.01; done'
-    write_program("count", f"{wait}; ls on_* | wc -l >> log; sleep 0.2; rm on_$2")
+    """Each waits some seconds at most for that many to start, and notes how many are under way."""
+    wait = f"for _ in $(seq 500); do [ $(ls seen_* | wc -l) -lt {workers} ] || break; sleep 0.01; done"
+    write_program("count", f"touch on_$2 seen_$2; {wait}; ls on_* | wc -l >> log; sleep 0.2; rm on_$2")
     assert sweep("count", f"--workers {workers} --num-seeds 4").returncode == 0
     assert max(map(int, take_log())) == workers
 
