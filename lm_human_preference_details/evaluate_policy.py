@@ -13,6 +13,7 @@ tokens, L tokens in all, V vocabulary. Numbers such as B16 are the details liste
 """
 
 import argparse
+import ast
 import base64
 import bisect
 import codecs
@@ -145,7 +146,8 @@ def parse_flags(argv: Sequence[str] | None, description: str, **options: Any) ->
     """Parse the command line, with tyro's boxed complaints cut down to one line."""
     complaint = io.StringIO()
     try:
-        with contextlib.redirect_stderr(complaint):
+        # To find a class's comments, tyro has the whole script parsed twice, which adds up to seconds.
+        with contextlib.redirect_stderr(complaint), mock.patch("ast.parse", functools.cache(ast.parse)):
             config = (tyro.conf.AvoidSubcommands,)
             return tyro.cli(Args, args=argv, description=description, use_underscores=True, config=config, **options)
     except SystemExit as stop:

@@ -41,6 +41,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple
+from unittest import mock
 
 import tyro
 
@@ -1898,7 +1899,8 @@ def parse_flags(argv: Sequence[str] | None, description: str, **options: Any) ->
     """Parse the command line, with tyro's boxed complaints cut down to one line."""
     complaint = io.StringIO()
     try:
-        with contextlib.redirect_stderr(complaint):
+        # To find a class's comments, tyro has the whole script parsed twice, which adds up to seconds.
+        with contextlib.redirect_stderr(complaint), mock.patch("ast.parse", functools.cache(ast.parse)):
             config = (tyro.conf.AvoidSubcommands,)
             return tyro.cli(Args, args=argv, description=description, use_underscores=True, config=config, **options)
     except SystemExit as stop:

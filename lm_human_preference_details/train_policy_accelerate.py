@@ -17,6 +17,7 @@ a token. Numbers such as A14 (2019), B12 (2020) and C1 (DeepSpeed-Chat's options
 """
 
 import argparse
+import ast
 import codecs
 import contextlib
 import copy
@@ -259,7 +260,8 @@ def parse_flags(argv: Sequence[str] | None, description: str, **options: Any) ->
     """Parse the command line, with tyro's boxed complaints cut down to one line."""
     complaint = io.StringIO()
     try:
-        with contextlib.redirect_stderr(complaint):
+        # To find a class's comments, tyro has the whole script parsed twice, which adds up to seconds.
+        with contextlib.redirect_stderr(complaint), mock.patch("ast.parse", functools.cache(ast.parse)):
             config = (tyro.conf.AvoidSubcommands,)
             return tyro.cli(Args, args=argv, description=description, use_underscores=True, config=config, **options)
     except SystemExit as stop:

@@ -15,6 +15,7 @@ d hidden size. A query is bare; a prompt is a query with its prefix and suffix. 
 """
 
 import argparse
+import ast
 import codecs
 import contextlib
 import copy
@@ -208,7 +209,8 @@ def parse_flags(argv: Sequence[str] | None, description: str, **options: Any) ->
     """Parse the command line, with tyro's boxed complaints cut down to one line."""
     complaint = io.StringIO()
     try:
-        with contextlib.redirect_stderr(complaint):
+        # To find a class's comments, tyro has the whole script parsed twice, which adds up to seconds.
+        with contextlib.redirect_stderr(complaint), mock.patch("ast.parse", functools.cache(ast.parse)):
             config = (tyro.conf.AvoidSubcommands,)
             return tyro.cli(Args, args=argv, description=description, use_underscores=True, config=config, **options)
     except SystemExit as stop:

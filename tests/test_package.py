@@ -1,15 +1,17 @@
 """What is installed, and each script's --help."""
 
+import ast
 import re
 import subprocess
 import sys
 import tomllib
 from importlib.metadata import entry_points
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import yaml
-from support import ROOT, SCRIPTS, SOURCES, command_line, rm
+from support import ROOT, SCRIPTS, SOURCES, command_line, ppo, rm
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 RUNNABLE = [path for path in SOURCES if "\ndef main(" in path.read_text(encoding="utf-8")]
@@ -55,3 +57,9 @@ def test_no_extra_names_the_package_itself_which_poetry_refuses():
 def test_the_citation_names_this_version_and_licence():
     citation = yaml.safe_load((ROOT / "CITATION.cff").read_text())
     assert (citation["version"], citation["license"]) == (PROJECT["version"], PROJECT["license"])
+
+
+def test_help_parses_the_script_once_at_most():
+    with mock.patch("ast.parse", wraps=ast.parse) as parse, pytest.raises(SystemExit):
+        ppo.parse_args(["--help"])
+    assert sum("def parse_args" in str(call.args[0]) for call in parse.call_args_list) <= 1
