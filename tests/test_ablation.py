@@ -62,7 +62,15 @@ def test_each_setting_changes_only_its_detail_and_the_tables_follow_from_the_run
 
 
 @pytest.mark.parametrize(
-    ("values", "text"), [([1, 2, 6], "3 (1 to 6)"), ([7, 9], "8 (7 to 9) \\*"), ([1, 3], "2 (1 to 3) \\*"), ([9], "9")]
+    ("values", "text"),
+    [
+        ([1, 2, 6], "3 (1 to 6)"),
+        ([7, 9], "8 (7 to 9) \\*"),
+        ([1, 3], "2 (1 to 3) \\*"),
+        ([9], "9"),
+        ([5, 9], "7 (5 to 9)"),
+        ([1, 5], "3 (1 to 5)"),
+    ],
 )
 def test_a_star_needs_ranges_that_do_not_meet(values, text):
     assert ablation_report.cell(values, ".0f", baseline=[4, 6]) == text
