@@ -1,6 +1,9 @@
 import contextlib
+import functools
+import inspect
 import os
 import re
+import runpy
 import shutil
 from pathlib import Path
 
@@ -10,9 +13,18 @@ import torch
 from support import DEVICE, FAMILIES, ROOT, call, comparisons, ppo, rm, save_model, snapshot, spy, write_data
 
 
+def pytest_configure():
+    """Cut the costs that every run of a script pays, here and in the processes that tests spawn."""
+    torch.set_num_threads(1)  # tiny tensors are slower on more
+    startup = ROOT / "tests" / "startup"
+    runpy.run_path(str(startup / "sitecustomize.py"))
+    paths = filter(None, [str(startup), os.environ.get("PYTHONPATH")])
+    os.environ.update(OMP_NUM_THREADS="1", PYTHONPATH=os.pathsep.join(paths))
+    inspect.findsource = functools.cache(inspect.findsource)  # or tyro has the script parsed again at each call
+
+
 @pytest.fixture(scope="session")
 def template(tmp_path_factory):
-    torch.set_num_threads(1)  # tiny tensors are slower on more
     os.environ.update(ACCELERATE_USE_CPU=str(DEVICE == "cpu").lower(), WANDB_MODE="offline")
     folder = tmp_path_factory.mktemp("template")
     with contextlib.chdir(folder):

@@ -223,9 +223,7 @@ def call(script, *flags):
 
 def recipe(name, *arguments, **variables):
     command = [ROOT / "benchmark" / f"{name}.sh", *arguments]
-    variables = (
-        os.environ | {"PYTHON": sys.executable, "OMP_NUM_THREADS": "1", "DATA": "made", "OUT": "out"} | variables
-    )
+    variables = os.environ | {"PYTHON": sys.executable, "DATA": "made", "OUT": "out"} | variables
     return subprocess.run(command, env=variables, capture_output=True, text=True)
 
 
