@@ -1,6 +1,6 @@
 """Print the ablation's tables in Markdown. benchmark/ablation.sh makes what they are read from, and runs this.
 
-    python benchmark/ablation_report.py models/ablation/report.json
+    python benchmark/ablation_report.py models/ablation/report_on_3_seeds/report.json
 
 A cell is the mean over the seeds, with their lowest and highest. A star marks one whose range lies wholly outside that
 of the full method. With three seeds a side, one cell in ten would do so by chance.

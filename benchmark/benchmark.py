@@ -211,7 +211,7 @@ def main() -> None:
     words, save_path = with_own_save_path(words, name, args.num_seeds)
     finished, seeds = Path("runs", "sweeps", name), []
     for seed in range(args.start_seed, args.start_seed + args.num_seeds):
-        note = finished / f"seed_{seed}"
+        note = finished / f"seed_{seed}"  # it counts while its model exists, as the empty path always does
         if note.exists() and Path(save_path.replace("{seed}", str(seed))).exists():
             print(f"Skipping seed {seed}, which has finished; delete {note} to run it again.", flush=True)
         else:

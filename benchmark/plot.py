@@ -2,7 +2,7 @@
 
     python benchmark/plot.py full_method fixed_beta --output runs/curves.png
 
-Runs of one --exp_name make one curve. Of several runs with the same name, seed and stage, the latest counts.
+Runs of one --exp_name make one curve. Of those with the same seed that logged a plotted metric, the latest counts.
 """
 
 import argparse
