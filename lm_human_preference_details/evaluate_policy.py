@@ -998,26 +998,29 @@ class Reward:
         shared = tokenizer.get_vocab().items() <= self.tokenizer.get_vocab().items()
         return shared and config.vocab_size <= self.config.vocab_size
 
-    def reward_model(self, dtype: torch.dtype = torch.float32) -> RewardModel:
+    def reward_model(self, dtype: torch.dtype = torch.float32, read: Any = None) -> RewardModel:
+        """`read` takes the place of `load_weights`."""
         kind = AutoModelForSequenceClassification if self.name else AutoModelForCausalLM
-        source = load_weights(kind, self.config, self.args.trust_remote_code, dtype)
+        source = (read or load_weights)(kind, self.config, self.args.trust_remote_code, dtype)
         model = RewardModel(source)
         if self.name:
             model.head.weight = nn.Parameter(source.score.weight.detach().float())  # the saved weights include the gain
         nn.init.constant_(model.bias, self.saved.get("offset", 0))
         return model
 
-    def load(self, place: Callable[[Any], Any], batch_size: int, dtype: torch.dtype = torch.float32) -> None:
+    def load(
+        self, place: Callable[[Any], Any], batch_size: int, dtype: torch.dtype = torch.float32, read: Any = None
+    ) -> None:
         self.batch_size = batch_size
-        if not self.name:
+        if not self.name and os.environ.get("RANK", "0") == "0":
             print("warning: --rewards.trained_model is empty, so scores come from an untrained head", file=sys.stderr)
         if self.function or self.model:
             return
         if self.is_ours:
-            self.model = place(self.reward_model(dtype))
+            self.model = place(self.reward_model(dtype, read))
         else:
             trust = self.args.trust_remote_code
-            self.model = place(load_weights(AutoModelForSequenceClassification, self.config, trust, dtype))
+            self.model = place((read or load_weights)(AutoModelForSequenceClassification, self.config, trust, dtype))
 
     def score_texts(self, queries: list[str], responses: list[str]) -> Tensor:
         """Bare queries, and responses without their closing EOS -> scores [B]."""
@@ -1439,6 +1442,10 @@ def load_weights(
             output_loading_info=True,
         )
     require(not report["missing_keys"], f"{name} lacks {sorted(report['missing_keys'])[:3]}; use a whole model")
+    return fuse_gelu(model)
+
+
+def fuse_gelu(model: PreTrainedModel) -> PreTrainedModel:
     for path, module in list(model.named_modules()):
         if isinstance(module, NewGELUActivation):  # the same function in one operation, not eight
             model.set_submodule(path, nn.GELU("tanh"))

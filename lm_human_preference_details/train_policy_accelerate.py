@@ -48,6 +48,7 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from datetime import timedelta
 from importlib.metadata import version
 from operator import attrgetter
 from pathlib import Path
@@ -93,6 +94,10 @@ class RunArgs:
     warmup_steps: int = 0  # optimiser steps over which the rates first rise from 0
     max_grad_norm: float = 0  # scale a model's gradient down to this norm; 0 never does
     dropout: float | None = 0  # the rate of every dropout while a model learns; None keeps the model's own rates
+    zero_stage: Literal[1, 2, 3] | None = None  # under DeepSpeed, the trained model's; None is the launch's
+    offload_optimizer: bool = False  # under DeepSpeed, keep Adam's state on the CPU, whatever the launch says
+    offload_param: bool = False  # at stage 3, keep the trained model's weights there, whatever the launch says
+    stay_sharded: bool = False  # at stage 3, gather a layer at a time to sample: slow, but no rank holds the model
 
 
 @dataclass
@@ -160,6 +165,9 @@ class Critic:
     lora_alpha: int | None = None  # a separate critic's own
     lora_lr: float | None = None  # a separate critic's own
     lora_train_rest: bool | None = None  # a separate critic's own
+    zero_stage: Literal[1, 2, 3] | None = None  # a separate critic's own
+    offload_optimizer: bool | None = None  # a separate critic's own
+    offload_param: bool | None = None  # a separate critic's own
 
 
 @dataclass
@@ -194,7 +202,7 @@ class Args(RunArgs):
     save_path: str = "models/policy"  # folder for the tuned model; empty saves nothing
     upload_model: bool = False  # push the saved model to the Hugging Face Hub, with a model card
     hf_entity: str = ""  # owner of the upload; empty is the logged-in user
-    deepspeed: bool = False  # run the frozen models under DeepSpeed in bf16; needs a DeepSpeed launch
+    deepspeed: bool = False  # run the frozen models under DeepSpeed in bf16, or a run's fp16; needs its launch
     eval_dataset: str | None = None  # held-out queries; None is those of a prepared folder, and empty is none
     local_eval_samples: int = 64  # held-out queries a rank in each check
     task: PolicyTask = field(default_factory=PolicyTask)
@@ -205,6 +213,8 @@ class Args(RunArgs):
     ema_decay: float = 0  # also save a moving average of the policy, which keeps this share at each step; 0 has none
     offload_reference: bool = False  # keep the reference, and the moving average, on the CPU between uses
     offload_reward: bool = False  # keep the reward model on the CPU between uses
+    reference_zero_stage: Literal[0, 3] | None = None  # 3 splits the reference; None does if the trained model is
+    reward_zero_stage: Literal[0, 3] | None = None  # 3 splits the reward model; None does if the critic is
 
 
 # The published settings, which `--task NAME` makes the defaults. Sizes are for each of eight ranks.
@@ -300,8 +310,8 @@ import psutil
 import torch
 import torch.nn.functional as F
 import transformers
-from accelerate import Accelerator, DistributedType
-from accelerate.utils import gather_object, set_seed
+from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs, init_empty_weights
+from accelerate.utils import broadcast, gather_object, set_seed
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
@@ -404,8 +414,9 @@ def make_adam(parameters: Iterable[Any], lr: float, eps: float, args: RunArgs) -
 
     def rescale_eps(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         for group in optimizer.param_groups:
-            group["steps"] = group.get("steps", 0) + 1
-            group["eps"] = eps / math.sqrt(1 - group["betas"][1] ** group["steps"])
+            for weight in [weight for weight in group["params"] if weight.grad is not None][:1]:
+                step = int(optimizer.state[weight].get("step", 0)) + 1  # not a count of calls: ZeRO steps in parts
+                group["eps"] = eps / math.sqrt(1 - group["betas"][1] ** step)
 
     optimizer = torch.optim.AdamW(
         parameters, lr, (args.adam_beta1, args.adam_beta2), eps, args.weight_decay, fused=True
@@ -502,7 +513,8 @@ def read_responses(lm: PreTrainedModel, prompts: Tensor, responses: Tensor, temp
     head = lm.get_output_embeddings()
     if is_plain(lm) and type(head) is nn.Linear and head.bias is None:  # as below, but sooner and in less memory
         hidden, real = hidden_states(lm.base_model, *before_each_slot(prompts, responses)), responses != PAD
-        results = BlockwiseSoftmax.apply(hidden[real], head.weight, responses[real], temperature)
+        tokens = responses[real]
+        results = as_pass_of(head, lambda x: BlockwiseSoftmax.apply(x, head.weight, tokens, temperature), hidden[real])
         return *(result.new_zeros(real.shape).masked_scatter(real, result) for result in results), hidden
     states: list[Tensor] = []  # asking the model for its hidden states would keep every layer's
     with head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])):
@@ -603,7 +615,8 @@ def collect_rollout(
     """Sample, then measure the samples in micro-batches. A29: each rank does this on its own."""
     length, temperature = args.task.response_length, args.task.temperature
     chunks = prompts.split(args.ppo.local_rollout_batch_size)
-    responses = torch.cat([sample(policy.lm, chunk, length, temperature, eos) for chunk in chunks])
+    with on_its_own(policy.lm, args):
+        responses = torch.cat([sample(policy.lm, chunk, length, temperature, eos) for chunk in chunks])
     lap("sample")
     scores, ended = score(queries, responses)
     if args.rewards.clip is not None:
@@ -702,16 +715,18 @@ def train(args: Args) -> None:
         checkpoints.report_finished()
         return upload(inputs, args, accelerator)
 
-    policy, reference, score = load_models(args, inputs, accelerator)
-    learner = Learner(policy, policy_groups(policy, args), ppo.eps, args, accelerator)
-    average = keep_average(policy.lm, learner.adam, args)
+    setup = SetupClock()
+    policy, reference, score = load_models(args, inputs, accelerator, setup)
+    learner = policy_learner(policy, args, accelerator)
+    average = keep_average(policy.lm, learner, args)
+    setup.lap("optimiser")
     roll_out = functools.partial(collect_rollout, policy, reference, score, inputs.queries.eos, args)
     seed_rank(args.seed, accelerator.process_index)
 
     batch_size = ppo.local_batch_size * accelerator.num_processes
     updates = math.ceil(ppo.total_episodes / batch_size)  # A25
     kl_coef, history = carry_over(args, inputs)
-    log = RunLog(args, updates, checkpoints, accelerator)
+    log = RunLog(args, updates, checkpoints, accelerator, setup)
     with checkpoints.guarding(learner, log, average):
         for update in range(log.step + 1, updates + 1):
             critic_alone = update <= args.critic.warmup_updates
@@ -741,6 +756,8 @@ def train(args: Args) -> None:
 
     summary = log.finish() | {"first_metrics": history[0]}
     accelerator.print(report_cuts(inputs))
+    if args.save_path:
+        average = learner.make_whole(average)
     if args.save_path and accelerator.is_main_process:
         save_policy(policy, average, inputs, summary, args)
     checkpoints.remove()
@@ -1087,18 +1104,23 @@ def check_task(args: Args) -> None:
     require_range(args, 0, math.inf, "task.temperature", open_below=True)
 
 
-def check_offload(flag: str, is_shared: bool, args: Args, accelerator: Accelerator) -> None:
-    if getattr(args, flag):
-        require(not args.deepspeed, f"--deepspeed places the frozen models itself; drop it or --{flag}")
-        reason = "the run is on the CPU already" if accelerator.device.type == "cpu" else "no such model is held apart"
-        warn_if(is_shared or accelerator.device.type == "cpu", f"--{flag} has no model to move: {reason}", accelerator)
+def check_frozen(role: str, is_shared: bool, args: Args, accelerator: Accelerator) -> None:
+    """The flags that place the reference or the reward model."""
+    is_on_cpu, stage = accelerator.device.type == "cpu", getattr(args, f"{role}_zero_stage")
+    apart = "no such model is held apart"
+    require(stage is None or args.zero_stage, f"--{role}_zero_stage {NEEDS_LAUNCH}")
+    warn_if(stage is not None and is_shared, f"--{role}_zero_stage has no model to place: {apart}", accelerator)
+    if getattr(args, f"offload_{role}"):
+        reason = "the run is on the CPU already" if is_on_cpu else apart
+        warn_if(is_shared or is_on_cpu, f"--offload_{role} has no model to move: {reason}", accelerator)
 
 
-def check_launch(use_deepspeed: bool, accelerator: Accelerator) -> None:
-    require(
-        not use_deepspeed or accelerator.distributed_type == DistributedType.DEEPSPEED,
-        "--deepspeed needs a DeepSpeed launch; start with `accelerate launch --config_file deepspeed.yaml`, or drop it",
+def check_launch(args: Args, accelerator: Accelerator) -> None:
+    require(args.zero_stage or not args.deepspeed, f"--deepspeed {NEEDS_LAUNCH}")
+    rounded = (
+        "--deepspeed rounds the frozen models to bf16, so in fp32 the first KL is not 0; drop it to keep them exact"
     )
+    warn_if(args.deepspeed and args.dtype == "fp32", rounded, accelerator)
 
 
 def require_writable(folder: Path, fix: str) -> None:
@@ -1214,6 +1236,7 @@ def open_critic(args: Args, reward: "Reward", config: PreTrainedConfig, tokenize
         require(not name, f"--critic.{name} is for a separate critic; add --critic.separate, or drop it")
         return None
     check_lora(args, "critic.")
+    check_zero_flags(args.critic, args.zero_stage and critic_args(args).zero_stage, "critic.")
     if args.critic.model or reward.function:
         reward = Reward(RewardSource(args.critic.model), "--critic.model", args)
     if args.dropout != 0:  # the frozen reward may share this config, since it is never in train mode
@@ -1255,7 +1278,7 @@ def check_inputs(args: Args, accelerator: Accelerator) -> Inputs:
     """Everything that can be opened, and found wrong, without loading weights."""
     task, adaptive_kl = args.task, args.rewards.adaptive_kl
     check_run(args)
-    check_launch(args.deepspeed, accelerator)
+    check_launch(args, accelerator)
     batch_size = args.ppo.local_batch_size * accelerator.num_processes
     require(
         not adaptive_kl or adaptive_kl.target is None or adaptive_kl.horizon > 0.2 * batch_size,
@@ -1290,8 +1313,8 @@ def check_inputs(args: Args, accelerator: Accelerator) -> Inputs:
     sizes += [(sizes[0][0], sizes[0][1] // 3)] * bool(args.ema_decay)  # the average has no moments
     sizes += [count_weights(critic.config, critic_args(args), accelerator)] if critic else []
     checkpoints = Checkpoints(args, sources, sizes, accelerator)
-    check_offload("offload_reference", trains_only_adapters(args), args, accelerator)
-    check_offload("offload_reward", reward.function or shares_trunk(reward, critic, args), args, accelerator)
+    check_frozen("reference", trains_only_adapters(args), args, accelerator)
+    check_frozen("reward", reward.function or shares_trunk(reward, critic, args), args, accelerator)
     is_idle = trains_only_adapters(args) and args.critic.lr is not None and args.ppo.lr != PPO.lr
     warn_if(is_idle, "--ppo.lr has no weights to train: the adapters' rate is --lora_lr", accelerator)
     return Inputs(config, tokenizer, reward, critic, truncate_token, queries, held_out, upload_to, checkpoints, text)
@@ -1340,26 +1363,29 @@ class Reward:
         shared = tokenizer.get_vocab().items() <= self.tokenizer.get_vocab().items()
         return shared and config.vocab_size <= self.config.vocab_size
 
-    def reward_model(self, dtype: torch.dtype = torch.float32) -> RewardModel:
+    def reward_model(self, dtype: torch.dtype = torch.float32, read: Any = None) -> RewardModel:
+        """`read` takes the place of `load_weights`."""
         kind = AutoModelForSequenceClassification if self.name else AutoModelForCausalLM
-        source = load_weights(kind, self.config, self.args.trust_remote_code, dtype)
+        source = (read or load_weights)(kind, self.config, self.args.trust_remote_code, dtype)
         model = RewardModel(source)
         if self.name:
             model.head.weight = nn.Parameter(source.score.weight.detach().float())  # the saved weights include the gain
         nn.init.constant_(model.bias, self.saved.get("offset", 0))
         return model
 
-    def load(self, place: Callable[[Any], Any], batch_size: int, dtype: torch.dtype = torch.float32) -> None:
+    def load(
+        self, place: Callable[[Any], Any], batch_size: int, dtype: torch.dtype = torch.float32, read: Any = None
+    ) -> None:
         self.batch_size = batch_size
-        if not self.name:
+        if not self.name and os.environ.get("RANK", "0") == "0":
             print("warning: --rewards.trained_model is empty, so scores come from an untrained head", file=sys.stderr)
         if self.function or self.model:
             return
         if self.is_ours:
-            self.model = place(self.reward_model(dtype))
+            self.model = place(self.reward_model(dtype, read))
         else:
             trust = self.args.trust_remote_code
-            self.model = place(load_weights(AutoModelForSequenceClassification, self.config, trust, dtype))
+            self.model = place((read or load_weights)(AutoModelForSequenceClassification, self.config, trust, dtype))
 
     def score_texts(self, queries: list[str], responses: list[str]) -> Tensor:
         """Bare queries, and responses without their closing EOS -> scores [B]."""
@@ -1456,19 +1482,20 @@ def call_function(function: Any, name: str, queries: list[str], responses: list[
 
 
 def load_critic(source: Reward, args: Args, accelerator: Accelerator) -> RewardModel:
-    critic = source.reward_model(trained_dtype(args))
+    critic = source.reward_model(trained_dtype(args), weight_reader(args, accelerator))
     critic.gain.requires_grad_(False)  # B10: the head alone learns, and keeps the offset
     critic.bias.requires_grad_(False)
     make_trainable(critic.trunk, args, accelerator)
-    return critic.to(accelerator.device)
+    return to_device(critic, args, accelerator)
 
 
 def load_scorer(critic: RewardModel | None, args: Args, inputs: Inputs, accelerator: Accelerator) -> Scorer:
     reward, eos = inputs.reward, inputs.queries.eos
     if critic and shares_trunk(reward, inputs.critic, args):
         reward.model = copy.deepcopy(critic, {id(critic.trunk): critic.trunk})
-    place = functools.partial(place_frozen, args=args, accelerator=accelerator, offload=args.offload_reward)
-    reward.load(place, pass_size(args.ppo), DTYPES[args.dtype])
+    own = frozen_args(critic_args(args), args.reward_zero_stage, args.offload_reward)
+    place = functools.partial(place_frozen, args=own, accelerator=accelerator, offload=args.offload_reward)
+    reward.load(place, pass_size(args.ppo), DTYPES[own.dtype], weight_reader(own, accelerator))
     same_ids = not reward.function and reward.is_ours and reward.reads_ids_of(inputs.config, inputs.tokenizer)
 
     def score(queries: Tensor, responses: Tensor) -> tuple[Tensor, Tensor]:
@@ -1487,15 +1514,18 @@ def load_scorer(critic: RewardModel | None, args: Args, inputs: Inputs, accelera
     return score
 
 
-def load_models(args: Args, inputs: Inputs, accelerator: Accelerator) -> tuple[Policy, PreTrainedModel, Scorer]:
+def load_models(
+    args: Args, inputs: Inputs, accelerator: Accelerator, setup: "SetupClock"
+) -> tuple[Policy, PreTrainedModel, Scorer]:
     """The policy, the reference and the reward. Each leaves the CPU as soon as it can, to make room for the next."""
-    seed_rank(args.seed, 0)
-    lm = load_weights(AutoModelForCausalLM, inputs.config, args.trust_remote_code, trained_dtype(args))
-    reference = load_reference(lm, inputs.config, args, accelerator)
-    make_trainable(lm, args, accelerator)
-    lm.to(accelerator.device)
-    policy = Policy(lm, load_critic(inputs.critic, critic_args(args), accelerator) if inputs.critic else None)
-    return policy, reference, load_scorer(policy.critic, args, inputs, accelerator)
+    lm, reference = load_with_reference(inputs.config, args, accelerator, setup, "policy")
+    critic = None
+    if inputs.critic:
+        critic = load_critic(inputs.critic, critic_args(args), accelerator)
+        setup.lap("critic")
+    policy, score = Policy(lm, critic), load_scorer(critic, args, inputs, accelerator)
+    setup.lap("reward")
+    return policy, reference, score
 
 
 def policy_groups(policy: Policy, args: Args) -> list[dict[str, Any]]:
@@ -1507,18 +1537,36 @@ def policy_groups(policy: Policy, args: Args) -> list[dict[str, Any]]:
     ]
 
 
-def keep_average(lm: PreTrainedModel, optimizer: torch.optim.Optimizer, args: Args) -> dict[str, Tensor]:
+def policy_learner(policy: Policy, args: Args, accelerator: Accelerator) -> "Learner":
+    groups, critic = policy_groups(policy, args), policy.critic
+    if critic is None:
+        return make_learner(policy, groups, args.ppo.eps, args, accelerator)
+    networks: Networks = {"": ([policy.lm], args), "critic_": ([critic], critic_args(args))}
+    learner = make_learner(policy, groups, args.ppo.eps, args, accelerator, networks)
+    if isinstance(learner, ZeroLearner):  # C6: the critic has an engine of its own, and so a stage
+        vars(critic)["at"] = functools.partial(learner.aside, "critic_", critic, critic.at)
+    return learner
+
+
+def keep_average(lm: PreTrainedModel, learner: "Learner", args: Args) -> dict[str, Tensor]:
     """C1: a copy of the policy's trained weights, which follows them after each step that is not skipped."""
     weights = {name: weight for name, weight in lm.named_parameters() if weight.requires_grad and args.ema_decay}
-    device = "cpu" if args.offload_reference else lm.device
-    average = {name: weight.detach().to(device, torch.float32, copy=True) for name, weight in weights.items()}
 
-    def after_step(*_: Any) -> None:
-        for name, weight in weights.items():
-            follow(average[name], weight, args.ema_decay)
+    def start(weight: Tensor) -> Tensor:
+        return weight.detach().to("cpu" if args.offload_reference else weight.device, torch.float32, copy=True)
 
-    optimizer.register_step_post_hook(after_step)
-    return average
+    if weights and isinstance(learner, ZeroLearner):  # beside Adam's moments, it is split as they are
+        learner.add_state("", "average", start)
+        averages = {master: state["average"] for master, state in learner.adam.state.items()}
+    else:
+        averages = {weight: start(weight) for weight in weights.values()}
+
+    def after_step(adam: torch.optim.Optimizer, *_: Any) -> None:
+        for weight in (weight for group in adam.param_groups for weight in group["params"] if weight in averages):
+            follow(averages[weight], weight, args.ema_decay)
+
+    learner.adam.register_step_post_hook(after_step)
+    return {name: averages.get(weight, weight) for name, weight in weights.items()}  # see `Learner.average_name`
 
 
 # ---- Plumbing: reading data
@@ -1984,21 +2032,31 @@ def load_weights(
             output_loading_info=True,
         )
     require(not report["missing_keys"], f"{name} lacks {sorted(report['missing_keys'])[:3]}; use a whole model")
+    return fuse_gelu(model)
+
+
+def fuse_gelu(model: PreTrainedModel) -> PreTrainedModel:
     for path, module in list(model.named_modules()):
         if isinstance(module, NewGELUActivation):  # the same function in one operation, not eight
             model.set_submodule(path, nn.GELU("tanh"))
     return model
 
 
-def place_frozen(model: Any, args: Args, accelerator: Accelerator, offload: bool = False) -> Any:
-    """C6: an offloaded model stays on the CPU, until it is `in_use`."""
-    mix_precision(model.requires_grad_(False).eval(), args, accelerator)
-    if not args.deepspeed:
-        return model if offload else model.to(accelerator.device)
-    import deepspeed
+def frozen_args(args: Args, stage: int | None, offload: bool) -> Args:
+    """C6: a frozen model is split if the model that it goes with is, unless it has a `stage` of its own."""
+    if stage is None:
+        stage = 3 if args.zero_stage == 3 else 0
+    dtype = "bf16" if args.deepspeed and args.dtype == "fp32" else args.dtype
+    return replace(args, dtype=dtype, zero_stage=cast(Any, stage), offload_optimizer=False, offload_param=offload)
 
-    settings = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}}
-    return deepspeed.initialize(model=model, config=settings)[0].module
+
+def place_frozen(model: Any, args: Args, accelerator: Accelerator, offload: bool = False) -> Any:
+    """C6: an offloaded model stays on the CPU, until it is `in_use`. `args` are from `frozen_args`."""
+    mix_precision(model.requires_grad_(False).eval(), args, accelerator)
+    if args.zero_stage or args.deepspeed:
+        to_device(model, args, accelerator)
+        start_engine(getattr(model, "trunk", model), args, accelerator)  # a head stays out of it, and so in fp32
+    return model.to("cpu" if offload and not args.zero_stage else accelerator.device)
 
 
 def load_reference(lm: PreTrainedModel, config: PreTrainedConfig, args: Args, accelerator: Accelerator) -> Any:
@@ -2006,7 +2064,10 @@ def load_reference(lm: PreTrainedModel, config: PreTrainedConfig, args: Args, ac
     if trains_only_adapters(args):
         return lm  # `in_use` switches them off
     # Not a copy, which would be aligned differently in memory, and so round differently.
-    reference = load_weights(AutoModelForCausalLM, config, args.trust_remote_code, DTYPES[args.dtype])
+    args = frozen_args(args, args.reference_zero_stage, args.offload_reference)
+    reference = weight_reader(args, accelerator)(
+        AutoModelForCausalLM, config, args.trust_remote_code, DTYPES[args.dtype]
+    )
     if args.gradient_checkpointing:  # nothing is computed again, but it takes the same shortcuts
         reference.activation_checkpointing_enable()
     reference = place_frozen(reference, args, accelerator, args.offload_reference)
@@ -2016,6 +2077,28 @@ def load_reference(lm: PreTrainedModel, config: PreTrainedConfig, args: Args, ac
         for own, original in (*exact, *zip(reference.buffers(), lm.buffers(), strict=True)):
             own.data = original.detach().to(own.device, copy=True)
     return reference
+
+
+def load_with_reference(
+    config: PreTrainedConfig,
+    args: Args,
+    accelerator: Accelerator,
+    setup: "SetupClock",
+    name: str,
+    is_wanted: bool = True,
+) -> tuple[PreTrainedModel, Any]:
+    """The language model to train, on its device, and its reference if that is wanted."""
+    seed_rank(args.seed, 0)
+    lm = weight_reader(args, accelerator)(AutoModelForCausalLM, config, args.trust_remote_code, trained_dtype(args))
+    setup.lap(name)
+    reference = None
+    if is_wanted:
+        reference = load_reference(lm, config, args, accelerator)
+        setup.lap("reference")
+    make_trainable(lm, args, accelerator)
+    to_device(lm, args, accelerator)
+    setup.lap(name)
+    return lm, reference
 
 
 @contextlib.contextmanager
@@ -2050,12 +2133,7 @@ def return_freed_memory() -> None:
 
 def place_trained(model: nn.Module, optimizer: Any, args: Args, accelerator: Accelerator) -> tuple[Any, Any]:
     """A29: from here on, gradients are averaged over the ranks."""
-    if accelerator.distributed_type == DistributedType.DEEPSPEED:
-        # DeepSpeed wants a batch size, though it only counts with it, and clips unless told not to (A22).
-        settings = accelerator.state.deepspeed_plugin.deepspeed_config
-        settings.update(train_micro_batch_size_per_gpu=1, gradient_clipping=args.max_grad_norm)
-        settings["fp16"].update(loss_scale_window=LOSS_SCALE_WINDOW)
-    elif accelerator.distributed_type == DistributedType.NO and accelerator.device.type == "cpu":
+    if accelerator.distributed_type == DistributedType.NO and accelerator.device.type == "cpu":
         for module in model.modules():
             if isinstance(module, nn.Embedding):  # or each micro-batch clears a fresh [V, d] to fill a few rows
                 module.sparse = True
@@ -2084,7 +2162,7 @@ def weight_groups(model: nn.Module, lr: float, args: Args, prefix: str = "") -> 
     norms = (module for module in model.modules() if isinstance(module, nn.LayerNorm | nn.RMSNorm | nn.GroupNorm))
     spared = {weight for norm in norms for weight in norm.parameters()}
     for weight in filter(attrgetter("requires_grad"), model.parameters()):
-        decays = args.decay_all or (weight.ndim > 1 and weight not in spared)  # a model's own class of norm is a vector
+        decays = args.decay_all or (len(shape_of(weight)) > 1 and weight not in spared)  # others' norms are vectors
         name, rate = ("lora_lr", args.lora_lr) if weight in adapters else ("lr", lr)
         groups[prefix + name, rate, args.weight_decay * decays].append(weight)
     return [
@@ -2099,17 +2177,22 @@ LOSS_SCALE_WINDOW = 100  # C8: fp16's loss scale halves at an overflow, and doub
 class Learner:
     """Turns the losses of micro-batches into optimiser steps, with the schedule, clipping and fp16's loss scale."""
 
+    average_name = ""  # the moment under which `read` finds a moving average; here it is a tensor of its own
+
     def __init__(
         self, model: nn.Module, groups: list[dict[str, Any]], eps: float, args: Args, accelerator: Accelerator
     ) -> None:
         self.model, self.args, self.accelerator = model.eval().to(accelerator.device), args, accelerator
-        self.adam = make_adam(groups, groups[0]["peak_lr"], eps, args)
-        self.forward, self.optimizer = place_trained(model, self.adam, args, accelerator)
-        is_fp16 = args.dtype == "fp16" and uses_autocast(args, accelerator)
         self.scaler = torch.GradScaler(
-            accelerator.device.type, 2**12, growth_interval=LOSS_SCALE_WINDOW, enabled=is_fp16
+            accelerator.device.type, 2**12, growth_interval=LOSS_SCALE_WINDOW, enabled=args.dtype == "fp16"
         )
         self.steps = self.skipped = 0  # so far; a skipped step counts in both
+        self.place(groups, eps)
+
+    def place(self, groups: list[dict[str, Any]], eps: float) -> None:
+        self.adam = make_adam(groups, groups[0]["peak_lr"], eps, self.args)
+        self.forward, self.optimizer = place_trained(self.model, self.adam, self.args, self.accelerator)
+        self.groups = self.optimizer.param_groups
 
     def begin(self, update: int, updates: int, per_update: int = 1, resting: Sequence[str] = ()) -> None:
         """Start an update of so many steps. The `resting` rates are 0 throughout it."""
@@ -2119,19 +2202,23 @@ class Learner:
 
     def learn(self, compute: Callable[..., tuple[Tensor, Any]], *inputs: Any) -> Any:
         """One micro-batch: `compute(*inputs)` gives its loss and what to return. A minibatch's last takes the step."""
-        for group in self.optimizer.param_groups:
+        for group in self.groups:
             group["lr"] = group["peak_lr"] * anneal(self.steps, *self.schedule) * (group["name"] not in self.resting)
         self.model.train()  # only here: sampling, scoring and checks never have dropout
+        result, is_last = self.accumulate(compute, *inputs)
+        self.model.eval()
+        if is_last:
+            self.steps += 1
+            self.step()
+        return result
+
+    def accumulate(self, compute: Callable[..., tuple[Tensor, Any]], *inputs: Any) -> tuple[Any, bool]:
+        """Add a micro-batch's share to the gradients. Returns its result, and whether it is the minibatch's last."""
         with self.accelerator.accumulate(self.forward):
             with autocast(self.args, self.accelerator, keep_casts=False):
                 loss, result = compute(*inputs)
             self.accelerator.backward(self.scaler.scale(loss))
-        self.model.eval()
-        if self.accelerator.sync_gradients:
-            self.steps += 1
-            if self.accelerator.distributed_type != DistributedType.DEEPSPEED:  # its backward has clipped and stepped
-                self.step()
-        return result
+        return result, self.accelerator.sync_gradients
 
     def step(self) -> None:
         """C5: each network's gradient is clipped by itself. C8: if any overflows, all skip the step."""
@@ -2145,20 +2232,22 @@ class Learner:
         if limit or self.scaler.is_enabled():
             norms = {name: clip_grad_norm_(weights, limit or math.inf).item() for name, weights in networks.items()}
         if self.scaler.is_enabled() and not math.isfinite(sum(norms.values())):
-            self.skipped += 1
-            hopeless = "fp16 gradients are not finite even at a loss scale of 1, so nothing is saved from them"
-            require(self.scaler.get_scale() > 1, f"{hopeless}; pass --dtype bf16, which --allow_changes accepts")
+            self.skip()
         else:
             self.optimizer.step()
             self.norms = norms
         self.scaler.update()
         self.optimizer.zero_grad()
 
+    def skip(self) -> None:
+        self.skipped += 1
+        hopeless = "fp16 gradients are not finite even at a loss scale of 1, so nothing is saved from them"
+        require(self.scaler.get_scale() > 1, f"{hopeless}; pass --dtype bf16, which --allow_changes accepts")
+
     def metrics(self, stage: str) -> dict[str, float]:
         """Those of the update's last step. A network that trains only adapters gives their rate as its own."""
-        groups = self.optimizer.param_groups
-        found = {group["name"].replace("lora_", ""): group["lr"] for group in groups}
-        found |= {group["name"]: group["lr"] for group in groups}
+        found = {group["name"].replace("lora_", ""): group["lr"] for group in self.groups}
+        found |= {group["name"]: group["lr"] for group in self.groups}
         found |= {f"{network}grad_norm": norm for network, norm in self.norms.items()}
         if self.scaler.is_enabled():
             found |= {"loss_scale": self.scaler.get_scale(), "skipped_steps": self.skipped}
@@ -2172,6 +2261,384 @@ class Learner:
         if self.args.warmup_steps >= self.steps:
             yield "warm-up", f"the run's {self.steps} steps ended before the full rate; try fewer --warmup_steps"
 
+    # The rest reaches the weights and Adam's state, wherever they are held. All ranks must make the same calls.
+
+    def is_finite(self, weights: Iterable[Tensor]) -> bool:
+        return all(weight.isfinite().all() for weight in weights)
+
+    def moments(self, weight: Tensor) -> list[str]:
+        """The names of what Adam keeps for it."""
+        return list(self.adam.state.get(weight, {}))
+
+    def read(self, weight: Tensor, moment: str = "") -> Tensor:
+        """The whole of a weight, or of one of its moments."""
+        return self.adam.state[weight][moment] if moment else weight.detach()
+
+    def write(self, weight: Tensor, value: Tensor, moment: str = "") -> None:
+        if moment:
+            self.adam.state[weight][moment] = value.to(weight.device, copy=True)
+        else:
+            weight.detach().copy_(value)
+
+    def collect(self, wanted: dict[Any, tuple[Tensor, str]]) -> dict[Any, Tensor]:
+        """`read` of each, on the main rank's CPU. The other ranks keep nothing."""
+        each = ((key, self.read(*source)) for key, source in wanted.items())
+        return {key: tensor.cpu().contiguous() for key, tensor in each if self.accelerator.is_main_process}
+
+    def make_whole(self, average: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
+        """End the training, and leave the main rank an ordinary model to save. Returns the moving average likewise."""
+        return average or {}
+
+
+# ---- Plumbing: DeepSpeed. ZeRO splits among the ranks the optimiser (stage 1), gradients (2) and weights (3).
+
+NEEDS_LAUNCH = "needs a DeepSpeed launch; start with `accelerate launch --config_file deepspeed.yaml`, or drop it"
+# C7, in weights: a tensor of up to 10,000 stays whole, and at most 30 million are gathered ahead or kept for reuse.
+STAGE_3 = {
+    "stage3_param_persistence_threshold": 10**4,
+    "stage3_max_live_parameters": 3 * 10**7,
+    "stage3_prefetch_bucket_size": 3 * 10**7,
+}
+Networks = dict[str, tuple[Sequence[nn.Module], "Args"]]  # by the prefix of their groups: the parts, and their flags
+
+
+def check_zero_flags(flags: Any, stage: int | None, prefix: str = "") -> None:
+    """`stage` is that of their model, or None without DeepSpeed."""
+    for name in ("zero_stage", "offload_optimizer", "offload_param", "stay_sharded"):
+        require(stage or not getattr(flags, name, None), f"--{prefix}{name} {NEEDS_LAUNCH}")
+    fix = f"pass --{prefix}zero_stage 3, or drop --{prefix}offload_param and the launch's offload_param_device"
+    require(stage == 3 or not flags.offload_param, f"DeepSpeed offloads weights only at stage 3, not {stage}; {fix}")
+
+
+def adopt_launch(args: Args, accelerator: Accelerator) -> Args:
+    """The flags, completed from the launch's DeepSpeed settings. What cannot be served is refused."""
+    import deepspeed
+
+    transformers.integrations.unset_hf_deepspeed_config()  # `to_device` splits each model, at a stage of its own
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # DeepSpeed's calls, once a rank
+    given = dict(flatten(launch_settings(accelerator)))
+    stage = args.zero_stage or given.get("zero_optimization.stage", 0)
+    require(stage in (1, 2, 3), f"ZeRO stage {stage} splits nothing; pass --zero_stage 1, or launch without DeepSpeed")
+    places = {name: given.get(f"zero_optimization.{name}.device") for name in ("offload_optimizer", "offload_param")}
+    require("nvme" not in places.values(), "checkpoints cannot read what DeepSpeed keeps on NVMe; offload to cpu")
+    own = [name for name in ("optimizer", "scheduler") if f"{name}.type" in given]
+    require(not own, f"the flags set the {' and '.join(own)}; remove that from the DeepSpeed config")
+    has_fp16 = args.dtype != "fp16" or deepspeed.get_accelerator().is_fp16_supported()
+    require(has_fp16, f"DeepSpeed has no fp16 on this {accelerator.device.type}; give --dtype bf16 or fp32")
+    steps = accelerator.gradient_accumulation_steps
+    for name, ours, unset in (("gradient_clipping", args.max_grad_norm, 0), ("gradient_accumulation_steps", steps, 1)):
+        is_overruled = given.get(name, unset) not in (ours, unset)
+        warn_if(is_overruled, f"the launch's {name} gives way to the flags, which make it {ours}", accelerator)
+    offloads: dict[str, Any] = {name: getattr(args, name) or place == "cpu" for name, place in places.items()}
+    return replace(args, zero_stage=stage, **offloads)
+
+
+def launch_settings(accelerator: Accelerator) -> dict[str, Any]:
+    """A copy of the launch's DeepSpeed config, less what it leaves to `auto`."""
+
+    def settled(part: dict[str, Any]) -> dict[str, Any]:
+        return {key: settled(it) if isinstance(it, dict) else it for key, it in part.items() if it != "auto"}
+
+    return settled(accelerator.state.deepspeed_plugin.deepspeed_config)
+
+
+def engine_settings(model: nn.Module, args: Args, accelerator: Accelerator) -> dict[str, Any]:
+    """One model's DeepSpeed config: the launch's, with all that the flags decide."""
+    settings, stage = launch_settings(accelerator), args.zero_stage or 0
+    bucket = min(sum(shape_of(weight).numel() for weight in model.parameters()), 5 * 10**8)
+    zero = {"reduce_bucket_size": bucket, **STAGE_3, **settings.get("zero_optimization", {}), "stage": stage}
+    for name, is_on in (("offload_optimizer", args.offload_optimizer), ("offload_param", args.offload_param)):
+        given = zero.pop(name, {})
+        if is_on and (stage == 3 or name == "offload_optimizer"):
+            zero[name] = given | {"device": "cpu"}
+    if stage > 1:  # bf16 loses small terms in a long sum. At stage 1, each rank would hold all of it in fp32.
+        settings.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
+    settings.pop("train_batch_size", None)
+    return settings | {
+        "zero_optimization": zero,
+        "train_micro_batch_size_per_gpu": 1,  # it wants a size, though it only counts with it
+        "gradient_accumulation_steps": accelerator.gradient_accumulation_steps,
+        "gradient_clipping": args.max_grad_norm,  # A22: left unsaid, it would clip
+        "bf16": {"enabled": args.dtype == "bf16"},
+        "fp16": {"enabled": args.dtype == "fp16", "loss_scale": 1},  # `ZeroLearner` sets the scale
+        "zero_force_ds_cpu_optimizer": False,  # torch's fused Adam serves on the CPU too, and needs no compiler
+        "zero_allow_untested_optimizer": True,
+    }
+
+
+def start_engine(model: nn.Module, args: Args, accelerator: Accelerator, optimizer: Any = None) -> Any:
+    import deepspeed
+
+    settings = engine_settings(model, args, accelerator)
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
+    for module in model.modules():
+        vars(module)["engine"] = engine  # which lives as long as they do
+    return engine
+
+
+def is_split(weight: Tensor) -> bool:
+    return hasattr(weight, "ds_shape")
+
+
+def shape_of(weight: Tensor) -> torch.Size:
+    """A split weight looks empty between its uses."""
+    return getattr(weight, "ds_shape", weight.shape)
+
+
+def weight_reader(args: Args, accelerator: Accelerator) -> Callable[..., PreTrainedModel]:
+    """At stage 3 the main rank alone reads a model. The others get their shares from it, a tensor at a time."""
+    return build_hollow if args.zero_stage == 3 and not accelerator.is_main_process else load_weights
+
+
+def build_hollow(auto_class: Any, config: PreTrainedConfig, trust_remote_code: bool, dtype: torch.dtype) -> Any:
+    """As `load_weights`, but nothing is written to the weights, so they take up no memory."""
+    with init_empty_weights():
+        model = auto_class.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code)
+    replace_weights(model, lambda weight: torch.empty_like(weight, device="cpu"))
+    model.tie_weights()
+    return fuse_gelu(model)
+
+
+def replace_weights(model: nn.Module, make: Callable[[Tensor], Tensor]) -> None:
+    """With new parameters, which are tied where the old ones were."""
+    new = {weight: nn.Parameter(make(weight), weight.requires_grad) for weight in model.parameters()}
+    for module in model.modules():
+        for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(module, name, new[weight])
+
+
+def to_device(model: Any, args: Args, accelerator: Accelerator) -> Any:
+    """At stage 3, each rank's device gets its share of the main rank's model. A reward model's head stays whole."""
+    if accelerator.distributed_type != DistributedType.DEEPSPEED:
+        return model.to(accelerator.device)
+    import deepspeed
+
+    trunk = getattr(model, "trunk", model)
+    if args.zero_stage == 3:
+        counts = set(gather_object([len(list(trunk.parameters()))]))
+        fix = "correct tie_word_embeddings in its config.json"
+        require(len(counts) == 1, f"the weights of {trunk.name_or_path} are not tied as its config says; {fix}")
+        for weight in trunk.parameters():
+            weight.data = weight.data.to(DTYPES[args.dtype])
+        deepspeed.zero.Init(trunk, config_dict_or_path=engine_settings(trunk, args, accelerator))
+    model.to(accelerator.device)
+    in_trunk = set(trunk.parameters())
+    for tensor in (*model.buffers(), *(weight for weight in model.parameters() if weight not in in_trunk)):
+        broadcast(tensor.data)  # A28
+    return model
+
+
+def as_pass_of(module: nn.Module, compute: Callable[..., Any], *inputs: Any) -> Any:
+    """`compute(*inputs)` in place of the module's own forward, since stage 3 gathers its weights only for a call."""
+    with mock.patch.object(module, "forward", compute):
+        return module(*inputs)
+
+
+@contextlib.contextmanager
+def on_its_own(model: nn.Module, args: Args) -> Iterator[None]:
+    """C7: for this while, each rank may call the model as often as it likes, without gradients."""
+    if not any(map(is_split, model.parameters())):
+        yield
+        return
+    with in_step(model) if args.stay_sharded else gathered(model):
+        yield
+
+
+@contextlib.contextmanager
+def gathered(model: nn.Module) -> Iterator[None]:
+    """Every rank holds the whole model. DeepSpeed's hooks rest, or they would split it again after each layer."""
+    import deepspeed
+
+    optimizer = next(vars(module)["engine"] for module in model.modules() if "engine" in vars(module)).optimizer
+    owner = getattr(optimizer, "parameter_offload", optimizer)
+    with deepspeed.zero.GatheredParameters(list(model.parameters())), contextlib.ExitStack() as resting:
+        for hook in (owner.fwd_pre_hook, *owner.forward_hooks, *owner.backward_hooks):
+            resting.enter_context(mock.patch.dict(hook.hooks_dict_ref(), {hook.id: lambda *_: None}))
+        yield
+
+
+@contextlib.contextmanager
+def in_step(model: nn.Module) -> Iterator[None]:
+    """A pass needs every rank's share, so one that has finished makes idle passes for as long as another is busy."""
+    ids = torch.zeros(1, 1, dtype=torch.long, device=next(model.parameters()).device)
+
+    def any_is_busy(is_busy: bool) -> bool:
+        torch.distributed.all_reduce(count := torch.full_like(ids, is_busy))
+        return bool(count)
+
+    def announce(*_: Any) -> None:
+        any_is_busy(True)
+
+    with model.register_forward_pre_hook(announce, prepend=True):
+        yield
+    while any_is_busy(False):
+        with torch.no_grad():
+            model(ids)
+
+
+class ZeroLearner(Learner):
+    """Under DeepSpeed, each network has an engine and an Adam. Its weights are in the run's dtype, and Adam steps this
+    rank's flat share of their master copy in fp32.
+
+    Not through `accelerator.prepare`, which holds one engine, and whose backward pass also steps.
+    """
+
+    average_name = "average"
+
+    def __init__(self, *usual: Any, networks: Networks) -> None:
+        self.networks, self.passes = networks, 0
+        self.cuts: list[tuple[str, Tensor, Any]] = []  # from `aside`, in the micro-batch under way
+        super().__init__(*usual)
+
+    def place(self, groups: list[dict[str, Any]], eps: float) -> None:
+        self.engines, self.members, self.groups, self.forward = {}, {}, [], self.model
+        for name, (parts, args) in self.networks.items():
+            own, root = [group for group in groups if group["network"] == name], nn.ModuleList(parts)
+            self.members[name] = [list(group["params"]) for group in own]  # DeepSpeed puts its shares in their place
+            trained = set(itertools.chain(*self.members[name]))
+            for weight in root.parameters():
+                weight.requires_grad_(weight in trained)
+                weight.data = weight.data.to(DTYPES[args.dtype])
+            adam = make_adam(own, own[0]["peak_lr"], eps, args)
+            self.engines[name] = start_engine(root, args, self.accelerator, adam)
+            self.groups += adam.param_groups
+            # Adam would make these at its first step, too late for a checkpoint to fill them.
+            self.add_state(name, "step", lambda master: master.new_zeros(()))
+            for moment in ("exp_avg", "exp_avg_sq"):
+                self.add_state(name, moment, torch.zeros_like)
+        self.adam = self.engines[""].basic_optimizer
+
+    def masters(self, network: str) -> list[Tensor]:
+        """This rank's shares."""
+        engine = self.engines[network]
+        if engine.zero_optimization_stage() == 3:
+            return engine.optimizer.fp32_partitioned_groups_flat
+        return [group["params"][0] for group in engine.basic_optimizer.param_groups]
+
+    def add_state(self, network: str, name: str, start: Callable[[Tensor], Tensor]) -> None:
+        """Give each share a tensor in Adam's state, where `read` and `write` find any weight's part of it."""
+        from deepspeed.utils import lazy_init_hp_params_optimizer_state as link
+
+        engine = self.engines[network]
+        for index, master in enumerate(self.masters(network)):
+            engine.basic_optimizer.state[master][name] = start(master)
+            if engine.zero_optimization_stage() < 3:
+                link(self.members[network][index], master, engine.basic_optimizer.state)
+
+    def through(self, network: str, compute: Callable[..., Any], *inputs: Any) -> Any:
+        engine = self.engines[network]
+        engine.set_gradient_accumulation_boundary(self.passes == 0)
+        if self.scaler.is_enabled():
+            engine.optimizer.loss_scale = self.scaler.get_scale()
+        with mock.patch.object(engine.module, "forward", compute):
+            return engine(*inputs)
+
+    def aside(self, network: str, module: nn.Module, compute: Callable[..., Tensor], *inputs: Any) -> Tensor:
+        """A pass of a second network. It is cut from the loss, since each engine must run its own backward pass."""
+        if not torch.is_grad_enabled():
+            return as_pass_of(module, compute, *inputs)
+        output = self.through(network, lambda: as_pass_of(module, compute, *inputs))
+        self.cuts.append((network, output, stand_in := output.detach().requires_grad_()))
+        return stand_in
+
+    def accumulate(self, compute: Callable[..., tuple[Tensor, Any]], *inputs: Any) -> tuple[Any, bool]:
+        self.passes = (self.passes + 1) % self.accelerator.gradient_accumulation_steps
+        results: list[Any] = []
+
+        def loss_alone() -> Tensor:  # DeepSpeed's hooks look into whatever passes through them
+            results.extend(compute(*inputs))
+            return results[0]
+
+        self.engines[""].backward(self.through("", loss_alone))
+        while self.cuts:
+            network, output, stand_in = self.cuts.pop()
+            loss = (output * stand_in.grad).sum() / self.scaler.get_scale()  # the gradient that the cut held back
+            self.engines[network].backward(loss, scale_wrt_gas=False)
+        return results[1], self.passes == 0
+
+    def step(self) -> None:
+        """C5: each engine clips by itself. C8: if any overflows, all skip the step."""
+        optimizers = [engine.optimizer for engine in self.engines.values()]
+        overflows = self.scaler.is_enabled() and sum(optimizer.has_overflow() for optimizer in optimizers) > 0
+        for engine in self.engines.values():
+            with mock.patch.object(engine.optimizer, "has_overflow", lambda *_, **__: overflows):
+                engine.step()
+            require(
+                overflows or engine.was_step_applied(), f"a gradient is not finite at step {self.steps}, {DIVERGED}"
+            )
+        if overflows:
+            self.skip()
+        elif self.args.max_grad_norm or self.scaler.is_enabled():
+            self.norms = {name: float(engine.get_global_grad_norm()) for name, engine in self.engines.items()}
+        # The scaler learns of an overflow only by finding one in a gradient.
+        probe = nn.Parameter(self.scaler.scale(torch.zeros(1, device=self.accelerator.device)))
+        probe.grad = torch.full_like(probe, math.inf if overflows else 0)
+        self.scaler.unscale_(torch.optim.SGD([probe]))
+        self.scaler.update()
+
+    def is_finite(self, weights: Iterable[Tensor]) -> bool:
+        mine = all(master.isfinite().all() for network in self.engines for master in self.masters(network))
+        return all(gather_object([mine]))
+
+    def states(self) -> list[dict[str, Tensor]]:
+        return [it.basic_optimizer.state[master] for name, it in self.engines.items() for master in self.masters(name)]
+
+    def moments(self, weight: Tensor) -> list[str]:
+        return ["step", "exp_avg", "exp_avg_sq"] * weight.requires_grad
+
+    def read(self, weight: Tensor, moment: str = "") -> Tensor:
+        import deepspeed
+
+        if moment == "step":
+            return self.states()[0]["step"].clone()
+        if moment:
+            return deepspeed.utils.safe_get_full_optimizer_state(weight, moment)
+        if weight.requires_grad:
+            return deepspeed.utils.safe_get_full_fp32_param(weight)
+        with deepspeed.zero.GatheredParameters([weight]):
+            return weight.detach().to(torch.float32, copy=True)
+
+    def write(self, weight: Tensor, value: Tensor, moment: str = "") -> None:
+        from deepspeed import utils, zero
+
+        if moment == "step":
+            for state in self.states():
+                state["step"].copy_(value)
+            return
+        if is_split(weight):  # DeepSpeed's own way fails for a size that the ranks do not divide
+            ranks, rank = self.accelerator.num_processes, self.accelerator.process_index
+            share = F.pad(value.flatten(), (0, -value.numel() % ranks)).chunk(ranks)[rank]
+            utils.safe_set_local_optimizer_state(weight, share, moment or None)
+        else:
+            utils.safe_set_full_optimizer_state(weight, value, moment or None)
+        if not moment:  # that was the master copy
+            with zero.GatheredParameters([weight], modifier_rank=0):
+                weight.data.copy_(value)
+
+    def make_whole(self, average: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
+        whole = self.collect({name: (weight, self.average_name) for name, weight in (average or {}).items()})
+        weights = self.collect({weight: (weight, "") for weight in self.model.parameters()})
+        for engine in self.engines.values():
+            engine.destroy()
+        if self.accelerator.is_main_process:
+            replace_weights(self.model, weights.__getitem__)
+            self.model.cpu()
+        return whole
+
+
+def make_learner(
+    model: nn.Module,
+    groups: list[dict[str, Any]],
+    eps: float,
+    args: Args,
+    accelerator: Accelerator,
+    networks: Networks | None = None,
+) -> Learner:
+    """`networks` say how DeepSpeed divides the model among engines, if not all to one."""
+    if not args.zero_stage:
+        return Learner(model, groups, eps, args, accelerator)
+    return ZeroLearner(model, groups, eps, args, accelerator, networks=networks or {"": ([model], args)})
+
 
 # ---- Plumbing: half precision
 
@@ -2179,20 +2646,54 @@ DTYPES = {None: torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "f
 
 
 def make_accelerator(args: Args, accumulation_steps: int) -> tuple[Args, Accelerator]:
-    """With the arguments, whose dtype is now settled. Only DeepSpeed is told of it; else `autocast` applies it."""
-    dtype = args.dtype or os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower().replace("no", "fp32")
+    """With the arguments, whose dtype and stage are now settled. `autocast` or DeepSpeed applies the dtype."""
+    accelerator = join_ranks(args, accumulation_steps)
+    is_deepspeed = accelerator.distributed_type == DistributedType.DEEPSPEED
+    launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
+    if is_deepspeed and accelerator.mixed_precision != "no":  # from a JSON file of DeepSpeed's own
+        launched = accelerator.mixed_precision
+    dtype = args.dtype or launched.replace("no", "fp32")
     require(dtype in DTYPES, f"the precision {dtype} is not supported; give --dtype fp32, bf16 or fp16")
-    is_deepspeed = os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
-    precision = dtype.replace("fp32", "no") if is_deepspeed else "no"
-    accelerator = Accelerator(
-        cpu=not args.cuda, mixed_precision=precision, gradient_accumulation_steps=accumulation_steps
-    )
     lacks_bf16 = accelerator.device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
     require(dtype != "bf16" or not lacks_bf16, "this GPU has no bf16; give --dtype fp16")
     has = torch.cpu.get_capabilities().get
     if accelerator.device.type == "cpu" and dtype != "fp32" and not (has(f"avx512_{dtype}") or has(dtype)):  # x86, ARM
         widen_products()
-    return replace(args, dtype=cast(Any, dtype)), accelerator
+    args = replace(args, dtype=cast(Any, dtype))
+    args = adopt_launch(args, accelerator) if is_deepspeed else args
+    check_zero_flags(args, args.zero_stage if is_deepspeed else None)
+    return args, accelerator
+
+
+def join_ranks(args: Args, accumulation_steps: int) -> Accelerator:
+    """Left to itself, accelerate gives ranks without a GPU no way to talk, so each would believe that it is alone."""
+
+    def is_set(name: str) -> bool:
+        return os.environ.get(f"ACCELERATE_USE_{name}", "").lower() in ("true", "1")
+
+    for name in ("FSDP", "MEGATRON_LM"):
+        require(not is_set(name), f"a launch with {name} is not supported; use DeepSpeed or plain data parallel")
+    has_gpu, is_launched = torch.accelerator.is_available(), "LOCAL_RANK" in os.environ
+    on_cpu = not args.cuda or (is_launched and not has_gpu)
+    if is_set("DEEPSPEED"):
+        require(is_launched, "DeepSpeed is switched on, but this is no launched rank; start with `accelerate launch`")
+        fix = "drop --no_cuda and use_cpu, and hide any GPU with CUDA_VISIBLE_DEVICES="
+        require(not is_set("CPU") and (args.cuda or not has_gpu), f"asking for the CPU turns DeepSpeed off; {fix}")
+    group = InitProcessGroupKwargs(timeout=timedelta(hours=2))  # the others wait while the main rank reads or writes
+    if is_launched and on_cpu:
+        group.backend = "gloo"
+    with explained("join the other ranks", "check the launch's config"):
+        accelerator = Accelerator(
+            cpu=on_cpu and not is_set("DEEPSPEED"),
+            mixed_precision="no",
+            gradient_accumulation_steps=accumulation_steps,
+            kwargs_handlers=[group],
+        )
+    accelerator.gradient_accumulation_steps = accumulation_steps  # whatever the launch says
+    launched = max(int(os.environ.get(name) or 1) for name in ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"))
+    found = f"{launched} ranks were launched, but this one sees {accelerator.num_processes}"
+    require(launched <= accelerator.num_processes, f"{found}; start them with `accelerate launch`")
+    return accelerator
 
 
 @functools.cache  # the change lasts as long as the library that is returned
@@ -2237,6 +2738,9 @@ def mix_precision(model: nn.Module, args: Args, accelerator: Accelerator) -> Non
     Autocast rounds the weights of a product, and a hook those of an embedding. Nothing rounds a norm's, or those of a
     table with arithmetic of its own, so they stay in fp32, as do the sums that pass from layer to layer.
     """
+    is_half = DTYPES[args.dtype] != torch.float32
+    if is_half and isinstance(model, PreTrainedModel) and type(head := model.get_output_embeddings()) is nn.Linear:
+        vars(head)["forward"] = functools.partial(fp32_logits, head)
     if not uses_autocast(args, accelerator):
         return
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
@@ -2246,8 +2750,6 @@ def mix_precision(model: nn.Module, args: Args, accelerator: Accelerator) -> Non
         weight.data = weight.data.to(torch.float32 if is_exact else DTYPES[args.dtype])
     for table in (table for table in tables if table.weight not in exact):
         table.register_forward_hook(lambda _, __, rows: as_autocast(rows).float())
-    if isinstance(model, PreTrainedModel) and type(head := model.get_output_embeddings()) is nn.Linear:
-        vars(head)["forward"] = functools.partial(fp32_logits, head)
 
 
 def fp32_product(left: Tensor, right: Tensor) -> Tensor:
@@ -2287,7 +2789,7 @@ def trains_only_adapters(args: Args) -> bool:
 
 def trained_dtype(args: Args) -> torch.dtype:
     """The dtype in which to load a model that will train."""
-    return DTYPES[args.dtype] if trains_only_adapters(args) else torch.float32
+    return DTYPES[args.dtype] if trains_only_adapters(args) or args.zero_stage else torch.float32
 
 
 def adapter_layers(model: nn.Module) -> dict[str, Any]:
@@ -2383,12 +2885,32 @@ def report_dry_run(started: float, accelerator: Accelerator) -> None:
     )
 
 
+class SetupClock:
+    """How long each model takes to load and place."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = defaultdict(float)
+        self.last = time.perf_counter()
+
+    def lap(self, name: str) -> None:
+        then, self.last = self.last, time.perf_counter()
+        self.seconds[name] += self.last - then
+
+    def report(self, args: Args, ranks: int) -> str:
+        mode = f"{ranks} rank{'s' * (ranks > 1)}, {args.dtype}" + f", ZeRO stage {args.zero_stage}" * bool(
+            args.zero_stage
+        )
+        return f"Set up ({mode}): {', '.join(f'{name} {seconds:.1f} s' for name, seconds in self.seconds.items())}."
+
+
 class RunLog:
     """Writes runs/<name>/, the progress bar and wandb. Every rank calls it; only the main one writes."""
 
     FILES = ("metrics.jsonl", "samples.jsonl")
 
-    def __init__(self, args: Args, steps: int, checkpoints: "Checkpoints", accelerator: Accelerator) -> None:
+    def __init__(
+        self, args: Args, steps: int, checkpoints: "Checkpoints", accelerator: Accelerator, setup: SetupClock
+    ) -> None:
         so_far = checkpoints.saved.get("log", {})  # what `state` gave at the checkpoint
         self.is_main, self.device = accelerator.is_main_process, accelerator.device
         self.started, self.lap_started = time.time() - so_far.get("seconds", 0), time.perf_counter()
@@ -2400,9 +2922,10 @@ class RunLog:
         self.to_send: dict[str, Any] = {}  # to wandb, with the step's numbers
         libraries = {name: version(name) for name in ("torch", "transformers", "accelerate", "datasets", "tyro")}
         self.record = {"format_version": FORMAT_VERSION, **asdict(args), "versions": libraries}
-        self.record["world_size"] = accelerator.num_processes
+        self.record |= {"world_size": accelerator.num_processes, "setup_seconds": dict(setup.seconds)}
         if not self.is_main:
             return
+        print(setup.report(args, accelerator.num_processes))
         self.run = checkpoints.begin()
         self.folder = Path("runs", self.run["run"])
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -2782,7 +3305,8 @@ DIVERGED = "so nothing is saved from it; lower the learning rate, which --resume
 FREE_FLAGS = (
     r"exp_name|track|wandb_.*|cuda|trust_remote_code|print_sample_output_freq|checkpoint_every|resume|allow_changes|"
     r"overwrite|dry_run|save_path|upload_model|hf_entity|eval_dataset|transfer_dataset|local_eval_samples|"
-    r"(ppo\.)?(gradient_accumulation_steps|local_rollout_batch_size)|(critic\.)?gradient_checkpointing|offload_.*"
+    r"(ppo\.)?(gradient_accumulation_steps|local_rollout_batch_size)|stay_sharded|"
+    r"(critic\.)?(gradient_checkpointing|offload_.*|\w*zero_stage)"
 )
 # On request it may also differ in these, which leave the stored weights and the place in the data meaningful.
 TUNING_FLAGS = (
@@ -2867,9 +3391,6 @@ class Checkpoints:
         self.settings = {name: value for name, value in flags if not re.fullmatch(FREE_FLAGS, name)}
         if not args.save_path:
             return
-        if accelerator.distributed_type == DistributedType.DEEPSPEED and self.every:
-            accelerator.print("warning: no checkpoints are written under DeepSpeed", file=sys.stderr)
-            self.every = 0
         require_writable(self.folder, "choose another --save_path")
         self.settings |= {flag: fingerprint(source) for flag, source in sources.items()}
         if self.folder.exists():
@@ -3000,10 +3521,9 @@ class Checkpoints:
     @contextlib.contextmanager
     def guarding(self, learner: Learner, log: RunLog, average: dict[str, Tensor] | None = None) -> Iterator[None]:
         """Restore the checkpoint, if any. Until the end, signals wait for `reached`, and errors name the checkpoint."""
-        self.weights = {
-            name: weight.detach() for name, weight in learner.model.named_parameters() if weight.requires_grad
-        }
-        self.weights |= {f"ema.{name}": weight for name, weight in (average or {}).items()}
+        trained = ((name, weight) for name, weight in learner.model.named_parameters() if weight.requires_grad)
+        self.weights: dict[str, tuple[Tensor, str]] = {name: (weight, "") for name, weight in trained}
+        self.weights |= {f"ema.{name}": (weight, learner.average_name) for name, weight in (average or {}).items()}
         self.learner, self.log = learner, log
         if self.last_good:
             self.restore(self.last_good)
@@ -3024,7 +3544,8 @@ class Checkpoints:
     def note(self, number: int, _: Any) -> None:
         if not self.signal:
             self.signal, self.signalled_at = number, time.monotonic()
-            os.write(2, b"\nStopping once this update is saved. Press Ctrl-C again to stop at once.\n")
+            if self.accelerator.is_main_process:
+                os.write(2, b"\nStopping once this update is saved. Press Ctrl-C again to stop at once.\n")
         elif number == signal.SIGINT and time.monotonic() > self.signalled_at + 1:  # launchers repeat a signal at once
             raise KeyboardInterrupt
 
@@ -3033,16 +3554,15 @@ class Checkpoints:
         stop, is_last = max(gather_object([self.signal])), step == self.log.steps
         is_due = self.every and (stop or is_last or step % self.every == 0)
         if is_due or is_last:  # the step's own metrics were measured before it moved the weights
-            is_finite = all(weight.isfinite().all() for weight in self.weights.values())
+            is_finite = self.learner.is_finite(weight for weight, _ in self.weights.values())
             require(is_finite, f"the weights are not finite after update {step}, {DIVERGED}")
         for kind, message in self.learner.doubts() if is_last else []:
             self.log.warn(kind, message)
         if is_due:
             path = self.folder / f"step_{step:09d}"
             extra["random"] = gather_object([random_state(self.accelerator.device)])
-            if self.accelerator.is_main_process:
-                with explained(f"write a checkpoint to {self.folder}", "make room on the disk, and pass --resume"):
-                    self.save(path, extra)
+            with explained(f"write a checkpoint to {self.folder}", "make room on the disk, and pass --resume"):
+                self.save(path, extra)
             self.last_good = path
         if stop:
             self.log.close(status=1)
@@ -3051,29 +3571,32 @@ class Checkpoints:
             sys.exit(128 + stop)
 
     def save(self, path: Path, extra: dict[str, Any]) -> None:
+        """Whole tensors, however the ranks hold them, so that a run can go on at any stage."""
+        learner, draft = self.learner, path.with_suffix(".partial")
+        weights = enumerate(learner.model.parameters())
+        moments = {f"{index}.{name}": (weight, name) for index, weight in weights for name in learner.moments(weight)}
+        files = {"model": learner.collect(self.weights), "optimizer": learner.collect(moments)}
+        if not self.accelerator.is_main_process:
+            return
         self.prune(keep=self.last_good)  # first, so that the disk need never hold three
-        adam, draft = self.learner.adam, path.with_suffix(".partial")
         state = {"format_version": FORMAT_VERSION, "run": self.run, "log": self.log.state(), **extra}
-        state["adam_steps"] = [group.get("steps", 0) for group in adam.param_groups]
-        state |= {"scaler": self.learner.scaler.state_dict(), "skipped_steps": self.learner.skipped}
-        moments = {index: adam.state.get(weight, {}) for index, weight in enumerate(self.learner.model.parameters())}
+        state |= {"scaler": learner.scaler.state_dict(), "skipped_steps": learner.skipped}
         with drafting(draft):
-            for name, tensors in (("model", self.weights.items()), ("optimizer", flatten(moments))):
-                save_file({key: tensor.contiguous() for key, tensor in tensors}, draft / f"{name}.safetensors")
+            for name, tensors in files.items():
+                save_file(tensors, draft / f"{name}.safetensors")
             (draft / "state.json").write_text(json.dumps(state | {"checksums": self.checksums(draft, state)}))
         draft.rename(path)
         flush(self.folder)
 
     def restore(self, path: Path) -> None:
-        adam, weights = self.learner.adam, list(self.learner.model.parameters())
+        weights = list(self.learner.model.parameters())
         with explained(f"restore {path}", "check --base_model"):
             for name, tensor in read_tensors(path / "model.safetensors", self.weights):
-                self.weights[name].copy_(tensor)
+                weight, moment = self.weights[name]
+                self.learner.write(weight, tensor, moment)
             for name, tensor in read_tensors(path / "optimizer.safetensors"):
-                weight, moment = weights[int(name.partition(".")[0])], name.partition(".")[2]
-                adam.state[weight][moment] = tensor.to(weight.device, copy=True)
-        for group in adam.param_groups:
-            group["steps"] = self.saved["adam_steps"][0]
+                index, _, moment = name.partition(".")
+                self.learner.write(weights[int(index)], tensor, moment)
         if self.saved.get("scaler"):
             self.learner.scaler.load_state_dict(self.saved["scaler"])
         self.learner.skipped = self.saved.get("skipped_steps", 0)
@@ -3110,6 +3633,8 @@ def main() -> None:
         with if_room_runs_out():
             train(parse_args())
     except InputError as error:
+        if os.environ.get("RANK", "0") != "0":  # if the main rank fails too, the launcher ends this one unheard
+            time.sleep(5)
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:

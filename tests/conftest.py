@@ -5,11 +5,14 @@ import os
 import re
 import runpy
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import datasets
 import pytest
 import torch
+from launching import LOOPBACK, Ranks
 from support import DEVICE, FAMILIES, ROOT, call, comparisons, ppo, rm, save_model, snapshot, spy, write_data
 
 
@@ -119,3 +122,18 @@ def local_hub(monkeypatch):
 
     Path("copy").mkdir()
     return serve
+
+
+@pytest.fixture(scope="session")
+def loopback():
+    if sys.platform != "linux":
+        pytest.skip("DeepSpeed and network namespaces need Linux")
+    result = subprocess.run([LOOPBACK, "true"], capture_output=True, text=True)
+    if result.returncode:
+        pytest.skip(result.stderr)
+
+
+@pytest.fixture(scope="session")
+def ranks(loopback, template):
+    with contextlib.closing(Ranks()) as pair:
+        yield pair

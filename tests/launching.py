@@ -1,0 +1,164 @@
+"""Two real ranks that run jobs for the tests, in a network of their own. They start once, since that takes seconds."""
+
+import contextlib
+import importlib
+import json
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import traceback
+from multiprocessing.connection import Client, Listener, wait
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState, GradientState
+from support import ROOT, command_line, spy
+
+LOOPBACK = ROOT / "benchmark" / "loopback.sh"
+LIMIT = 180  # seconds, after which a job counts as hung
+DDP, STAGES = 0, (1, 2, 3)
+MODES = (DDP, *STAGES)
+
+
+def launch_variables():
+    """The tests' own wish for the CPU would turn DeepSpeed off."""
+    return {name: value for name, value in os.environ.items() if name != "ACCELERATE_USE_CPU"}
+
+
+def end(process):
+    """It and its children, by their ids."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+    process.wait()
+
+
+class Ranks:
+    def __init__(self):
+        self.process = None
+
+    def start(self):
+        with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/jobs", backlog=2) as listener:
+            paths = os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]])
+            variables = launch_variables() | {"WORLD_SIZE": "2", "MASTER_PORT": "29500", "PYTHONPATH": paths}
+            both = 'for rank in 0 1; do RANK=$rank LOCAL_RANK=$rank "$@" & done; wait'
+            command = [LOOPBACK, "sh", "-c", both, "sh", sys.executable, __file__, listener.address]
+            self.process = subprocess.Popen(command, env=variables)
+            listener._listener._socket.settimeout(LIMIT)
+            self.links = sorted((listener.accept() for _ in range(2)), key=lambda link: link.recv())
+
+    def close(self):
+        if self.process:
+            end(self.process)
+        self.process = None
+
+    def call(self, function, *arguments):
+        """What `function(monkeypatch, *arguments)` returns on each rank, in the test's folder."""
+        if not self.process:
+            self.start()
+        results = {}
+        try:
+            for link in self.links:
+                link.send((os.getcwd(), function, arguments))
+            while waiting := [link for link in self.links if link not in results]:
+                ready = wait(waiting, LIMIT)
+                assert ready, "the ranks hang"
+                failure, results[ready[0]] = pickle.loads(ready[0].recv_bytes())
+                assert not failure, failure
+        except BaseException:
+            self.close()  # the other may be waiting for it
+            raise
+        return [results[link] for link in self.links]
+
+    def train(self, stage, script, flags="", *changes, **settings):
+        """Train, and check that it was in the mode asked for. `settings` go in DeepSpeed's config."""
+        results = self.call(train, stage, script.__name__, flags, changes, settings)
+        for rank, result in enumerate(results):
+            assert (result.rank, result.world_size) == (rank, 2)
+            assert result.stages[:1] == [stage] * (stage != DDP)
+            assert result.is_ddp == (stage == DDP)
+            assert result.share == pytest.approx(0.5 if stage == 3 else 1, abs=0.001)
+        return results
+
+
+def as_launched(patch, stage, **settings):
+    """Set what `accelerate launch` would. Tiny weights are split only if the threshold is 0."""
+    if stage != DDP:
+        zero = {"stage": stage, "stage3_param_persistence_threshold": 0} | settings.pop("zero_optimization", {})
+        path = Path(f"deepspeed_{os.environ['RANK']}.json")
+        path.write_text(json.dumps({"zero_optimization": zero, **settings}))
+        patch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+        patch.setenv("ACCELERATE_DEEPSPEED_CONFIG_FILE", str(path))
+
+
+def held(weights):
+    """The tensors that this rank stores for them."""
+    return [part for weight in weights for part in (weight.data, getattr(weight, "ds_tensor", weight.new_empty(0)))]
+
+
+def share_held(model):
+    weights = list(model.parameters())
+    whole = sum(getattr(weight, "ds_numel", weight.numel()) for weight in weights)
+    return sum(part.numel() for part in held(weights)) / whole
+
+
+def train(patch, stage, name, flags, changes, settings):
+    """Each of the `changes` is called with (monkeypatch, script). What it returns comes back in `seen`."""
+    script, result = importlib.import_module(name), SimpleNamespace()
+    as_launched(patch, stage, **settings)
+    seen = [change(patch, script) for change in changes]
+    begins = spy(patch, script.Learner, "begin")
+    guarding = script.Checkpoints.guarding
+
+    def look(checkpoints, learner, *rest):
+        engines = getattr(learner, "engines", {}).values()
+        result.rank, result.world_size = learner.accelerator.process_index, learner.accelerator.num_processes
+        result.stages = [engine.zero_optimization_stage() for engine in engines]
+        result.is_ddp = isinstance(learner.forward, torch.nn.parallel.DistributedDataParallel)
+        result.share = share_held(getattr(learner.model, "lm", learner.model))
+        return guarding(checkpoints, learner, *rest)
+
+    patch.setattr(script.Checkpoints, "guarding", look)
+    result.error = None
+    try:
+        script.train(script.parse_args(command_line(script, flags)))
+    except Interrupted as error:
+        result.error = error
+    result.updates, result.seen = [arguments[1] for arguments, _ in begins], seen
+    return result
+
+
+class Interrupted(Exception):
+    """A change raises it on both ranks, to cut a run short."""
+
+
+def serve(address):
+    import deepspeed
+
+    # Only its inference uses this extension, which takes minutes to compile.
+    deepspeed.comm.torch.build_shm_op = lambda: None
+    Accelerator.end_training = lambda _: None  # the next job needs the group
+    link = Client(address)
+    link.send(int(os.environ["RANK"]))
+    with contextlib.suppress(EOFError):
+        while job := link.recv():
+            folder, function, arguments = job
+            try:
+                with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch:
+                    reply = pickle.dumps(("", function(patch, *arguments)))
+            except BaseException:
+                reply = pickle.dumps((traceback.format_exc(), None))
+            AcceleratorState._reset_state(reset_partial_state=True)
+            GradientState._reset_state()
+            link.send_bytes(reply)
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1])
