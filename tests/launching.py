@@ -18,12 +18,37 @@ import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
+from safetensors.torch import load_file
 from support import ROOT, command_line, spy
 
 LOOPBACK = ROOT / "benchmark" / "loopback.sh"
 LIMIT = 180  # seconds, after which a job counts as hung
 DDP, STAGES = 0, (1, 2, 3)
-MODES = (DDP, *STAGES)
+all_stages = pytest.mark.parametrize("stage", STAGES, ids="zero{}".format)
+all_modes = pytest.mark.parametrize("stage", [DDP, *STAGES], ids=["ddp", "zero1", "zero2", "zero3"])
+
+
+def in_full(names, values, quick):
+    """Parametrize a test. Only `make test-ranks` runs it for more than the `quick` values, a list or a slice."""
+    quick, several = values[quick] if isinstance(quick, slice) else quick, "," in names
+    cases = (
+        pytest.param(*(value if several else [value]), marks=[] if value in quick else pytest.mark.full)
+        for value in values
+    )
+    return pytest.mark.parametrize(
+        names, list(cases), ids=lambda it: getattr(it, "__name__", str(it)).split(".train_")[-1]
+    )
+
+
+def saved(folder):
+    """Every tensor under it, less the random row that a reward model gains for its pad token."""
+    files = {str(path.relative_to(folder)): load_file(path) for path in Path(folder).rglob("*.safetensors")}
+    return {f"{file} {name}": it[:300] for file, tensors in files.items() for name, it in tensors.items()}
+
+
+def assert_same_weights(folder, expected, tolerance=0):
+    assert saved(expected)
+    torch.testing.assert_close(saved(folder), saved(expected), atol=tolerance, rtol=0)
 
 
 def launch_variables():

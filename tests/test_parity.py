@@ -4,15 +4,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from launching import MODES, STAGES
-from safetensors.torch import load_file
-from support import PAD, all_trainers, close, ppo, read_rows, rm, run, sft, write_function
+from launching import all_modes, all_stages, assert_same_weights, in_full, saved
+from support import PAD, all_trainers, close, ppo, read_rows, rm, run, sft
 
-all_modes = pytest.mark.parametrize("stage", MODES, ids=lambda stage: f"zero{stage}" if stage else "ddp")
 # One batch of 16 in all. Whitening spans one rank's minibatch (A20), so it is off.
 BATCH = {
     sft: "--local_batch_size {size} --dataset sixteen.jsonl",
-    rm: "--local_batch_size {size} --labels.num_train 16 --local_normalize_samples {size}",
+    rm: "--local_batch_size {size} --labels.num_train 16 --local_normalize_samples {size} "
+    "--local_rollout_batch_size {size}",
     ppo: "--ppo.local_batch_size {size} --ppo.total_episodes 16 --ppo.noptepochs 1 --task.stop_at_eos "
     "--ppo.no_whiten_rewards --ppo.no_whiten_advantages",
 }
@@ -34,11 +33,6 @@ def fixed_responses(patch, script):
     patch.setattr(script, "sample", sample)
 
 
-def saved(folder):
-    files = sorted(Path(folder).rglob("*.safetensors"))
-    return {(str(path.relative_to(folder)), name): it for path in files for name, it in load_file(path).items()}
-
-
 @pytest.fixture
 def compare(ranks, monkeypatch):
     """Train on two ranks and in one process. Everything saved must agree. Returns the metrics of each."""
@@ -53,13 +47,10 @@ def compare(ranks, monkeypatch):
         for change in (fixed_responses, *changes):
             change(monkeypatch, script)
         alone = run(script, f"{flags.format(size=16)} --save_path one")
-        one, two, base = saved("one"), saved("two"), saved("base")
-        assert one.keys() == two.keys()
-        assert max((one[key] - base[key]).abs().max() for key in base.keys() & one.keys()) > 100 * tolerance
-        for key in one:
-            torch.testing.assert_close(
-                two[key], one[key], atol=tolerance, rtol=0, msg=lambda text, k=key: f"{k} {text}"
-            )
+        one, base = saved("one"), saved(f"{flags} --base_model base".split("--base_model ")[1].split()[0])
+        moves = [(one[key] - base[key]).abs().max() for key in base.keys() & one.keys()]
+        assert max(moves) > 100 * tolerance
+        assert_same_weights("two", "one", tolerance)
         return alone.rows, read_rows(folder / "metrics.jsonl")
 
     return check
@@ -74,3 +65,67 @@ def test_two_ranks_have_the_gradient_of_one_process(compare, script, stage, accu
     for name in (names or "objective/scores objective/length ppo/loss/policy_avg ppo/loss/value_avg").split():
         close(two[name], one[name], 1e-5)
     close(two.get("objective/kl", 0), 0, 1e-5)
+
+
+OPTIONS = {
+    "critic": "--critic.separate",
+    "average and mix": "--ema_decay 0.5 --pretraining.dataset data --pretraining.coef 0.5",
+    "critic and mix": "--critic.separate --pretraining.dataset data --pretraining.coef 0.5",
+    "adapters": "--lora_rank 2 --lora_lr 0.1 --lora_alpha 8 --critic.separate --ema_decay 0.5",
+    "recomputed adapters": "--lora_rank 2 --lora_lr 0.1 --lora_alpha 8 --gradient_checkpointing",
+    "adapters and the rest": "--lora_rank 2 --lora_lr 0.1 --lora_alpha 8 --lora_train_rest --critic.separate --critic.warmup_updates 1",
+    "recomputed": "--gradient_checkpointing --critic.separate",
+}
+THREE_STEPS = "--ppo.total_episodes 48 --ppo.lr 0.03"
+
+
+@in_full("option", OPTIONS, quick=["critic and mix", "adapters"])
+@all_modes
+def test_each_option_takes_the_steps_of_one_process(compare, stage, option):
+    one, two = compare(stage, ppo, f"{THREE_STEPS} {OPTIONS[option]}", 2)
+    for name in ("objective/kl", "objective/kl_coef", "objective/scores"):
+        close([row[name] for row in two], [row[name] for row in one])
+
+
+@all_modes
+@in_full("script", [sft, rm, ppo], quick=[ppo])
+def test_tensorflows_adam_takes_the_steps_of_one_process(compare, script, stage):
+    """With so large an epsilon, its steps are a tenth of torch's, and depend on their number."""
+    more = {sft: "--epochs 3 --lr 0.1 --eps 1", rm: "--label_dataset more --labels.num_train 32 --lr 0.1 --eps 1"}
+    flags = more.get(script, "--ppo.total_episodes 48 --ppo.lr 0.1 --ppo.eps 0.1")
+    compare(stage, script, f"{flags} --use_tensorflow_adam --weight_decay 0.1", 2, changes=())
+
+
+@all_modes
+def test_each_network_is_clipped_by_its_own_norm(compare, stage):
+    (one,), (two,) = compare(stage, ppo, "--critic.separate --ppo.vf_coef 3 --max_grad_norm 0.5", 2)
+    for name in ("ppo/grad_norm", "ppo/critic_grad_norm"):
+        assert one[name] > 1  # so with clipping off, as in the tests above, DeepSpeed's default of 1 would show
+        close(two[name], one[name])
+
+
+@in_full(
+    "stage, own",
+    [
+        (1, "--offload_optimizer"),
+        (2, "--offload_optimizer"),
+        (3, "--offload_optimizer --offload_param --offload_reference --offload_reward"),
+        (3, "--offload_param --stay_sharded --critic.zero_stage 1 --critic.offload_optimizer True"),
+        (2, "--critic.zero_stage 3 --critic.offload_param True --reference_zero_stage 3 --reward_zero_stage 0"),
+    ],
+    quick=slice(2, 5),
+)
+def test_no_placement_changes_the_steps(compare, stage, own):
+    compare(stage, ppo, f"{THREE_STEPS} {OPTIONS['critic and mix']} --ema_decay 0.5 --max_grad_norm 0.5", 2, own)
+
+
+@in_full("script", [rm, ppo], quick=[])
+def test_each_family_splits(compare, family, script):
+    own = "--rewards.trained_model= --critic.separate" * (script is ppo)
+    compare(3, script, f"--base_model {family} {own} --max_grad_norm 1", 2)
+
+
+@all_stages
+@in_full("script", [sft, rm], quick=[])
+def test_the_other_trainers_adapters_learn_as_in_one_process(compare, script, stage):
+    compare(stage, script, "--lora_rank 2 --lora_lr 1 --gradient_checkpointing", 2)
