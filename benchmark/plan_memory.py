@@ -14,6 +14,7 @@ import re
 import shlex
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -104,6 +105,14 @@ class Choice:
         return 4 if self.dtype == "fp32" else 2
 
 
+class Placement(NamedTuple):
+    """Where a model is held."""
+
+    stage: int  # of ZeRO; 0 splits nothing
+    offloads_optimiser: bool
+    offloads_weights: bool
+
+
 class Network(NamedTuple):
     """A model that trains."""
 
@@ -177,6 +186,9 @@ class Job:
         self.minibatch = self.batch // flags.get("ppo.nminibatches", 1)
         self.query, self.response = flags["task.query_length"], flags["task.response_length"]
         self.ranks = max(machine.gpus, 1)
+        given = [name for name, value in flags.items() if value is not None and value is not False]
+        needs_launch = any(re.search("zero_stage|critic.offload|stay_sharded", name) for name in given)
+        self.least_stage = 3 if flags["offload_param"] else int(needs_launch)
 
     def networks(self, choice: Choice) -> dict[str, Network]:
         base, critic = self.shapes["base"], self.shapes.get("critic")
@@ -189,18 +201,38 @@ class Job:
         normalises = self.flags["normalize_before"] or self.flags["normalize_after"]
         return normalises and self.flags["normalize_to"] == "samples" or self.flags["print_sample_output_freq"] > 0
 
-    def frozen_bytes(self, networks: dict[str, Network], size: int) -> Parts:
+    def frozen_bytes(self, networks: dict[str, Network], size: int, exact_size: int = 4) -> Parts:
         """A frozen model costs nothing if it is a trained one with its adapters off."""
         base, reward = self.shapes["base"], self.shapes.get("reward")
         parts: Parts = {}
         has_reference = self.trainer == "policy" or (self.trainer == "reward" and self.samples())
         if has_reference and not next(iter(networks.values())).only_adapters:
-            parts["reference"] = size * base.total + (4 - size) * base.exact
+            parts["reference"] = size * base.total + (exact_size - size) * base.exact
         if reward and not (
             "critic" in networks and networks["critic"].only_adapters and not self.flags["critic.model"]
         ):
-            parts["reward model"] = size * reward.trunk + (4 - size) * reward.exact
+            parts["reward model"] = size * reward.trunk + (exact_size - size) * reward.exact
         return parts
+
+    def placement(self, name: str, choice: Choice) -> Placement:
+        """C6: a critic goes as the policy does, and a frozen model is split with its twin, unless flags say otherwise."""
+
+        def own(flag: str, otherwise: Any) -> Any:
+            return otherwise if self.flags.get(flag) is None or not choice.zero_stage else self.flags[flag]
+
+        stage, optimiser, weights = choice.zero_stage, choice.offload_optimizer, self.flags["offload_param"]
+        is_reward = name == "reward model" and self.trainer == "policy"
+        if name == "critic" or is_reward:
+            stage, optimiser = own("critic.zero_stage", stage), own("critic.offload_optimizer", optimiser)
+            weights = own("critic.offload_param", weights)
+        if name == "reference" or is_reward:
+            stage = own(f"{name.split()[0]}_zero_stage", 3 * (stage == 3))
+            return Placement(stage, False, choice.offload_reward if is_reward else choice.offload_reference)
+        return Placement(stage, optimiser, weights and stage == 3)
+
+    def share(self, place: Placement, stage: int) -> float:
+        """A rank's share of what ZeRO splits from a stage on: the optimiser (1), gradients (2) or weights (3)."""
+        return 1 / self.ranks if place.stage >= stage else 1
 
     def training_parts(self, networks: dict[str, Network], choice: Choice, size: int) -> Parts:
         """The activations of one micro-batch, in which every row is as long as it may be."""
@@ -221,46 +253,50 @@ class Job:
         kept = sum(kept_bytes(network, size, tokens, length, spread) for network in networks.values())
         return {"activations": kept + max(logits, passing_bytes(base, size, tokens, length))}
 
-    def resident_parts(self, networks: dict[str, Network], choice: Choice) -> Parts:
-        """What a rank holds throughout, on its device or offloaded."""
-        # DeepSpeed holds trained weights in half precision too, and counts their master copy as the optimiser's.
-        size, own_size = choice.size, choice.size if choice.zero_stage else 4
-        trained, share = sum(network.trained for network in networks.values()), self.share(choice, 3)
-        parts = self.frozen_bytes(networks, size)
-        for name, part in networks.items():
-            parts[name] = (
-                part.frozen * size + part.trained * own_size + (4 - size) * part.shape.exact * part.only_adapters
-            )
-        parts = {name: count * share for name, count in parts.items()}
-        parts["moving average"] = 4 * networks["policy"].trained * share if self.flags.get("ema_decay") else 0
-        parts["optimiser"] = trained * (8 + 4 * (own_size == 2)) * self.share(choice, 1)
-        if choice.zero_stage:  # two buckets of 5e8 numbers and, at stage 3 (C7), 1e9 gathered weights
-            gathered = min(self.shapes["base"].total, 1e9) * (choice.zero_stage == 3)
-            parts["ranks' buffers"] = size * (2 * min(trained, 5e8) + gathered)
-        elif self.ranks > 1:
-            parts["ranks' buffers"] = 4 * trained
-        return parts | {"libraries": CUDA if self.machine.gpus else IMPORTS}
+    def resident_parts(self, networks: dict[str, Network], choice: Choice) -> tuple[Parts, Parts]:
+        """What a rank holds throughout: on its device, and offloaded."""
+        held: Parts = defaultdict(float)
+        away: Parts = defaultdict(float)
 
-    def share(self, choice: Choice, stage: int) -> float:
-        """C6: a rank's share of what ZeRO splits from a stage on: the optimiser (1), gradients (2) or weights (3)."""
-        return 1 / self.ranks if choice.zero_stage >= stage else 1
+        def add(name: str, count: float, is_offloaded: bool) -> None:
+            (away if is_offloaded and self.machine.gpus else held)[name] += count
+
+        # DeepSpeed holds all weights in the run's dtype, and counts the trained ones' master copy as the optimiser's.
+        size, exact_size = choice.size, choice.size if choice.zero_stage else 4
+        frozen_sizes = (2, 2) if choice.zero_stage and self.flags.get("deepspeed") else (size, exact_size)
+        for name, count in self.frozen_bytes(networks, *frozen_sizes).items():
+            place = self.placement(name, choice)
+            add(name, count * self.share(place, 3), place.offloads_weights)
+        for name, part in networks.items():
+            place, exact = self.placement(name, choice), part.trained + part.shape.exact * part.only_adapters
+            weights = size * (part.frozen + part.trained) + (exact_size - size) * exact
+            add(name, weights * self.share(place, 3), place.offloads_weights)
+            shard = part.trained * self.share(place, 1)
+            add("optimiser", (12 if place.stage else 8) * shard, place.offloads_optimiser)
+            if name == "policy" and self.flags.get("ema_decay"):
+                add("moving average", 4 * shard, place.offloads_optimiser or choice.offload_reference)
+            if place.stage:  # two buckets and, at stage 3 (C7), the output layer and the weights gathered ahead
+                gathered = min(part.shape.total, part.shape.output_layer + 6e7) * (place.stage == 3)
+                held["ranks' buffers"] += size * (2 * min(part.trained, 5e8) + gathered)
+            elif self.ranks > 1:
+                held["ranks' buffers"] += 4 * part.trained
+        return held | {"libraries": CUDA if self.machine.gpus else IMPORTS}, away
 
     def gradient_bytes(self, networks: dict[str, Network], choice: Choice) -> float:
-        trained = sum(network.trained for network in networks.values())
-        in_flight = 4 * self.shapes["base"].output_layer * (not next(iter(networks.values())).only_adapters)
-        if not choice.zero_stage:
-            return 4 * trained + in_flight
-        for_the_step = 4 * self.share(choice, 1) * (choice.size == 2 and not choice.offload_optimizer)
-        return trained * (choice.size * self.share(choice, 2) + for_the_step) + in_flight
+        """ZeRO sums them in the run's dtype at stage 1 and else in fp32, and copies its share to fp32 for a step."""
+        count = 4.0 * self.shapes["base"].output_layer * (not next(iter(networks.values())).only_adapters)
+        for name, part in networks.items():
+            place = self.placement(name, choice)
+            share = 4 * self.share(place, 1) * (not place.offloads_optimiser)
+            count += part.trained * {0: 4, 1: choice.size + share}.get(place.stage, 2 * share)
+        return count
 
     def plan(self, choice: Choice) -> tuple[dict[str, Parts], float]:
         """One device's bytes in each phase, and the main memory that a machine with GPUs needs besides."""
         networks, base, size = self.networks(choice), self.shapes["base"], choice.size
-        held = self.resident_parts(networks, choice)
-        offloaded = ["reference", "moving average"] * choice.offload_reference
-        offloaded += ["reward model"] * choice.offload_reward + ["optimiser"] * choice.offload_optimizer
-        away = {name: held.pop(name, 0) for name in offloaded if self.machine.gpus}
-        visitor = {"visiting model": max(away.get("reference", 0), away.get("reward model", 0))}
+        held, away = self.resident_parts(networks, choice)
+        whole = (name for name in self.frozen_bytes(networks, size) if not self.placement(name, choice).stage)
+        visitor = {"visiting model": max((away[name] for name in whole), default=0)}
         casts = {name: 2 * part.cast * (size == 2 and not choice.zero_stage) for name, part in networks.items()}
 
         gradients = {"gradients": self.gradient_bytes(networks, choice)}
@@ -273,6 +309,9 @@ class Job:
         if self.trainer != "reward" or self.samples():
             at_once = {"policy": min(choice.rollout, self.batch), "reward": choice.rollout, "sft": self.batch}
             work = sampling_parts(base, size, at_once[self.trainer], self.query, self.response)
+            samplers = ["policy"] + ["reference"] * (self.trainer == "reward")
+            is_split = any(self.placement(name, choice).stage == 3 for name in samplers)
+            work["gathered model"] = size * base.total * (is_split and not self.flags["stay_sharded"])
             phases["sampling"] = rolling | work | (visitor if self.trainer == "reward" else {})
         if self.trainer == "policy":
             rows, length = min(self.minibatch // choice.accumulation, choice.rollout), self.query + self.response
@@ -282,10 +321,15 @@ class Job:
         if not self.machine.gpus:  # adapters are merged in fp32
             merging = max((part.frozen * (4 - size) for part in saved), default=0)
             return phases | {"saving": held | {"merged model": merging}}, 0
-        loading = base.total * (size if next(iter(networks.values())).only_adapters else 4 + size)
-        saving = 4 * max((part.frozen + part.trained for part in saved), default=0)
-        staying = self.ranks * (4 * IMPORTS + sum(away.values()) + away.get("optimiser", 0) / 3)  # with its gradients
-        return phases, max(self.ranks * (4 * IMPORTS + loading), staying + saving)
+        trained_size = size if choice.zero_stage or next(iter(networks.values())).only_adapters else 4
+        loading = base.total * (trained_size + size) * (1 if choice.zero_stage == 3 else self.ranks)
+        # The main rank collects whole tensors in fp32: a checkpoint's weights and two moments, or the saved models.
+        kept = sum(part.frozen + part.trained for part in saved)
+        trained = sum(part.trained for part in saved) * bool(self.flags["checkpoint_every"])
+        average = networks["policy"].trained if saved and self.flags.get("ema_decay") else 0
+        saving = 4 * (max(kept, 3 * trained) + average)
+        staying = self.ranks * (sum(away.values()) + away["optimiser"] * 2 / 3)  # with its gradients, twice
+        return phases, self.ranks * 4 * IMPORTS + max(loading, staying + saving)
 
     def peak(self, choice: Choice) -> float:
         return max(sum(parts.values()) for parts in self.plan(choice)[0].values())
@@ -325,7 +369,7 @@ def choices(job: Job, given: Choice, dtypes: list[str], lora_rank: int) -> Itera
     for dtype, accumulation, rollout, checkpointing, offload, launch in itertools.product(
         dtypes, accumulations, rollouts, (False, True), offloads, launches
     ):
-        if not any(offload) or launch[0] < 3:  # at stage 3, the frozen models are split instead
+        if launch[0] >= job.least_stage:
             yield Choice(dtype, lora_rank, accumulation, rollout, checkpointing, *offload, *launch)
 
 
@@ -345,12 +389,11 @@ def as_command(job: Job, choice: Choice, words: list[str]) -> str:
     values = {"dtype": choice.dtype, f"{job.prefix}gradient_accumulation_steps": choice.accumulation}
     values |= {f"{job.prefix}local_rollout_batch_size": choice.rollout} if job.trainer != "sft" else {}
     values |= {"lora_rank": choice.lora_rank} if choice.lora_rank else {}
-    is_offloaded = choice.offload_reference or choice.offload_reward
     switches = {
         "gradient_checkpointing": choice.checkpointing,
         "offload_reference": choice.offload_reference,
         "offload_reward": choice.offload_reward,
-        "deepspeed": choice.zero_stage and job.trainer != "sft" and not is_offloaded,
+        "deepspeed": choice.zero_stage and job.flags.get("deepspeed"),
     }
     kept, rest = [], iter(words)
     for word in rest:
@@ -529,12 +572,12 @@ def make_report(options: argparse.Namespace, words: list[str], machine: Machine)
         raise ValueError("--deepspeed needs a DeepSpeed launch; give its --zero_stage")
     shapes, notes = read_shapes(options.trainer, flags)
     job = Job(options.trainer, flags, shapes, machine)
+    if options.zero_stage < job.least_stage:
+        raise ValueError(f"these flags need a DeepSpeed launch; give a --zero_stage of at least {job.least_stage}")
     given = given_choice(job, options.zero_stage, options.offload_optimizer)
     best = advise(job, given)
     if best and best.lora_rank != given.lora_rank:
         notes.append("Only LoRA fits. It trains fewer weights, at --lora_lr, so expect another result.")
-    if best and (best.zero_stage or job.ranks > 1):
-        notes.append("No launch on several ranks or under DeepSpeed has been run yet; see docs/results.md.")
     advice = best and describe(job, best) | {"command": as_command(job, best, words)}
     return {"given": describe(job, given), "advice": advice, "notes": notes}
 

@@ -7,13 +7,46 @@ The models are saved to models/<run>/reward and models/<run>/policy.
 """
 
 import argparse
+import itertools
+import os
 import signal
+import socket
 import subprocess
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 
 STAGES = ("reward", "policy")
+
+
+class Meeting:
+    """Under `accelerate launch` each rank runs this script, and they must agree on a few things."""
+
+    def __init__(self) -> None:
+        self.store, self.rank, self.turns = None, 0, itertools.count()
+        if "LOCAL_RANK" in os.environ:
+            from torch.distributed import rendezvous
+
+            self.store, self.rank, _ = next(rendezvous("env://", timeout=timedelta(hours=2)))
+
+    def agree(self, proposal: object) -> str:
+        """The main rank's."""
+        if self.store is None:
+            return str(proposal)
+        key = f"both/{next(self.turns)}"
+        if self.rank == 0:
+            self.store.set(key, os.fsencode(str(proposal)))
+        return os.fsdecode(self.store.get(key))
+
+    def stage_variables(self) -> dict[str, str]:
+        """Each stage's ranks meet at a new port, since the launcher's still holds the last stage's addresses."""
+        if self.store is None:
+            return {}
+        with socket.socket() as free:
+            free.bind(("127.0.0.1", 0))
+            port = free.getsockname()[1]
+        return {"MASTER_PORT": self.agree(port), "TORCHELASTIC_USE_AGENT_STORE": "False"}
 
 
 def main() -> None:
@@ -40,7 +73,8 @@ def main() -> None:
             raise ValueError("the two training scripts are missing; copy them beside this one")
         stem = f"{args.exp_name}__{args.seed}__"
         earlier = [path for path in Path("models").glob("*") if args.resume and path.name.startswith(stem)]
-        folder = max(earlier, default=Path("models", f"{stem}{int(time.time())}"))
+        meeting = Meeting()
+        folder = Path(meeting.agree(max(earlier, default=Path("models", f"{stem}{int(time.time())}"))))
         paths = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
         paths.add_argument("--save_path", "--save-path", default=str(folder / "reward"))
         reward_path = paths.parse_known_args(flags["reward"])[0].save_path
@@ -52,7 +86,8 @@ def main() -> None:
     def run(stage: str, *defaults: str) -> None:
         shared = [f"--exp_name={args.exp_name}", f"--seed={args.seed}", f"--save_path={folder / stage}"]
         shared += [f"--task={args.task}"] if args.task is not None else []
-        child = subprocess.Popen([sys.executable, scripts[stage], *shared, *defaults, *flags[stage]])
+        variables = os.environ | meeting.stage_variables()
+        child = subprocess.Popen([sys.executable, scripts[stage], *shared, *defaults, *flags[stage]], env=variables)
         for number in (signal.SIGINT, signal.SIGTERM):  # the stage saves a checkpoint before it stops
             signal.signal(number, lambda number, _: child.send_signal(number))
         if status := child.wait():

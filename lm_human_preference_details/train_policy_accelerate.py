@@ -2880,6 +2880,7 @@ def peak_memory_gib() -> float:
 
 
 def report_dry_run(started: float, accelerator: Accelerator) -> None:
+    accelerator.wait_for_everyone()
     accelerator.print(
         f"The flags and data pass, checked in {time.time() - started:.2f} s, {peak_memory_gib():.2f} GiB."
     )

@@ -101,7 +101,7 @@ def test_zero_splits_as_its_paper_counts(plan):
     stages = [in_bytes(plan(f"{flags} {stage}")) for stage in (1, 2, 3)]
     found = [[parts[name] / 6_658_473_984 for name in ("policy", "optimiser")] for parts in stages]
     assert found == [[2, 1.5], [2, 1.5], [0.25, 1.5]]
-    assert (stages[0]["gradients"] - stages[1]["gradients"]) / 6_658_473_984 == pytest.approx(2 - 0.25)
+    assert (stages[0]["gradients"] - stages[1]["gradients"]) / 6_658_473_984 == pytest.approx(2 - 4 / 8)
 
 
 @pytest.mark.parametrize(
