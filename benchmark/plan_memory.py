@@ -215,7 +215,7 @@ class Job:
         return parts
 
     def placement(self, name: str, choice: Choice) -> Placement:
-        """C6: a critic goes as the policy does, and a frozen model is split with its twin, unless flags say otherwise."""
+        """C6: unless flags say otherwise, a critic goes as the policy does, and a frozen model splits with its twin."""
 
         def own(flag: str, otherwise: Any) -> Any:
             return otherwise if self.flags.get(flag) is None or not choice.zero_stage else self.flags[flag]

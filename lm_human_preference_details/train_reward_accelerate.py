@@ -1630,7 +1630,8 @@ def place_frozen(model: Any, args: Args, accelerator: Accelerator, offload: bool
     if args.zero_stage or args.deepspeed:
         to_device(model, args, accelerator)
         start_engine(getattr(model, "trunk", model), args, accelerator)  # a head stays out of it, and so in fp32
-    return model.to("cpu" if offload and not args.zero_stage else accelerator.device)
+        return model.cpu() if offload and not args.zero_stage else model
+    return model if offload else model.to(accelerator.device)
 
 
 def load_reference(lm: PreTrainedModel, config: PreTrainedConfig, args: Args, accelerator: Accelerator) -> Any:
@@ -1846,7 +1847,7 @@ class Learner:
         else:
             weight.detach().copy_(value)
 
-    def collect(self, wanted: dict[Any, tuple[Tensor, str]]) -> dict[Any, Tensor]:
+    def collect(self, wanted: dict[Any, tuple[Any, str]]) -> dict[Any, Tensor]:
         """`read` of each, on the main rank's CPU. The other ranks keep nothing."""
         each = ((key, self.read(*source)) for key, source in wanted.items())
         return {key: tensor.cpu().contiguous() for key, tensor in each if self.accelerator.is_main_process}
@@ -1917,7 +1918,7 @@ def engine_settings(model: nn.Module, args: Args, accelerator: Accelerator) -> d
         given = zero.pop(name, {})
         if is_on and (stage == 3 or name == "offload_optimizer"):
             zero[name] = given | {"device": "cpu"}
-    if stage > 1:  # bf16 loses small terms in a long sum. At stage 1, each rank would hold all of it in fp32.
+    if stage > 1:  # bf16 loses small terms in a long sum. At stage 1, fp32 would double what each rank holds.
         settings.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
     settings.pop("train_batch_size", None)
     return settings | {
@@ -2248,7 +2249,9 @@ def join_ranks(args: Args, accumulation_steps: int) -> Accelerator:
     group = InitProcessGroupKwargs(timeout=timedelta(hours=2))  # the others wait while the main rank reads or writes
     if is_launched and on_cpu:
         group.backend = "gloo"
-    with explained("join the other ranks", "check the launch's config"):
+    with explained("join the other ranks", "check the launch's config"), contextlib.ExitStack() as changes:
+        if is_set("DEEPSPEED") and on_cpu:  # it would spend minutes compiling an extension that only inference uses
+            changes.enter_context(mock.patch("deepspeed.comm.torch.build_shm_op", lambda: None))
         accelerator = Accelerator(
             cpu=on_cpu and not is_set("DEEPSPEED"),
             mixed_precision="no",
@@ -2481,7 +2484,7 @@ class RunLog:
         so_far = checkpoints.saved.get("log", {})  # what `state` gave at the checkpoint
         self.is_main, self.device = accelerator.is_main_process, accelerator.device
         self.started, self.lap_started = time.time() - so_far.get("seconds", 0), time.perf_counter()
-        self.costs: dict[str, float] = {}  # of the step under way
+        self.costs = {f"time/setup_{name}": it for name, it in setup.seconds.items()}  # of the step under way
         self.step, self.steps, self.sample_freq = so_far.get("step", 0), steps, args.print_sample_output_freq
         self.last: dict[str, float] = so_far.get("last", {})
         self.warnings: dict[str, str] = so_far.get("warnings", {})
@@ -2489,7 +2492,7 @@ class RunLog:
         self.to_send: dict[str, Any] = {}  # to wandb, with the step's numbers
         libraries = {name: version(name) for name in ("torch", "transformers", "accelerate", "datasets", "tyro")}
         self.record = {"format_version": FORMAT_VERSION, **asdict(args), "versions": libraries}
-        self.record |= {"world_size": accelerator.num_processes, "setup_seconds": dict(setup.seconds)}
+        self.record["world_size"] = accelerator.num_processes
         if not self.is_main:
             return
         print(setup.report(args, accelerator.num_processes))
@@ -2549,7 +2552,7 @@ class RunLog:
     def trained(self, sequences: Sequence[Sequence[int]]) -> None:
         """This rank has trained on these sequences. The speed leaves out the checks and the logs."""
         self.lap("train")
-        seconds = sum(value for name, value in self.costs.items() if name != "time/setup")
+        seconds = sum(value for name, value in self.costs.items() if not name.startswith("time/setup"))
         episodes, tokens = np.sum(gather_object([(len(sequences), sum(map(len, sequences)))]), axis=0)
         self.costs |= {"speed/episodes_per_second": episodes / seconds, "speed/tokens_per_second": tokens / seconds}
 
