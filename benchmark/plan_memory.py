@@ -56,6 +56,7 @@ GIB = 2**30
 IMPORTS = 0.55 * GIB  # Python, torch and transformers, in main memory
 CUDA = 0.8 * GIB  # a GPU's context and workspaces
 HEADROOM = 0.9  # advice fills this share of the memory, since an allocator wastes some
+SMALL = 10**4  # C7: a tensor of so many weights is not worth gathering for each use
 Flags = dict[str, Any]  # a trainer's settings, by their dotted names
 Parts = dict[str, float]  # bytes, by what holds them
 
@@ -64,6 +65,7 @@ class Shape(NamedTuple):
     trunk: int  # weights, without an output layer that is not tied to the embedding
     total: int
     exact: int  # those that stay in fp32 when frozen: norms, biases, and tables with arithmetic of their own
+    small: int  # those in tensors that stage 3 keeps whole
     linears: dict[str, tuple[int, ...]]  # the inputs and outputs of each linear layer of the trunk
     layers: int
     width: int
@@ -123,6 +125,7 @@ class Network(NamedTuple):
     is_adapted: bool
     only_adapters: bool
     checkpointing: bool
+    small_adapters: int = 0  # weights
 
 
 # ---- Counting bytes
@@ -142,10 +145,11 @@ def adapt(shape: Shape, weights: int, flags: Flags, choice: Choice, prefix: str 
             raise ValueError(f"the LoRA target {part!r} is in no layer; name one such as {next(iter(shape.linears))}")
     targets = [sizes for name, sizes in shape.linears.items() if any(part in name for part in parts)]
     adapters, adapted = rank * sum(map(sum, targets)), sum(map(math.prod, targets))
+    small = sum(rank * size for sizes in targets for size in sizes if rank * size <= SMALL)
     if own("lora_train_rest", flags["lora_train_rest"]):
         cast = linear - adapted + adapters
-        return Network(shape, adapted, weights - adapted + adapters, cast, True, False, checkpointing)
-    return Network(shape, weights, adapters, adapters, True, True, checkpointing)
+        return Network(shape, adapted, weights - adapted + adapters, cast, True, False, checkpointing, small)
+    return Network(shape, weights, adapters, adapters, True, True, checkpointing, small)
 
 
 def layer_bytes(network: Network, size: int, length: int, spread: float) -> float:
@@ -271,6 +275,7 @@ class Job:
             place, exact = self.placement(name, choice), part.trained + part.shape.exact * part.only_adapters
             weights = size * (part.frozen + part.trained) + (exact_size - size) * exact
             add(name, weights * self.share(place, 3), place.offloads_weights)
+            held[name] += size * (part.shape.small + part.small_adapters) * (place.stage == 3)
             shard = part.trained * self.share(place, 1)
             add("optimiser", (12 if place.stage else 8) * shard, place.offloads_optimiser)
             if name == "policy" and self.flags.get("ema_decay"):
@@ -451,6 +456,7 @@ def read_shape(name: str, flag: str, trust_remote_code: bool) -> Shape:
         trunk=trunk.num_parameters(),
         total=model.num_parameters(),
         exact=sum(weight.numel() for weight in model.parameters() if weight.ndim < 2 or weight in own_tables),
+        small=sum(weight.numel() for weight in model.parameters() if weight.numel() <= SMALL),
         linears=linears,
         layers=layers,
         width=width,

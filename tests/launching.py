@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import io
 import json
 import os
 import pickle
@@ -19,13 +20,11 @@ import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 from safetensors.torch import load_file
-from support import ROOT, command_line, spy
+from support import ROOT, command_line, read_rows, spy
 
 LOOPBACK = ROOT / "benchmark" / "loopback.sh"
 LIMIT = 180  # seconds, after which a job counts as hung
 DDP, STAGES = 0, (1, 2, 3)
-all_stages = pytest.mark.parametrize("stage", STAGES, ids="zero{}".format)
-all_modes = pytest.mark.parametrize("stage", [DDP, *STAGES], ids=["ddp", "zero1", "zero2", "zero3"])
 
 
 def in_full(names, values, quick):
@@ -38,6 +37,14 @@ def in_full(names, values, quick):
     return pytest.mark.parametrize(
         names, list(cases), ids=lambda it: getattr(it, "__name__", str(it)).split(".train_")[-1]
     )
+
+
+def all_modes(*quick):
+    return in_full("stage", [DDP, *STAGES], quick)
+
+
+def all_stages(*quick):
+    return in_full("stage", STAGES, quick)
 
 
 def saved(folder):
@@ -91,7 +98,7 @@ class Ranks:
         results = {}
         try:
             for link in self.links:
-                link.send((os.getcwd(), function, arguments))
+                link.send_bytes(pickle.dumps((os.getcwd(), function, arguments)))  # `send` would share tensors
             while waiting := [link for link in self.links if link not in results]:
                 ready = wait(waiting, LIMIT)
                 assert ready, "the ranks hang"
@@ -102,10 +109,19 @@ class Ranks:
             raise
         return [results[link] for link in self.links]
 
-    def train(self, stage, script, flags="", *changes, **settings):
-        """Train, and check that it was in the mode asked for. `settings` go in DeepSpeed's config."""
-        results = self.call(train, stage, script.__name__, flags, changes, settings)
+    def attempt(self, stage, script, flags="", *changes, **settings):
+        """`settings` go in DeepSpeed's config. The metrics come back in `rows`."""
+        results = self.call(train, stage, script.__name__, f"--save_path= {flags}", changes, settings)
+        for result in results:
+            files = sorted(Path("runs").glob("*/metrics.jsonl"), key=lambda path: path.stat().st_mtime_ns)
+            result.rows = read_rows(files[-1]) if files else []
+        return results
+
+    def train(self, stage, *command, **settings):
+        """Train to the end, in the mode asked for."""
+        results = self.attempt(stage, *command, **settings)
         for rank, result in enumerate(results):
+            assert result.error == ""
             assert (result.rank, result.world_size) == (rank, 2)
             assert result.stages[:1] == [stage] * (stage != DDP)
             assert result.is_ddp == (stage == DDP)
@@ -126,6 +142,31 @@ def as_launched(patch, stage, **settings):
 def held(weights):
     """The tensors that this rank stores for them."""
     return [part for weight in weights for part in (weight.data, getattr(weight, "ds_tensor", weight.new_empty(0)))]
+
+
+def at_each_update(patch, script, look):
+    """The list that gathers `look(learner)` as each update ends."""
+    original, seen = script.Checkpoints.reached, []
+
+    def reached(checkpoints, *step, **extra):
+        seen.append(look(checkpoints.learner))
+        original(checkpoints, *step, **extra)
+
+    patch.setattr(script.Checkpoints, "reached", reached)
+    return seen
+
+
+def rollouts_of(patch, script):
+    original, rollouts = script.collect_rollout, []
+    patch.setattr(script, "collect_rollout", lambda *given: rollouts.append(original(*given)) or rollouts[-1])
+    return rollouts
+
+
+def allow_fp16(patch, script, is_allowed=True):
+    """DeepSpeed asks a CPU for fp16 instructions. Without them torch computes the same numbers, only slowly."""
+    import deepspeed
+
+    patch.setattr(deepspeed.get_accelerator(), "is_fp16_supported", lambda: is_allowed)
 
 
 def share_held(model):
@@ -151,24 +192,17 @@ def train(patch, stage, name, flags, changes, settings):
         return guarding(checkpoints, learner, *rest)
 
     patch.setattr(script.Checkpoints, "guarding", look)
-    result.error = None
+    result.error, printed = "", io.StringIO()
     try:
-        script.train(script.parse_args(command_line(script, flags)))
-    except Interrupted as error:
-        result.error = error
-    result.updates, result.seen = [arguments[1] for arguments, _ in begins], seen
+        with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
+            script.train(script.parse_args(command_line(script, flags)))
+    except script.InputError as error:
+        result.error = str(error)
+    result.updates, result.seen, result.printed = [arguments[1] for arguments, _ in begins], seen, printed.getvalue()
     return result
 
 
-class Interrupted(Exception):
-    """A change raises it on both ranks, to cut a run short."""
-
-
 def serve(address):
-    import deepspeed
-
-    # Only its inference uses this extension, which takes minutes to compile.
-    deepspeed.comm.torch.build_shm_op = lambda: None
     Accelerator.end_training = lambda _: None  # the next job needs the group
     link = Client(address)
     link.send(int(os.environ["RANK"]))

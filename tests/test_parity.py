@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from launching import all_modes, all_stages, assert_same_weights, in_full, saved
-from support import PAD, all_trainers, close, ppo, read_rows, rm, run, sft
+from launching import DDP, STAGES, all_modes, all_stages, assert_same_weights, in_full, saved
+from support import PAD, all_trainers, close, ppo, rm, run, sft
 
 # One batch of 16 in all. Whitening spans one rank's minibatch (A20), so it is off.
 BATCH = {
@@ -42,8 +42,7 @@ def compare(ranks, monkeypatch):
         prefix = "ppo." * (script is ppo)
         flags = f"--{prefix}lr 1 --weight_decay 0 --scheduler constant {BATCH[script]} {flags}"
         two = f"{flags.format(size=8)} --{prefix}gradient_accumulation_steps {accumulation} {own}"
-        ranks.train(stage, script, f"{two} --save_path two", fixed_responses, *changes)
-        (folder,) = Path("runs").iterdir()
+        main, _ = ranks.train(stage, script, f"{two} --save_path two", fixed_responses, *changes)
         for change in (fixed_responses, *changes):
             change(monkeypatch, script)
         alone = run(script, f"{flags.format(size=16)} --save_path one")
@@ -51,13 +50,13 @@ def compare(ranks, monkeypatch):
         moves = [(one[key] - base[key]).abs().max() for key in base.keys() & one.keys()]
         assert max(moves) > 100 * tolerance
         assert_same_weights("two", "one", tolerance)
-        return alone.rows, read_rows(folder / "metrics.jsonl")
+        return alone.rows, main.rows
 
     return check
 
 
 @pytest.mark.parametrize("accumulation", [1, 4])
-@all_modes
+@all_modes(DDP, *STAGES)
 @all_trainers
 def test_two_ranks_have_the_gradient_of_one_process(compare, script, stage, accumulation):
     (one,), (two,) = compare(stage, script, "", accumulation)
@@ -67,27 +66,28 @@ def test_two_ranks_have_the_gradient_of_one_process(compare, script, stage, accu
     close(two.get("objective/kl", 0), 0, 1e-5)
 
 
+LORA = "--lora_rank 2 --lora_lr 0.1 --lora_alpha 8"
 OPTIONS = {
     "critic": "--critic.separate",
     "average and mix": "--ema_decay 0.5 --pretraining.dataset data --pretraining.coef 0.5",
     "critic and mix": "--critic.separate --pretraining.dataset data --pretraining.coef 0.5",
-    "adapters": "--lora_rank 2 --lora_lr 0.1 --lora_alpha 8 --critic.separate --ema_decay 0.5",
-    "recomputed adapters": "--lora_rank 2 --lora_lr 0.1 --lora_alpha 8 --gradient_checkpointing",
-    "adapters and the rest": "--lora_rank 2 --lora_lr 0.1 --lora_alpha 8 --lora_train_rest --critic.separate --critic.warmup_updates 1",
+    "adapters": f"{LORA} --critic.separate --ema_decay 0.5",
+    "recomputed adapters": f"{LORA} --gradient_checkpointing",
+    "adapters and the rest": f"{LORA} --lora_train_rest --critic.separate --critic.warmup_updates 1",
     "recomputed": "--gradient_checkpointing --critic.separate",
 }
 THREE_STEPS = "--ppo.total_episodes 48 --ppo.lr 0.03"
 
 
 @in_full("option", OPTIONS, quick=["critic and mix", "adapters"])
-@all_modes
+@all_modes(3)
 def test_each_option_takes_the_steps_of_one_process(compare, stage, option):
     one, two = compare(stage, ppo, f"{THREE_STEPS} {OPTIONS[option]}", 2)
     for name in ("objective/kl", "objective/kl_coef", "objective/scores"):
         close([row[name] for row in two], [row[name] for row in one])
 
 
-@all_modes
+@all_modes(3)
 @in_full("script", [sft, rm, ppo], quick=[ppo])
 def test_tensorflows_adam_takes_the_steps_of_one_process(compare, script, stage):
     """With so large an epsilon, its steps are a tenth of torch's, and depend on their number."""
@@ -96,7 +96,7 @@ def test_tensorflows_adam_takes_the_steps_of_one_process(compare, script, stage)
     compare(stage, script, f"{flags} --use_tensorflow_adam --weight_decay 0.1", 2, changes=())
 
 
-@all_modes
+@all_modes(2)
 def test_each_network_is_clipped_by_its_own_norm(compare, stage):
     (one,), (two,) = compare(stage, ppo, "--critic.separate --ppo.vf_coef 3 --max_grad_norm 0.5", 2)
     for name in ("ppo/grad_norm", "ppo/critic_grad_norm"):
@@ -113,7 +113,7 @@ def test_each_network_is_clipped_by_its_own_norm(compare, stage):
         (3, "--offload_param --stay_sharded --critic.zero_stage 1 --critic.offload_optimizer True"),
         (2, "--critic.zero_stage 3 --critic.offload_param True --reference_zero_stage 3 --reward_zero_stage 0"),
     ],
-    quick=slice(2, 5),
+    quick=slice(3, 4),
 )
 def test_no_placement_changes_the_steps(compare, stage, own):
     compare(stage, ppo, f"{THREE_STEPS} {OPTIONS['critic and mix']} --ema_decay 0.5 --max_grad_norm 0.5", 2, own)
@@ -125,7 +125,7 @@ def test_each_family_splits(compare, family, script):
     compare(3, script, f"--base_model {family} {own} --max_grad_norm 1", 2)
 
 
-@all_stages
+@all_stages()
 @in_full("script", [sft, rm], quick=[])
 def test_the_other_trainers_adapters_learn_as_in_one_process(compare, script, stage):
     compare(stage, script, "--lora_rank 2 --lora_lr 1 --gradient_checkpointing", 2)

@@ -60,7 +60,7 @@ def test_weights_and_moments_are_those_that_a_run_holds(family, plan, monkeypatc
         "optimiser": 2 * size(state["exp_avg"] for state in learner().adam.state.values()),
         "moving average": size(averages[0][1].values()),
     }
-    assert {name: planned[name] for name in held} == pytest.approx(held, abs=300)  # it leaves out the heads
+    assert {name: planned.get(name, 0) for name in held} == pytest.approx(held, abs=300)  # it leaves out the heads
     apart = size(weight for _, model in frozen for weight in model.parameters())
     assert planned.get("reference", 0) + planned.get("reward model", 0) == pytest.approx(apart, rel=0.01)
 
@@ -100,7 +100,7 @@ def test_zero_splits_as_its_paper_counts(plan):
     flags = "--trainer sft --gpus 8 --base_model facebook/opt-6.7b --zero_stage"
     stages = [in_bytes(plan(f"{flags} {stage}")) for stage in (1, 2, 3)]
     found = [[parts[name] / 6_658_473_984 for name in ("policy", "optimiser")] for parts in stages]
-    assert found == [[2, 1.5], [2, 1.5], [0.25, 1.5]]
+    assert found == [[2, 1.5], [2, 1.5], [pytest.approx(0.25, rel=0.002), 1.5]]
     assert (stages[0]["gradients"] - stages[1]["gradients"]) / 6_658_473_984 == pytest.approx(2 - 4 / 8)
 
 

@@ -219,7 +219,7 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(after, capsys, script):
 @all_trainers
 @pytest.mark.parametrize("step", [3, 4, 6])
 def test_nan_weights_replace_no_checkpoint(after, capsys, script, step):
-    after(script, step, lambda checkpoints: [weight.fill_(torch.nan) for weight in checkpoints.weights.values()])
+    after(script, step, lambda checkpoints: [it.data.fill_(torch.nan) for it, _ in checkpoints.weights.values()])
     status, line = stopped(script, flags(script), capsys)
     assert (status, Path("out").exists(), steps_stored()[-1]) == (2, False, (step - 1) // 2 * 2)
     assert line.endswith(f"step_00000000{steps_stored()[-1]}")

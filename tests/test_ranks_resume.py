@@ -1,0 +1,111 @@
+"""Checkpoints and saved models of two real ranks."""
+
+import functools
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from launching import DDP, all_modes, all_stages, allow_fp16, assert_same_weights, at_each_update, in_full
+from safetensors.torch import load_file
+from support import close, load_lm, load_reward_model, ppo, random_ids, rm, sft
+
+# Four updates each.
+FOUR = {
+    sft: "--epochs 2 --use_tensorflow_adam",
+    rm: "--label_dataset more --labels.num_train 32 --print_sample_output_freq 2 --lr 1e-2",
+    ppo: "--ppo.total_episodes 64 --ppo.local_batch_size 8 --ppo.gradient_accumulation_steps 2 "
+    "--rewards.adaptive_kl.horizon 20",
+}
+EVERYTHING = "--critic.separate --ema_decay 0.9 --pretraining.dataset more/queries.jsonl --max_grad_norm 0.5"
+
+
+def crash(patch, script):
+    """After the third update, before it is saved."""
+    at_each_update(patch, script, lambda learner: script.require(learner.steps < 3 * learner.schedule[-1], "a; crash"))
+
+
+def resume_and_compare(ranks, stage, next_stage, script, flags, tolerance=0):
+    flags = f"{FOUR[script]} --checkpoint_every 2 {flags} --save_path"
+    assert "crash" in ranks.attempt(stage, script, f"{flags} out", allow_fp16, crash)[0].error
+    resumed, _ = ranks.train(next_stage, script, f"{flags} out --resume", allow_fp16)
+    whole, _ = ranks.train(next_stage, script, f"{flags} whole --exp_name whole", allow_fp16)
+    assert (resumed.updates, whole.updates) == ([3, 4], [1, 2, 3, 4])
+    assert_same_weights("out", "whole", tolerance)
+    for name in {"objective/kl_coef", "objective/scores", "train/loss", "ppo/loss_scale"} & whole.rows[0].keys():
+        close(*([row[name] for row in result.rows] for result in (resumed, whole)), tolerance)
+    assert not Path("out.checkpoints").exists()
+
+
+@in_full(
+    "script, flags",
+    [
+        (ppo, f"{EVERYTHING} --dtype bf16 --dropout 0.1"),
+        (ppo, "--ema_decay 0.9"),
+        (ppo, f"{EVERYTHING} --dtype fp16 --lora_rank 2 --gradient_checkpointing"),
+        (rm, "--dtype bf16"),
+        (rm, "--lora_rank 2 --normalize_to references"),
+        (sft, "--lora_rank 2 --lora_train_rest"),
+    ],
+    quick=slice(1),
+)
+@all_modes(2, 3)
+def test_four_updates_equal_two_a_restart_and_two_more(ranks, stage, script, flags):
+    resume_and_compare(ranks, stage, stage, script, flags)
+
+
+@all_stages()
+def test_an_offloaded_run_resumes(ranks, stage):
+    flags = f"{EVERYTHING} --dtype bf16 --offload_optimizer --offload_reference" + " --offload_param" * (stage == 3)
+    resume_and_compare(ranks, stage, stage, ppo, flags)
+
+
+@in_full("stage, next_stage", [(DDP, 3), (3, 1), (2, DDP)], quick=[])
+def test_a_run_goes_on_at_another_stage(ranks, stage, next_stage):
+    resume_and_compare(ranks, stage, next_stage, ppo, f"{EVERYTHING} --ppo.eps 0.01", tolerance=1e-4)
+
+
+def last_outputs(batch, patch, script):
+    """What the model gives as the ranks hold it, just before it is saved."""
+    original, seen = script.ZeroLearner.make_whole, []
+
+    def make_whole(learner, *rest):
+        with torch.no_grad():
+            seen.append(learner.model(*batch))
+        return original(learner, *rest)
+
+    patch.setattr(script.ZeroLearner, "make_whole", make_whole)
+    return seen
+
+
+@in_full("flags", ["", "--lora_rank 2 --lora_lr 0.1"], quick=[""])
+@in_full("critic", ["", "--critic.separate"], quick=[""])
+@all_stages(3)
+def test_a_saved_policy_gives_the_log_probs_and_values_that_the_ranks_did(ranks, stage, critic, flags):
+    batch = random_ids([3, 5]), random_ids([4, 4]), 1
+    main, _ = ranks.train(stage, ppo, f"{critic} {flags} --save_path out", functools.partial(last_outputs, batch))
+    policy = ppo.Policy(load_lm("out"), load_reward_model("out/critic") if critic else None).eval()
+    if not critic:
+        policy.value_head.load_state_dict(load_file("out/value_head.safetensors"))
+    close(torch.stack(policy(*batch)), torch.stack(main.seen[0][0]))
+
+
+OPEN = """
+import sys
+sys.modules["deepspeed"] = None  # so that importing it fails
+import torch
+from transformers import AutoModelForSequenceClassification
+
+model, report = AutoModelForSequenceClassification.from_pretrained("out", output_loading_info=True)
+assert not any(report.values()) and all(weight.numel() and weight.isfinite().all() for weight in model.parameters())
+print(model(torch.arange(5)[None]).logits.item())
+"""
+
+
+@in_full("flags", ["", "--lora_rank 2 --lora_lr 0.1"], quick=[])
+@all_stages()
+def test_a_saved_reward_model_opens_in_a_process_without_deepspeed(ranks, stage, flags):
+    look = functools.partial(last_outputs, [torch.arange(5)[None]])
+    main, _ = ranks.train(stage, rm, f"{flags} --lr 1e-2 --save_path out", look)
+    score = subprocess.run([sys.executable, "-c", OPEN], stdout=subprocess.PIPE, check=True).stdout
+    close([float(score)], main.seen[0][0])
