@@ -13,6 +13,7 @@ details listed in docs/details.md.
 
 import argparse
 import ast
+import atexit
 import codecs
 import contextlib
 import copy
@@ -1512,6 +1513,9 @@ def join_ranks(args: Args, accumulation_steps: int) -> Accelerator:
             gradient_accumulation_steps=accumulation_steps,
             kwargs_handlers=[group],
         )
+    if torch.distributed.is_initialized():
+        # Keep the group to the end. Freed along with DDP, it can wait for a thread that is waiting for Python's lock.
+        atexit.register(lambda _: None, torch.distributed.group.WORLD)
     accelerator.gradient_accumulation_steps = accumulation_steps  # whatever the launch says
     launched = max(int(os.environ.get(name) or 1) for name in ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"))
     found = f"{launched} ranks were launched, but this one sees {accelerator.num_processes}"

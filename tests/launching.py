@@ -17,6 +17,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+import transformers
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 from safetensors.torch import load_file
@@ -203,6 +204,7 @@ def train(patch, stage, name, flags, changes, settings):
 
 
 def serve(address):
+    transformers.logging.disable_progress_bar()  # as `main` does
     Accelerator.end_training = lambda _: None  # the next job needs the group
     link = Client(address)
     link.send(int(os.environ["RANK"]))

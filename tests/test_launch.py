@@ -54,7 +54,7 @@ def launcher(config="deepspeed.yaml"):
 
 def launch(script, flags, config="deepspeed.yaml"):
     with started(*launcher(config), script.__file__, *flags) as job:
-        return job.wait(2 * LIMIT)
+        return job.wait(LIMIT)
 
 
 def record(folder):
