@@ -7,7 +7,7 @@ from statistics import fmean
 import pytest
 from support import close, rm
 
-from benchmark import speed
+from benchmark import speed, within_band
 
 TINY = {"ppo": speed.Workload([2, 9], 5, 2, 1), "reward": speed.Workload([2, 9], 5, 0, 1)}
 
@@ -74,3 +74,14 @@ def test_each_side_reads_the_workloads_tokens(side, kind, tokens):
     bench = speed.Bench(TINY[kind], str(Path("base").resolve()), words, Path.cwd())
     bench.steps = 1
     close((bench.trl(1, 1) if side == "TRL" else bench.ours(side))["tokens"], tokens)
+
+
+def test_a_mean_outside_the_band_gets_a_star():
+    band = [[0.0] * 10 + [1.0] * 2, [1.0] * 10 + [2.0] * 2]
+    rows = within_band.band_table(band, {"edge": [-0.0001] * 10 + [2.0] * 2, "out": [3.0, -2.0] * 5 + [2.1] * 2})
+    assert rows[0][1:3] == ["1 to 10", "11 to 12"]
+    assert rows[2:] == [
+        ["The band", "0.00 to 1.00", "1.00 to 2.00", ""],
+        ["edge", "-0.00", "2.00", "1"],
+        ["out", "0.50", r"2.10 \*", "3"],
+    ]

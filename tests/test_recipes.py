@@ -162,6 +162,8 @@ def test_the_gpu_check_goes_on_after_a_failure_and_skips_what_passed():
         ("deepspeed_chat", ["base"]),
         ("gpu_check", ["zero4"]),
         ("ablation", ["a"]),
+        ("zero_curves", ["a"]),
+        ("loopback", []),
         ("published_2019", ["books"]),
         ("published_2019", ["tldr", "--ppo.lr", "1"]),
     ],
