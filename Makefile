@@ -12,12 +12,15 @@ FLAGS :=
 # Huge pages spare a CPU run the page faults of its large, short-lived tensors.
 export THP_MEM_ALLOC_ENABLE ?= 1
 
-.PHONY: setup test quickstart ablation
+.PHONY: setup test test-ranks quickstart ablation
 
 setup: .venv/installed
 
 test: setup
 	$(BIN)/pytest --numprocesses 2
+
+test-ranks: setup
+	$(BIN)/pytest -m '' tests/test_ranks*.py tests/test_parity.py tests/test_zero.py tests/test_launch.py
 
 quickstart: | $(MODELS)/policy
 	$(BIN)/python benchmark/quickstart_report.py $(MODELS) $(DATA)/test/queries.jsonl

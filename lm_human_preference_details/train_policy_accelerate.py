@@ -1004,12 +1004,13 @@ def watch(
     is_late = log.step > min(log.steps / 2, 50)
     for kind, message in diagnose(history, is_late, args.dtype != "fp32", args):
         log.warn(kind, f"at update {log.step}, {message}")
-    if log.step == 1 and accelerator.is_main_process:  # a wrong length should not wait for the end to show
-        tqdm.write(report_cuts(inputs))
+    if log.step == 1:  # a wrong length should not wait for the end to show
+        with tqdm.external_write_mode():
+            accelerator.print(report_cuts(inputs))
 
 
 def report_cuts(inputs: "Inputs") -> str:
-    count = inputs.reward.shortened
+    count = inputs.places()["shortened"]
     return inputs.queries.report() + f" {count} texts were shortened to fit the reward's tokens." * (count > 0)
 
 
@@ -1017,7 +1018,7 @@ def carry_over(args: Args, inputs: "Inputs") -> tuple[float, list[dict[str, floa
     """Move to the checkpoint's place in the data, and return its KL coefficient and history."""
     saved = inputs.checkpoints.saved
     inputs.queries.counts.update(saved.get("queries", {}))
-    inputs.reward.shortened = saved.get("shortened", 0)
+    inputs.reward.shortened = saved.get("shortened", 0) * inputs.checkpoints.accelerator.is_main_process  # of all ranks
     if inputs.text:
         inputs.text.place.update(saved.get("text", {}))
     is_new = not saved or "rewards.kl_coef" in inputs.checkpoints.changed
@@ -1265,7 +1266,7 @@ class Inputs(NamedTuple):
         """How far the data has been read, for a checkpoint."""
         return {
             "queries": self.queries.counts,
-            "shortened": self.reward.shortened,
+            "shortened": sum(gather_object([self.reward.shortened])),
             "text": self.text and self.text.place,
         }
 
@@ -2327,6 +2328,8 @@ def adopt_launch(args: Args, accelerator: Accelerator) -> Args:
     require(not own, f"the flags set the {' and '.join(own)}; remove that from the DeepSpeed config")
     has_fp16 = args.dtype != "fp16" or deepspeed.get_accelerator().is_fp16_supported()
     require(has_fp16, f"DeepSpeed has no fp16 on this {accelerator.device.type}; give --dtype bf16 or fp32")
+    is_idle = args.stay_sharded and 3 not in (stage, getattr(args, "reference_zero_stage", None))
+    warn_if(is_idle, f"--stay_sharded has nothing to do: stage {stage} splits no weights", accelerator)
     steps = accelerator.gradient_accumulation_steps
     for name, ours, unset in (("gradient_clipping", args.max_grad_norm, 0), ("gradient_accumulation_steps", steps, 1)):
         is_overruled = given.get(name, unset) not in (ours, unset)

@@ -1147,6 +1147,8 @@ def adopt_launch(args: Args, accelerator: Accelerator) -> Args:
     require(not own, f"the flags set the {' and '.join(own)}; remove that from the DeepSpeed config")
     has_fp16 = args.dtype != "fp16" or deepspeed.get_accelerator().is_fp16_supported()
     require(has_fp16, f"DeepSpeed has no fp16 on this {accelerator.device.type}; give --dtype bf16 or fp32")
+    is_idle = args.stay_sharded and 3 not in (stage, getattr(args, "reference_zero_stage", None))
+    warn_if(is_idle, f"--stay_sharded has nothing to do: stage {stage} splits no weights", accelerator)
     steps = accelerator.gradient_accumulation_steps
     for name, ours, unset in (("gradient_clipping", args.max_grad_norm, 0), ("gradient_accumulation_steps", steps, 1)):
         is_overruled = given.get(name, unset) not in (ours, unset)

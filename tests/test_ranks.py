@@ -7,7 +7,20 @@ import numpy as np
 import pytest
 import torch
 from launching import DDP, all_modes, allow_fp16, in_full, rollouts_of
-from support import all_trainers, as_rank, close, open_model, ppo, rm, run, sft, unpadded, write_function, write_rows
+from support import (
+    all_trainers,
+    as_rank,
+    close,
+    open_model,
+    ppo,
+    rm,
+    run,
+    save_classifier,
+    sft,
+    unpadded,
+    write_function,
+    write_rows,
+)
 
 
 def test_ranks_share_out_each_batch_of_labels():
@@ -76,6 +89,18 @@ def test_statistics_and_the_kl_coefficient_are_those_of_all_ranks_and_one_logs(r
     assert (len(folders), other.printed, "Set up (2 ranks" in main.printed) == (2, "", True)
     logged = [json.loads(line)["score"] for line in (folders[0] / "samples.jsonl").read_text().splitlines()]
     assert logged == scores
+
+
+@pytest.mark.full
+def test_shortened_texts_are_counted_over_all_ranks(ranks):
+    save_classifier("other", "bert", ["score"], intermediate_size=64, max_position_embeddings=14)
+    main, _ = ranks.train(DDP, ppo, "--rewards.trained_model other", always_shortened)
+    assert "32 texts were shortened" in main.printed
+
+
+def always_shortened(patch, script):
+    original = script.Reward.fitted_ids
+    patch.setattr(script.Reward, "fitted_ids", lambda reward, *_: original(reward, "the film " * 20, "was"))
 
 
 def raw_scores(patch, script):
@@ -164,7 +189,10 @@ def test_what_deepspeed_cannot_serve_is_refused_before_any_weights_load(ranks, f
 
 def test_a_deepspeed_file_gives_the_dtype_but_not_the_clipping_or_the_batch(ranks):
     auto = {"train_batch_size": "auto", "zero_optimization": {"reduce_bucket_size": "auto"}}
-    main, _ = ranks.train(2, sft, bf16={"enabled": True}, gradient_clipping=1, gradient_accumulation_steps=3, **auto)
+    main, _ = ranks.train(
+        2, sft, "--stay_sharded", bf16={"enabled": True}, gradient_clipping=1, gradient_accumulation_steps=3, **auto
+    )
     assert "(2 ranks, bf16, ZeRO stage 2)" in main.printed
     assert main.printed.count("gives way to the flags") == 2
+    assert "--stay_sharded has nothing to do" in main.printed
     assert len(main.rows) == 2

@@ -292,6 +292,7 @@ def test_each_rank_holds_the_bytes_that_the_plan_gives(ranks, capsys, stage, mor
 @all_stages(2, 3)
 def test_in_half_precision_the_first_kl_is_0_and_a_saved_model_keeps_fp32(ranks, stage, dtype, more):
     flags = f"--dtype {dtype} --deepspeed --critic.separate --ppo.total_episodes 96 --save_path out {more}"
+    flags += " --offload_param" * (stage == 3 and "offload" in more)
     main, _ = ranks.train(stage, ppo, f"{flags} --ppo.gradient_accumulation_steps 2", allow_fp16)
     assert [row["objective/kl"] != 0 for row in main.rows] == [False, True, True]
     assert main.rows[0]["ppo/val/first_ratio_error"] < 0.01
