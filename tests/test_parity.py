@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from launching import DDP, STAGES, all_modes, all_stages, assert_same_weights, in_full, saved
-from support import PAD, all_trainers, close, ppo, rm, run, sft
+from support import PAD, all_trainers, close, ppo, rm, run, save_model, sft
 
 # One batch of 16 in all. Whitening spans one rank's minibatch (A20), so it is off.
 BATCH = {
@@ -129,3 +129,10 @@ def test_each_family_splits(compare, family, script):
 @in_full("script", [sft, rm], quick=[])
 def test_the_other_trainers_adapters_learn_as_in_one_process(compare, script, stage):
     compare(stage, script, "--lora_rank 2 --lora_lr 1 --gradient_checkpointing", 2)
+
+
+@in_full("kind", ["phi", "gemma"], quick=[])
+def test_a_family_without_the_fast_path_splits(compare, kind):
+    """Phi's output layer has a bias, and Gemma scales its embedding."""
+    save_model(kind, kind, intermediate_size=64, num_key_value_heads=2, head_dim=16)
+    compare(3, ppo, f"--base_model {kind} --rewards.trained_model= {THREE_STEPS} --max_grad_norm 1", 2)
