@@ -38,9 +38,13 @@ if todo "$OUT/reward"; then # in one process, which can download the model
     "$PYTHON" "$scripts/train_reward_accelerate.py" "${task[@]}" --label_dataset "$DATA" --local_batch_size 32 \
         --lr 3e-4 --save_path "$OUT/reward" --print_sample_output_freq 1000 ${REWARD_FLAGS:-}
 fi
-for seed in 1 2 3; do tune plain benchmark/ddp.yaml "$seed" fp32; done
 for dtype in fp32 bf16; do
+    for seed in 1 2 3; do tune "plain_$dtype" benchmark/ddp.yaml "$seed" "$dtype"; done
     tune "zero2_$dtype" deepspeed.yaml 1 "$dtype"
     tune "zero3_$dtype" benchmark/zero3.yaml 1 "$dtype"
 done
-"$PYTHON" "$root/benchmark/within_band.py" --band "$OUT"/plain/? --models "$OUT"/zero*/1 | tee "$OUT/band.md"
+for seed in 4 5; do tune control_fp32 benchmark/ddp.yaml "$seed" fp32; done # how often chance alone leaves the band
+for dtype in fp32 bf16; do
+    "$PYTHON" "$root/benchmark/within_band.py" --band "$OUT/plain_$dtype"/? --models "$OUT"/[zc]*"_$dtype"/?
+    echo
+done | tee "$OUT/band.md"
