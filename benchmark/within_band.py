@@ -10,7 +10,6 @@ import json
 from pathlib import Path
 from statistics import fmean
 
-SPAN = 10  # updates in a mean
 ROUNDING = 0.001  # a run that repeats one at the band's edge is not outside it
 
 
@@ -20,15 +19,15 @@ def read_scores(model: Path) -> list[float]:
     return [json.loads(line)["objective/scores"] for line in lines]
 
 
-def span_means(scores: list[float]) -> list[float]:
-    return [fmean(scores[start : start + SPAN]) for start in range(0, len(scores), SPAN)]
+def span_means(scores: list[float], span: int) -> list[float]:
+    return [fmean(scores[start : start + span]) for start in range(0, len(scores), span)]
 
 
-def band_table(band: list[list[float]], curves: dict[str, list[float]]) -> list[list[str]]:
-    edges = [(min(means), max(means)) for means in zip(*map(span_means, band), strict=True)]
-    starts = range(0, len(band[0]), SPAN)
+def band_table(band: list[list[float]], curves: dict[str, list[float]], span: int) -> list[list[str]]:
+    edges = [(min(means), max(means)) for means in zip(*(span_means(scores, span) for scores in band), strict=True)]
+    starts = range(0, len(band[0]), span)
     rows = [
-        ["Updates", *(f"{start + 1} to {min(start + SPAN, len(band[0]))}" for start in starts), "Largest gap"],
+        ["Updates", *(f"{start + 1} to {min(start + span, len(band[0]))}" for start in starts), "Largest gap"],
         ["---"] * (len(edges) + 2),
         ["The band", *(f"{low:.2f} to {high:.2f}" for low, high in edges), ""],
     ]
@@ -36,7 +35,7 @@ def band_table(band: list[list[float]], curves: dict[str, list[float]]) -> list[
         gap = max(abs(own - first) for own, first in zip(scores, band[0], strict=True))
         cells = (
             f"{mean:.2f}" + " \\*" * (not low - ROUNDING <= mean <= high + ROUNDING)
-            for mean, (low, high) in zip(span_means(scores), edges, strict=True)
+            for mean, (low, high) in zip(span_means(scores, span), edges, strict=True)
         )
         rows.append([name, *cells, f"{gap:.2g}"])
     return rows
@@ -46,10 +45,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--band", type=Path, nargs="+", required=True, help="saved policies, one for each seed")
     parser.add_argument("--models", type=Path, nargs="+", required=True, help="those to place, each as NAME/SEED")
+    parser.add_argument("--span", type=int, default=10, help="updates in a mean")
     options = parser.parse_args()
+    if options.span < 1:
+        parser.exit(2, f"error: --span is {options.span}; give a number at least 1\n")
     try:
         curves = {"/".join(model.parts[-2:]): read_scores(model) for model in options.models}
-        rows = band_table(list(map(read_scores, options.band)), curves)
+        rows = band_table(list(map(read_scores, options.band)), curves, options.span)
     except (OSError, ValueError, LookupError) as error:
         parser.exit(2, f"error: cannot compare the runs ({error!r:.200}); give policies of one length, trained here\n")
     for row in rows:

@@ -78,7 +78,7 @@ def test_each_side_reads_the_workloads_tokens(side, kind, tokens):
 
 def test_a_mean_outside_the_band_gets_a_star():
     band = [[0.0] * 10 + [1.0] * 2, [1.0] * 10 + [2.0] * 2]
-    rows = within_band.band_table(band, {"edge": [-0.0001] * 10 + [2.0] * 2, "out": [3.0, -2.0] * 5 + [2.1] * 2})
+    rows = within_band.band_table(band, {"edge": [-0.0001] * 10 + [2.0] * 2, "out": [3.0, -2.0] * 5 + [2.1] * 2}, 10)
     assert rows[0][1:3] == ["1 to 10", "11 to 12"]
     assert rows[2:] == [
         ["The band", "0.00 to 1.00", "1.00 to 2.00", ""],
