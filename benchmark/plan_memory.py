@@ -56,7 +56,7 @@ GIB = 2**30
 IMPORTS = 0.55 * GIB  # Python, torch and transformers, in main memory
 CUDA = 0.8 * GIB  # a GPU's context and workspaces
 HEADROOM = 0.9  # advice fills this share of the memory, since an allocator wastes some
-SMALL = 10**4  # C7: a tensor of so many weights is not worth gathering for each use
+KEPT_WHOLE = 10**4  # C7: a tensor of so many weights is not worth gathering for each use
 Flags = dict[str, Any]  # a trainer's settings, by their dotted names
 Parts = dict[str, float]  # bytes, by what holds them
 
@@ -145,7 +145,7 @@ def adapt(shape: Shape, weights: int, flags: Flags, choice: Choice, prefix: str 
             raise ValueError(f"the LoRA target {part!r} is in no layer; name one such as {next(iter(shape.linears))}")
     targets = [sizes for name, sizes in shape.linears.items() if any(part in name for part in parts)]
     adapters, adapted = rank * sum(map(sum, targets)), sum(map(math.prod, targets))
-    small = sum(rank * size for sizes in targets for size in sizes if rank * size <= SMALL)
+    small = sum(rank * size for sizes in targets for size in sizes if rank * size <= KEPT_WHOLE)
     if own("lora_train_rest", flags["lora_train_rest"]):
         cast = linear - adapted + adapters
         return Network(shape, adapted, weights - adapted + adapters, cast, True, False, checkpointing, small)
@@ -456,7 +456,7 @@ def read_shape(name: str, flag: str, trust_remote_code: bool) -> Shape:
         trunk=trunk.num_parameters(),
         total=model.num_parameters(),
         exact=sum(weight.numel() for weight in model.parameters() if weight.ndim < 2 or weight in own_tables),
-        small=sum(weight.numel() for weight in model.parameters() if weight.numel() <= SMALL),
+        small=sum(weight.numel() for weight in model.parameters() if weight.numel() <= KEPT_WHOLE),
         linears=linears,
         layers=layers,
         width=width,

@@ -133,6 +133,7 @@ class Ranks:
 def as_launched(patch, stage, **settings):
     """Set what `accelerate launch` would. Tiny weights are split only if the threshold is 0."""
     if stage != DDP:
+        importlib.import_module("deepspeed")  # it prints as it loads, which is no part of a job's output
         zero = {"stage": stage, "stage3_param_persistence_threshold": 0} | settings.pop("zero_optimization", {})
         path = Path(f"deepspeed_{os.environ['RANK']}.json")
         path.write_text(json.dumps({"zero_optimization": zero, **settings}))
