@@ -3125,7 +3125,9 @@ def saving(save_path: str, overwrite: bool, summary: dict[str, Any]) -> Iterator
     path, run_id = Path(save_path).resolve(), summary.get("id") or uuid.uuid4().hex
     draft, old = (path.with_name(f"{path.name}.{run_id[:8]}.{age}") for age in ("new", "old"))
     with explained(f"save the model to {path}", "make room on the disk, and pass --resume"), drafting(draft):
-        yield draft
+        # No model is wrapped. To check, transformers would import DeepSpeed, and a faulty one would stop the save.
+        with mock.patch("transformers.modeling_utils.unwrap_model", lambda model: model):
+            yield draft
         (draft / "training.json").write_text(json.dumps(summary, indent=2))
     with explained(f"move the model to {path}", f"it is whole in {draft}"):
         if path.exists() and (overwrite or training_record(path).get("id") == run_id):  # or killed after saving it

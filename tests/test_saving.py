@@ -2,7 +2,10 @@
 
 import copy
 import json
+import sys
+from importlib.machinery import ModuleSpec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,6 +22,15 @@ def test_the_policy_opens_in_a_stock_pipeline(monkeypatch):
     ids = torch.arange(5)[None]
     close(generator.model(ids).logits, policy.lm(ids).logits)
     close(load_file("policy/value_head.safetensors")["weight"], policy.value_head.weight)
+
+
+@pytest.mark.parametrize("flags", ["", "--lora_rank 2 --dtype bf16"])
+@all_trainers
+def test_a_plain_run_does_not_depend_on_deepspeed(monkeypatch, script, flags):
+    """It is installed, but nothing can be imported from it."""
+    monkeypatch.setitem(sys.modules, "deepspeed", SimpleNamespace(__spec__=ModuleSpec("deepspeed", None)))
+    run(script, f"{flags} --save_path out --checkpoint_every 1")
+    assert load_file("out/model.safetensors")
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
