@@ -1625,28 +1625,28 @@ def frozen_args(args: Args, stage: int | None, offload: bool) -> Args:
     return replace(args, dtype=dtype, zero_stage=cast(Any, stage), offload_optimizer=False, offload_param=offload)
 
 
-def place_frozen(model: Any, args: Args, accelerator: Accelerator, offload: bool = False) -> Any:
+def place_frozen(model: Any, args: Args, accelerator: Accelerator) -> Any:
     """C6: an offloaded model stays on the CPU, until it is `in_use`. `args` are from `frozen_args`."""
     mix_precision(model.requires_grad_(False).eval(), args, accelerator)
     if args.zero_stage or args.deepspeed:
         to_device(model, args, accelerator)
         start_engine(getattr(model, "trunk", model), args, accelerator)  # a head stays out of it, and so in fp32
-        return model.cpu() if offload and not args.zero_stage else model
-    return model if offload else model.to(accelerator.device)
+        return model.cpu() if args.offload_param and not args.zero_stage else model
+    return model if args.offload_param else model.to(accelerator.device)
 
 
 def load_reference(lm: PreTrainedModel, config: PreTrainedConfig, args: Args, accelerator: Accelerator) -> Any:
     """The frozen twin of a model that has not yet trained. The two compute alike, so the first KL is exactly 0."""
     if trains_only_adapters(args):
         return lm  # `in_use` switches them off
-    # Not a copy, which would be aligned differently in memory, and so round differently.
     args = frozen_args(args, args.reference_zero_stage, args.offload_reference)
+    # Not a copy, which would be aligned differently in memory, and so round differently.
     reference = weight_reader(args, accelerator)(
         AutoModelForCausalLM, config, args.trust_remote_code, DTYPES[args.dtype]
     )
     if args.gradient_checkpointing:  # nothing is computed again, but it takes the same shortcuts
         reference.activation_checkpointing_enable()
-    reference = place_frozen(reference, args, accelerator, args.offload_reference)
+    reference = place_frozen(reference, args, accelerator)
     if uses_autocast(args, accelerator):  # loading has rounded the few numbers that stay in fp32
         originals = dict(lm.named_parameters())
         exact = [(own, originals[name]) for name, own in reference.named_parameters() if own.dtype == torch.float32]
@@ -2473,9 +2473,8 @@ class SetupClock:
         self.seconds[name] += self.last - then
 
     def report(self, args: Args, ranks: int) -> str:
-        mode = f"{ranks} rank{'s' * (ranks > 1)}, {args.dtype}" + f", ZeRO stage {args.zero_stage}" * bool(
-            args.zero_stage
-        )
+        stage = f", ZeRO stage {args.zero_stage}" if args.zero_stage else ""
+        mode = f"{ranks} rank{'s' * (ranks > 1)}, {args.dtype}{stage}"
         return f"Set up ({mode}): {', '.join(f'{name} {seconds:.1f} s' for name, seconds in self.seconds.items())}."
 
 

@@ -1727,9 +1727,8 @@ class SetupClock:
         self.seconds[name] += self.last - then
 
     def report(self, args: Args, ranks: int) -> str:
-        mode = f"{ranks} rank{'s' * (ranks > 1)}, {args.dtype}" + f", ZeRO stage {args.zero_stage}" * bool(
-            args.zero_stage
-        )
+        stage = f", ZeRO stage {args.zero_stage}" if args.zero_stage else ""
+        mode = f"{ranks} rank{'s' * (ranks > 1)}, {args.dtype}{stage}"
         return f"Set up ({mode}): {', '.join(f'{name} {seconds:.1f} s' for name, seconds in self.seconds.items())}."
 
 
