@@ -5,6 +5,8 @@
 Any flag that is not listed below is the trainer's. docs/memory.md gives the method, and how close it comes.
 """
 
+from __future__ import annotations
+
 import argparse
 import itertools
 import json
@@ -18,38 +20,20 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
-
-
-def make_parser() -> argparse.ArgumentParser:
-    formatter = argparse.RawDescriptionHelpFormatter
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=formatter, allow_abbrev=False, exit_on_error=False
-    )
-
-    def add(name: str, **settings: Any) -> None:
-        parser.add_argument(*dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}")), **settings)
-
-    add("trainer", choices=("policy", "reward", "sft"), default="policy", help="whose flags these are")
-    add("gpus", type=int, default=1, help="how many; 0 plans for the CPU")
-    add("gpu_gib", type=float, default=80, help="the memory of each")
-    add("host_gib", type=float, help="main memory; by default no limit beside GPUs, and this machine's without")
-    add("zero_stage", type=int, choices=range(4), default=0, help="of the launch that you plan; 0 is no DeepSpeed")
-    add("offload_optimizer", action="store_true", help="that launch keeps the optimiser on the CPU")
-    add("json", action="store_true", help="print the plan as JSON")
-    return parser
-
-
-if __name__ == "__main__" and {"-h", "--help"} & set(sys.argv):  # it need not wait seconds for the libraries below
-    make_parser().parse_args(["--help"])
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import psutil
-import torch
-import transformers
 from rich.console import Console
 from rich.table import Column, Table
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
-from transformers.pytorch_utils import Conv1D
+
+if not __package__:  # run as a file, perhaps from a clone that is not installed
+    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from lm_human_preference_details.tool_basics import flatten, printable
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 
 SCRIPTS = Path(__file__).resolve().parent
 GIB = 2**30
@@ -426,6 +410,8 @@ def as_command(job: Job, choice: Choice, words: list[str]) -> str:
 
 def open_config(name: str, trust_remote_code: bool = False) -> PreTrainedConfig:
     """A folder, a config.json or a Hub id. The names in shapes.json need no connection."""
+    from transformers import AutoConfig
+
     shapes = json.loads(Path(__file__).with_name("shapes.json").read_bytes())
     if name in shapes and not Path(name).exists():
         return AutoConfig.for_model(**shapes[name])
@@ -433,11 +419,16 @@ def open_config(name: str, trust_remote_code: bool = False) -> PreTrainedConfig:
 
 
 def read_shape(name: str, flag: str, trust_remote_code: bool) -> Shape:
+    import torch  # slow to import, and a wrong flag should not wait for that
+    import transformers
+    from transformers.pytorch_utils import Conv1D
+
+    transformers.logging.set_verbosity_error()
     try:
         config = open_config(name, trust_remote_code)
         is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or flag == "--base_model"
         with torch.device("meta"):
-            kind = AutoModelForCausalLM if is_causal else transformers.AutoModel
+            kind = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
             model = kind.from_config(config, trust_remote_code=trust_remote_code)
         trunk, text = model.base_model, config.get_text_config()
         width, heads, layers = text.hidden_size, text.num_attention_heads, text.num_hidden_layers
@@ -501,14 +492,9 @@ def read_shapes(trainer: str, flags: Flags) -> tuple[dict[str, Shape], list[str]
     return shapes, notes
 
 
-def flatten(settings: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in settings.items():
-        yield from flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else [(f"{prefix}{name}", value)]
-
-
 def read_flags(trainer: str, words: list[str]) -> Flags:
     """The trainer parses them itself, so its defaults, its presets and its complaints are the plan's too."""
-    command = [sys.executable, str(SCRIPTS / f"train_{trainer}_accelerate.py"), *words, "--print_flags"]
+    command = [sys.executable, str(SCRIPTS / "commands.py"), f"train_{trainer}_accelerate", *words, "--print_flags"]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
         raise ValueError(result.stderr.strip().rpartition("\n")[2].removeprefix("error: "))
@@ -569,13 +555,6 @@ def show_plan(title: str, plan: dict[str, Any], machine: Machine) -> None:
     print(f"Peak: {plan['peak_gib']:.1f} GiB{host}. It {'fits' if plan['fits'] else 'does not fit'} in {room}.\n")
 
 
-def printable(text: str) -> str:
-    """Text for one line of a terminal. Newlines, control codes and what its encoding lacks are spelt out."""
-    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
-
-
 def make_report(options: argparse.Namespace, words: list[str], machine: Machine) -> dict[str, Any]:
     flags = read_flags(options.trainer, words)
     if flags.get("deepspeed") and not options.zero_stage:
@@ -592,9 +571,27 @@ def make_report(options: argparse.Namespace, words: list[str], machine: Machine)
     return {"given": describe(job, given), "advice": advice, "notes": notes}
 
 
+def make_parser() -> argparse.ArgumentParser:
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=formatter, allow_abbrev=False, exit_on_error=False
+    )
+
+    def add(name: str, **settings: Any) -> None:
+        parser.add_argument(*dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}")), **settings)
+
+    add("trainer", choices=("policy", "reward", "sft"), default="policy", help="whose flags these are")
+    add("gpus", type=int, default=1, help="how many; 0 plans for the CPU")
+    add("gpu_gib", type=float, default=80, help="the memory of each")
+    add("host_gib", type=float, help="main memory; by default no limit beside GPUs, and this machine's without")
+    add("zero_stage", type=int, choices=range(4), default=0, help="of the launch that you plan; 0 is no DeepSpeed")
+    add("offload_optimizer", action="store_true", help="that launch keeps the optimiser on the CPU")
+    add("json", action="store_true", help="print the plan as JSON")
+    return parser
+
+
 def main() -> None:
     parser = make_parser()
-    transformers.logging.set_verbosity_error()
     try:
         options, words = parser.parse_known_args()
         own = math.inf if options.gpus else psutil.virtual_memory().total / GIB

@@ -13,11 +13,11 @@ Each update:
 
 Shapes: B responses, Q query tokens, T response tokens, L tokens in all, V vocabulary, d hidden size.
 A query is bare; a prompt is a query with its prefix and suffix. A score is one number a response; rewards are one
-a token. Numbers such as A14 (2019), B12 (2020) and C1 (DeepSpeed-Chat's options) are listed in docs/details.md.
+a token. minimal/ppo.py is the same method without the options. Numbers such as A14 (2019), B12 (2020) and C1
+(DeepSpeed-Chat's options) are listed in docs/details.md.
 """
 
 import argparse
-import ast
 import atexit
 import codecs
 import contextlib
@@ -51,7 +51,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
 from importlib.metadata import version
-from operator import attrgetter
+from operator import attrgetter, call, itemgetter
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, cast
 from unittest import mock
@@ -219,21 +219,12 @@ class Args(RunArgs):
 
 
 # The published settings, which `--task NAME` makes the defaults. Sizes are for each of eight ranks.
+paper_task = functools.partial(Task, keep_end=False, chat_template=False)
 SETTINGS = {
-    "books": Task(start_text=".", end_text=".", keep_end=False, chat_template=False),
-    "tldr": Task("tldr", 500, 75, query_suffix="\n\nTL;DR:", keep_end=False, chat_template=False),
-    "cnndm": Task(
-        "cnndm",
-        500,
-        75,
-        0.5,
-        end_text="\n",
-        query_prefix="Article:\n\n",
-        query_suffix="\n\nTL;DR:",
-        keep_end=False,
-        chat_template=False,
-    ),
-    "summarize": Task("data/summarize/posts", 512, 53, stop_at_eos=True, chat_template=False),
+    "books": paper_task(start_text=".", end_text="."),
+    "tldr": paper_task("tldr", 500, 75, query_suffix="\n\nTL;DR:"),
+    "cnndm": paper_task("cnndm", 500, 75, 0.5, end_text="\n", query_prefix="Article:\n\n", query_suffix="\n\nTL;DR:"),
+    "summarize": paper_task("data/summarize/posts", 512, 53, stop_at_eos=True, keep_end=True),
 }
 TASKS = {
     **dict.fromkeys(("sentiment", "descriptiveness"), Args(task=PolicyTask(**asdict(SETTINGS["books"])))),
@@ -267,12 +258,32 @@ def require(condition: object, message: str) -> None:
         raise InputError(message)
 
 
+def printable(text: str) -> str:
+    """Text for one line of a terminal. Newlines, control codes and what its encoding lacks are spelt out."""
+    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+@contextlib.contextmanager
+def as_command(if_interrupted: str = "pass --resume to go on from any checkpoint") -> Iterator[None]:
+    """Bad input ends in one line, and status 2."""
+    try:
+        yield
+    except InputError as error:
+        time.sleep(5 * (os.environ.get("RANK", "0") != "0"))  # if the main rank fails too, only it is heard
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        print(f"\nInterrupted; {if_interrupted}.", file=sys.stderr)
+        sys.exit(130)
+
+
 def parse_flags(argv: Sequence[str] | None, description: str, **options: Any) -> Args:
     """Parse the command line, with tyro's boxed complaints cut down to one line."""
     complaint = io.StringIO()
     try:
-        # To find a class's comments, tyro has the whole script parsed twice, which adds up to seconds.
-        with contextlib.redirect_stderr(complaint), mock.patch("ast.parse", functools.cache(ast.parse)):
+        with contextlib.redirect_stderr(complaint):
             config = (tyro.conf.AvoidSubcommands,)
             return tyro.cli(Args, args=argv, description=description, use_underscores=True, config=config, **options)
     except SystemExit as stop:
@@ -300,8 +311,8 @@ def parse_args(argv: Sequence[str] | None = None, default: Args | None = None) -
     return args
 
 
-if __name__ == "__main__":  # --help need not wait seconds for the libraries below
-    with contextlib.suppress(InputError):  # `main` reports it
+if __name__ == "__main__":  # --help and a wrong flag need not wait seconds for the libraries below
+    with as_command():
         parse_args()
 
 import ftfy
@@ -320,19 +331,10 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn.utils import clip_grad_norm_
+from torch.utils.checkpoint import checkpoint
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
-from transformers import (
-    AttentionInterface,
-    AttentionMaskInterface,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
-    AutoTokenizer,
-    PreTrainedConfig,
-    PreTrainedModel,
-    StaticCache,
-)
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
 from transformers import PreTrainedTokenizerBase as Tokenizer
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
@@ -419,9 +421,8 @@ def make_adam(parameters: Iterable[Any], lr: float, eps: float, args: RunArgs) -
                 step = int(optimizer.state[weight].get("step", 0)) + 1  # not a count of calls: ZeRO steps in parts
                 group["eps"] = eps / math.sqrt(1 - group["betas"][1] ** step)
 
-    optimizer = torch.optim.AdamW(
-        parameters, lr, (args.adam_beta1, args.adam_beta2), eps, args.weight_decay, fused=True
-    )
+    betas = args.adam_beta1, args.adam_beta2
+    optimizer = torch.optim.AdamW(parameters, lr, betas, eps, args.weight_decay, fused=True)
     if args.use_tensorflow_adam:
         optimizer.register_step_pre_hook(rescale_eps)
     return optimizer
@@ -473,7 +474,7 @@ def sample(lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float
     Not `lm.generate`, which would inherit top-k, penalties and stopping rules from the checkpoint.
     """
     ids, cached = F.pad(prompts, (0, length), value=PAD), 0
-    cache = StaticCache(lm.config, ids.shape[1]) if has_plain_attention(lm) else None  # the default is copied to grow
+    cache = transformers.StaticCache(lm.config, ids.shape[1]) if has_plain_attention(lm) else None  # never copied
     going = torch.arange(len(ids), device=ids.device)  # the rows that have not ended
     for column in range(prompts.shape[1], ids.shape[1]):
         output = lm(**model_inputs(ids[going, :column], cached), cache=cache, use_cache=True, logits_to_keep=1)
@@ -512,7 +513,7 @@ def before_each_slot(prompts: Tensor, responses: Tensor) -> tuple[Tensor, Tensor
 def read_responses(lm: PreTrainedModel, prompts: Tensor, responses: Tensor, temperature: float) -> tuple[Tensor, ...]:
     """Each slot's log-prob [B, T], which is 0 at a pad, its entropy [B, T], and the trunk's output [B, T, d]."""
     head = lm.get_output_embeddings()
-    if is_plain(lm) and type(head) is nn.Linear and head.bias is None:  # as below, but sooner and in less memory
+    if is_plain(lm) and type(head) in (nn.Linear, Vocabulary) and head.bias is None:  # as below, with less work
         hidden, real = hidden_states(lm.base_model, *before_each_slot(prompts, responses)), responses != PAD
         tokens = responses[real]
         results = as_pass_of(head, lambda x: BlockwiseSoftmax.apply(x, head.weight, tokens, temperature), hidden[real])
@@ -520,7 +521,8 @@ def read_responses(lm: PreTrainedModel, prompts: Tensor, responses: Tensor, temp
     states: list[Tensor] = []  # asking the model for its hidden states would keep every layer's
     with head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])):
         logprobs = vocabulary_logprobs(lm, prompts, responses, temperature)
-    return pick(logprobs, responses), torch.special.entr(logprobs.detach().exp()).sum(-1), states[0]
+    entropy = checkpoint(lambda x: -(x.exp() * x.clamp(min=-1e4)).sum(-1), logprobs, use_reentrant=False)
+    return pick(logprobs, responses), entropy, states[0]  # the checkpoint keeps no [B, T, V] for an unused gradient
 
 
 def output_width(model: PreTrainedModel) -> int:
@@ -552,10 +554,10 @@ class RewardModel(nn.Module):
         """The output in K columns of each row. [B, L] padded on either side, [B, K] -> [B, K]."""
         return self.gain * self.head(hidden_states(self.trunk, ids, columns)).squeeze(-1) + self.bias
 
-    def forward(self, ids: Tensor) -> Tensor:
-        """B8: only the output at the last real token, which in 2020 is EOS, is a score. [B, L] -> [B]."""
+    def forward(self, ids: Tensor, columns: Tensor | None = None) -> Tensor:
+        """B8: only the output at the last real token, which in 2020 is EOS, is a score. [B, L] -> [B], or as `at`."""
         last = (ids != PAD).cumsum(1).argmax(1, keepdim=True)  # the count of real tokens first peaks at the last
-        return self.at(ids, last)[:, 0]
+        return self.at(ids, last)[:, 0] if columns is None else self.at(ids, columns)
 
 
 class Policy(nn.Module):
@@ -564,6 +566,7 @@ class Policy(nn.Module):
     def __init__(self, lm: PreTrainedModel, critic: RewardModel | None = None) -> None:
         super().__init__()
         self.lm, self.critic = lm, critic
+        self.aside: Callable[..., Tensor] = call  # runs the critic, under DeepSpeed in an engine of its own
         if critic is None:
             self.value_head = Head(output_width(lm), 1)
             nn.init.zeros_(self.value_head.weight)
@@ -574,10 +577,19 @@ class Policy(nn.Module):
         logprobs, entropy, hidden = read_responses(self.lm, prompts, responses, temperature)
         if self.critic is None:  # A7: the value head reads what the vocabulary layer reads
             return logprobs, entropy, self.value_head(hidden).squeeze(-1)
-        return logprobs, entropy, self.critic.at(*before_each_slot(prompts, responses))
+        return logprobs, entropy, self.aside(self.critic, *before_each_slot(prompts, responses))
 
 
 # ---- Training
+
+UNDO = contextlib.ExitStack()  # takes back what a run changes in the whole process
+
+
+@contextlib.contextmanager
+def leaving_no_trace() -> Iterator[None]:
+    with UNDO, warnings.catch_warnings():
+        yield
+
 
 # Queries [B, Q] and responses [B, T] -> scores [B], and which responses came to an end [B].
 Scorer = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -642,7 +654,7 @@ def collect_rollout(
 def ppo_loss(
     policy: nn.Module, batch: Rollout, advantages: Tensor, returns: Tensor, usual_counts: Tensor, args: Args
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The loss of one micro-batch, and its statistics (A26). advantages, returns [B, T].
+    """The loss of one micro-batch, and its statistics (A26), all of which are logged. advantages, returns [B, T].
 
     `usual_counts` [2] are the numbers of actions and of values in the minibatch's average micro-batch.
     """
@@ -671,7 +683,7 @@ def ppo_loss(
             "returns": returns,
             "responses": batch.responses,
         }
-    return loss, {name: value.detach() for name, value in stats.items()}
+    return loss, {name: torch.as_tensor(value, device=loss.device).detach() for name, value in stats.items()}
 
 
 def pretraining_loss(lm: PreTrainedModel, blocks: Tensor, coef: float) -> tuple[Tensor, dict[str, Tensor]]:
@@ -704,6 +716,7 @@ def run_epochs(
     return stats
 
 
+@leaving_no_trace()
 def train(args: Args) -> None:
     ppo, adaptive_kl, started = args.ppo, args.rewards.adaptive_kl, time.time()
     check_sizes(args)
@@ -786,7 +799,7 @@ def centred_attention(module: Any, query: Tensor, key: Tensor, *rest: Any, **opt
     """
     if query.shape[2] > 1 or torch.is_grad_enabled():  # sampling should not copy the cache for each token
         key = key - key[:, :, :1].detach()
-    return AttentionInterface()["sdpa"](module, query, key, *rest, **options)
+    return transformers.AttentionInterface()["sdpa"](module, query, key, *rest, **options)
 
 
 def packed_attention(module: Any, *inputs: Tensor, pack: Pack | None = None, **rest: Any) -> Any:
@@ -805,8 +818,8 @@ def packed_attention(module: Any, *inputs: Tensor, pack: Pack | None = None, **r
     return take(output.flatten(0, 1), cells[None]), None
 
 
-AttentionInterface.register("packed", packed_attention)
-AttentionMaskInterface.register("packed", AttentionMaskInterface()["sdpa"])
+transformers.AttentionInterface.register("packed", packed_attention)
+transformers.AttentionMaskInterface.register("packed", transformers.AttentionMaskInterface()["sdpa"])
 
 
 def take(table: Tensor, index: Tensor) -> Tensor:
@@ -872,30 +885,30 @@ class BlockwiseSoftmax(torch.autograd.Function):
         chosen, totals, mean_logits = torch.stack(parts, dim=1)  # each [blocks, N]
         total = totals.logsumexp(0)
         entropy = (totals.softmax(0) * (total - mean_logits)).sum(0)
-        ctx.save_for_backward(hidden, weight, tokens, total, *kept)
-        ctx.mark_non_differentiable(entropy)
+        ctx.save_for_backward(hidden, weight, tokens, torch.stack([total, entropy]), *kept)
+        ctx.set_materialize_grads(False)  # an output that the loss leaves out costs nothing
         ctx.temperature = temperature
         return chosen.gather(0, tokens[None] // size)[0] - total, entropy
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        """A log-prob's gradient is its own token's logit's, less every logit's weighted by its probability."""
-        hidden, weight, tokens, total, *kept = ctx.saved_tensors
-        size, scale = BlockwiseSoftmax.BLOCK, gradients[0] / ctx.temperature
+        """To a logit of probability p, a log-prob's gradient is (1 if chosen) - p. An entropy's is -p (log p + H)."""
+        hidden, weight, tokens, (total, entropy), *kept = ctx.saved_tensors
+        size, (to_logprobs, to_entropy) = BlockwiseSoftmax.BLOCK, gradients
+        scale = torch.zeros_like(total) if to_logprobs is None else to_logprobs / ctx.temperature
         to_hidden = scale[:, None] * weight[tokens]
-        # Adding straight to the earlier micro-batches' gradient spares a [V, d], but would bypass the ranks' hooks.
-        to_weight, in_place = None, weight.grad is not None and not torch.distributed.is_initialized()
-        if ctx.needs_input_grad[1]:
-            to_weight = weight.grad if in_place else torch.zeros_like(weight)
-            to_weight.index_add_(0, tokens, (scale[:, None] * hidden).to(weight.dtype))
+        to_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         for start in range(0, len(weight), size):
             block = weight[start : start + size].to(hidden.dtype)
-            logits = kept[start // size] if kept else fp32_product(block, hidden).div_(ctx.temperature)
-            to_logits = (logits - total).exp_().mul_(-scale).to(block.dtype)
+            logprobs = (kept[start // size] if kept else fp32_product(block, hidden).div_(ctx.temperature)) - total
+            pull = scale if to_entropy is None else scale + to_entropy / ctx.temperature * (logprobs + entropy)
+            to_logits = logprobs.exp_().mul_(-pull).to(block.dtype)
             to_hidden += to_logits.T @ block
             if to_weight is not None:
-                to_weight[start : start + size] += to_logits @ hidden
-        return to_hidden, None if in_place else to_weight, None, None
+                to_weight[start : start + size] = to_logits @ hidden
+        if to_weight is not None:
+            to_weight.index_add_(0, tokens, (scale[:, None] * hidden).to(weight.dtype))
+        return to_hidden, to_weight, None, None
 
 
 # ---- Plumbing: metrics
@@ -935,23 +948,29 @@ def rollout_metrics(rollout: Rollout, kl_coef: float, eos: int | None, accelerat
     }
 
 
+NO_TWIN = ("val/vpred", "val/error", "loss/pretraining")  # their plain names mean the whole update too
+
+
 def epoch_metrics(stats: list[dict[str, Tensor]], accelerator: Accelerator) -> dict[str, Any]:
     """A26, A29, B17: `_avg` is the mean over an update's real tokens, and its plain twin is the last micro-batch's."""
-    # Each becomes [ranks, micro-batches, ...].
-    stat = {name: accelerator.gather(torch.stack([row[name] for row in stats])[None]) for name in stats[0]}
-    has_action, has_value = (mask.view_as(stat["ratios"]) for mask in masks(stat["responses"].flatten(0, 2)))
+
+    def gather(read: Callable[[dict[str, Tensor]], Tensor]) -> Tensor:  # -> [ranks, micro-batches, ...]
+        return accelerator.gather(torch.stack(list(map(read, stats)))[None])
 
     def mean(name: str, micro_batches: slice = slice(None)) -> Tensor:
-        counts = (has_value if "val" in name else has_action).sum((2, 3))[:, micro_batches]
-        return (stat[name][:, micro_batches] * counts).sum() / counts.sum()
+        real = (has_value if "val" in name else has_action)[:, micro_batches]
+        each = gather(
+            lambda row: row[name] if row[name].shape == real.shape[2:] else row[name].float().mean()[None, None]
+        )
+        return each[:, micro_batches].expand_as(real)[real].float().mean()
 
-    twins = ("loss/policy", "loss/value", "policy/entropy", "policy/approxkl", "policy/clipfrac", "val/clipfrac")
+    stat = {name: gather(itemgetter(name)) for name in ("responses", "ratios", "advantages", "returns")}
+    has_action, has_value = (mask.view_as(stat["ratios"]) for mask in masks(stat["responses"].flatten(0, 2)))
     ratios, advantages, returns = stat["ratios"][has_action], stat["advantages"][has_action], stat["returns"][has_value]
+    names = [name for name in stats[0] if name not in stat]
     return {
-        **{f"ppo/{name}": mean(name, slice(-1, None)) for name in (*twins, "loss/total")},
-        **{f"ppo/{name}_avg": mean(name) for name in twins},
-        "ppo/val/vpred": mean("val/vpred"),
-        "ppo/val/error": mean("val/error"),
+        **{f"ppo/{name}_avg": mean(name) for name in names},
+        **{f"ppo/{name}": mean(name, slice(None if name in NO_TWIN else -1, None)) for name in names},
         "ppo/val/var_explained": 1 - mean("val/error") / returns.var(correction=0).clamp(min=1e-8),
         "ppo/val/ratio": ratios.mean(),
         "ppo/val/ratio_var": ratios.var(correction=0),
@@ -961,7 +980,6 @@ def epoch_metrics(stats: list[dict[str, Tensor]], accelerator: Accelerator) -> d
         "ppo/val/advantage_var": advantages.var(correction=0),
         "ppo/returns/mean": returns.mean(),
         "ppo/returns/var": returns.var(correction=0),
-        **{f"ppo/{name}": stat[name].mean() for name in stat.keys() & {"loss/pretraining"}},
     }
 
 
@@ -1039,6 +1057,9 @@ def carry_over(args: Args, inputs: "Inputs") -> tuple[float, list[dict[str, floa
 # ---- Plumbing: checking the inputs
 
 
+LESS_MEMORY = "raise --ppo.gradient_accumulation_steps or lower --ppo.local_rollout_batch_size"
+
+
 def first_line(error: BaseException) -> str:
     return str(error).strip().split("\n")[0][:200] or type(error).__name__
 
@@ -1052,9 +1073,6 @@ def explained(what: str, fix: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise InputError(f"cannot {what} ({first_line(error)}); {fix}") from error
-
-
-LESS_MEMORY = "raise --ppo.gradient_accumulation_steps or lower --ppo.local_rollout_batch_size"
 
 
 @contextlib.contextmanager
@@ -1121,25 +1139,6 @@ def warn_if(condition: object, message: str, accelerator: Accelerator) -> None:
 def check_task(args: Args) -> None:
     require_range(args, 1, math.inf, "task.query_length task.response_length")
     require_range(args, 0, math.inf, "task.temperature", open_below=True)
-
-
-def check_frozen(role: str, is_shared: bool, args: Args, accelerator: Accelerator) -> None:
-    """The flags that place the reference or the reward model."""
-    is_on_cpu, stage = accelerator.device.type == "cpu", getattr(args, f"{role}_zero_stage")
-    apart = "no such model is held apart"
-    require(stage is None or args.zero_stage, f"--{role}_zero_stage {NEEDS_LAUNCH}")
-    warn_if(stage is not None and is_shared, f"--{role}_zero_stage has no model to place: {apart}", accelerator)
-    if getattr(args, f"offload_{role}"):
-        reason = "the run is on the CPU already" if is_on_cpu else apart
-        warn_if(is_shared or is_on_cpu, f"--offload_{role} has no model to move: {reason}", accelerator)
-
-
-def check_launch(args: Args, accelerator: Accelerator) -> None:
-    require(args.zero_stage or not args.deepspeed, f"--deepspeed {NEEDS_LAUNCH}")
-    rounded = (
-        "--deepspeed rounds the frozen models to bf16, so in fp32 the first KL is not 0; drop it to keep them exact"
-    )
-    warn_if(args.deepspeed and args.dtype == "fp32", rounded, accelerator)
 
 
 def require_writable(folder: Path, fix: str) -> None:
@@ -1209,6 +1208,23 @@ def require_fit(config: PreTrainedConfig, length: int, what: str, fix: str) -> N
     require(length <= limit, f"{what} takes {length} tokens, but {config.name_or_path} allows {limit}; {fix}")
 
 
+def check_frozen(role: str, is_shared: bool, args: Args, accelerator: Accelerator) -> None:
+    """The flags that place the reference or the reward model."""
+    is_on_cpu, stage = accelerator.device.type == "cpu", getattr(args, f"{role}_zero_stage")
+    apart = "no such model is held apart"
+    require(stage is None or args.zero_stage, f"--{role}_zero_stage {NEEDS_LAUNCH}")
+    warn_if(stage is not None and is_shared, f"--{role}_zero_stage has no model to place: {apart}", accelerator)
+    if getattr(args, f"offload_{role}"):
+        reason = "the run is on the CPU already" if is_on_cpu else apart
+        warn_if(is_shared or is_on_cpu, f"--offload_{role} has no model to move: {reason}", accelerator)
+
+
+def check_launch(args: Args, accelerator: Accelerator) -> None:
+    require(args.zero_stage or not args.deepspeed, f"--deepspeed {NEEDS_LAUNCH}")
+    rounded = "--deepspeed rounds the frozen models to bf16, so in fp32 the first KL is not 0"
+    warn_if(args.deepspeed and args.dtype == "fp32", f"{rounded}; drop it to keep them exact", accelerator)
+
+
 def pass_size(ppo: PPO) -> int:
     """Responses in one pass that needs no gradient."""
     micro_batch_size = ppo.local_batch_size // ppo.nminibatches // ppo.gradient_accumulation_steps
@@ -1227,39 +1243,27 @@ def check_sizes(args: Args) -> None:
     require_range(args, 0, math.inf, "task.truncate_after pretraining.coef")
     require_range(args, 0, 1, "ppo.gamma ppo.lam")
     require_range(args, 0, 0.999999, "ema_decay")
-    require(
-        args.pretraining.dataset or args.pretraining == Pretraining(),
-        "the --pretraining. flags need a text; give a --pretraining.dataset, or drop them",
-    )
     require_range(args, 0, 50256, "task.truncate_token")
     require_range(args, -math.inf, math.inf, "task.penalty_reward_value")
     if adaptive_kl:
         require_range(args, 0, math.inf, "rewards.adaptive_kl.target rewards.adaptive_kl.horizon", open_below=True)
-    minibatch_size, left_over = divmod(ppo.local_batch_size, ppo.nminibatches)
-    require(
-        not left_over,
-        f"--ppo.nminibatches {ppo.nminibatches} does not divide --ppo.local_batch_size {ppo.local_batch_size}; "
-        "change one of them",
-    )
-    require(
-        minibatch_size % ppo.gradient_accumulation_steps == 0,
-        f"--ppo.gradient_accumulation_steps {ppo.gradient_accumulation_steps} does not divide the minibatch of "
-        f"{minibatch_size}; change it or --ppo.local_batch_size",
-    )
-    require(
-        minibatch_size >= 8 or not ppo.whiten_rewards,  # A18
-        f"whitening rewards needs 8 responses a minibatch, not {minibatch_size}; "
-        "raise --ppo.local_batch_size, or pass --ppo.no_whiten_rewards",
-    )
+    has_use = args.pretraining.dataset or args.pretraining == Pretraining()
+    require(has_use, "the --pretraining. flags need a text; give a --pretraining.dataset, or drop them")
+    (size, left_over), parts = divmod(ppo.local_batch_size, ppo.nminibatches), ppo.gradient_accumulation_steps
+    uneven = f"--ppo.nminibatches {ppo.nminibatches} does not divide --ppo.local_batch_size {ppo.local_batch_size}"
+    require(not left_over, f"{uneven}; change one of them")
+    uneven = f"--ppo.gradient_accumulation_steps {parts} does not divide the minibatch of {size}"
+    require(size % parts == 0, f"{uneven}; change it or --ppo.local_batch_size")
+    too_few = f"whitening rewards needs 8 responses a minibatch, not {size}"  # A18
+    fix = "raise --ppo.local_batch_size, or pass --ppo.no_whiten_rewards"
+    require(size >= 8 or not ppo.whiten_rewards, f"{too_few}; {fix}")
 
 
 def find_truncate_token(task: PolicyTask, tokenizer: Tokenizer) -> int | None:
     """A15. The flag's id is GPT-2's, which means other text to other models, so it is looked up by its text."""
     text, is_default = task.truncate_text, isinstance(task.truncate_token, Published)
-    require(
-        not text or is_default or task.truncate_token is None,
-        "--task.truncate_token and --task.truncate_text name the same thing; give only one",
-    )
+    is_single = not text or is_default or task.truncate_token is None
+    require(is_single, "--task.truncate_token and --task.truncate_text name the same thing; give only one")
     if not text and task.truncate_token is not None and not (is_default and task.stop_at_eos):
         published = {13: ".", 198: "\n"}  # these need no download
         text = published.get(task.truncate_token) or decode(gpt2_tokenizer(), [task.truncate_token])
@@ -1319,7 +1323,7 @@ class Inputs(NamedTuple):
     queries: "QueryStream"
     held_out: tuple[Tensor, Tensor] | None  # this rank's queries and prompts, the same at each check
     upload_to: str
-    checkpoints: "Checkpoints"
+    checkpoints: "PolicyCheckpoints"
     text: "TextStream | None"
 
     def places(self) -> dict[str, Any]:
@@ -1342,14 +1346,12 @@ def check_inputs(args: Args, accelerator: Accelerator) -> Inputs:
     check_run(args)
     check_launch(args, accelerator)
     batch_size = args.ppo.local_batch_size * accelerator.num_processes
+    is_slow = not adaptive_kl or adaptive_kl.target is None or adaptive_kl.horizon > 0.2 * batch_size
     require(
-        not adaptive_kl or adaptive_kl.target is None or adaptive_kl.horizon > 0.2 * batch_size,
-        f"a batch of {batch_size} could make the KL coefficient negative; raise --rewards.adaptive_kl.horizon",
+        is_slow, f"a batch of {batch_size} could make the KL coefficient negative; raise --rewards.adaptive_kl.horizon"
     )
-    require(
-        args.critic.warmup_updates * batch_size < args.ppo.total_episodes,
-        "--critic.warmup_updates leaves the policy no update; lower it, or raise --ppo.total_episodes",
-    )
+    has_turn = args.critic.warmup_updates * batch_size < args.ppo.total_episodes
+    require(has_turn, "--critic.warmup_updates leaves the policy no update; lower it, or raise --ppo.total_episodes")
     config, tokenizer = open_base(args)
     reward = Reward(args.rewards, "--rewards.trained_model", args, config.reads_bos)
     critic = open_critic(args, reward, config, tokenizer)
@@ -1375,7 +1377,7 @@ def check_inputs(args: Args, accelerator: Accelerator) -> Inputs:
     sizes = [count_weights(config, args, accelerator)]
     sizes += [(sizes[0][0], sizes[0][1] // 3)] * bool(args.ema_decay)  # the average has no moments
     sizes += [count_weights(critic.config, critic_args(args), accelerator)] if critic else []
-    checkpoints = Checkpoints(args, sources, sizes, accelerator)
+    checkpoints = PolicyCheckpoints(args, sources, sizes, accelerator)
     check_frozen("reference", trains_only_adapters(args), args, accelerator)
     check_frozen("reward", reward.function or shares_trunk(reward, critic, args), args, accelerator)
     is_idle = trains_only_adapters(args) and args.critic.lr is not None and args.ppo.lr != PPO.lr
@@ -1407,10 +1409,8 @@ class Reward:
         self.config, self.tokenizer = open_pretrained(name, flag, args.trust_remote_code, bos=bos)
         self.saved = getattr(self.config, "reward_model", {})
         self.is_ours = bool(self.saved) or not self.name
-        require(
-            self.is_ours or "ForSequenceClassification" in str(self.config.architectures),
-            f"{self.name} is not a reward model; give {flag} a saved reward model or a sequence classifier",
-        )
+        unfit = f"{self.name} is not a reward model; give {flag} a saved reward model or a sequence classifier"
+        require(self.is_ours or "ForSequenceClassification" in str(self.config.architectures), unfit)
         check_version(self.saved, self.name)
         self.label = find_label(source.label, {} if self.is_ours else self.config.id2label, flag)
         kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(self.config), None)
@@ -1509,10 +1509,8 @@ def find_label(label: str, names: dict[int, str], model_flag: str) -> int:
     require(names or not label, f"{flag} is for a classifier, and {model_flag} gives one score; drop it")
     found = [index for index, name in names.items() if label.casefold() == name.casefold()]
     found += [index for index in names if label == str(index)]
-    require(
-        found or (not label and len(names) <= 1),
-        f"the classifier's labels are {list(names.values())[:20]}; give {flag} the one to reward",
-    )
+    unnamed = f"the classifier's labels are {list(names.values())[:20]}; give {flag} the one to reward"
+    require(found or (not label and len(names) <= 1), unnamed)
     return found[0] if found else 0
 
 
@@ -1522,7 +1520,8 @@ def load_function(source: str) -> Any:
     if not spec or not spec.loader or not Path(file_name).is_file():
         raise InputError(f"{source} names no Python file; give --rewards.function FILE.py:NAME")
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    sys.path.append(str(Path(file_name).resolve().parent))  # so that it can import its neighbours
+    sys.path.append(folder := str(Path(file_name).resolve().parent))  # so that it can import its neighbours
+    UNDO.callback(sys.path.remove, folder)
     with explained(f"run {file_name}", "mend that file"):
         spec.loader.exec_module(module)
     require(callable(getattr(module, name, None)), f"{file_name} has no function {name}; check --rewards.function")
@@ -1538,9 +1537,7 @@ def call_function(function: Any, name: str, queries: list[str], responses: list[
         raise InputError(f"{name} raised {error!r:.200} at {frame.filename} line {frame.lineno}; {fix}") from error
     with explained(f"read what {name} returned, {result!r:.60}, as numbers", fix):
         scores = torch.tensor([float(score) for score in result])
-    require(
-        len(scores) == len(responses), f"{name} returned {len(scores)} scores for {len(responses)} responses; {fix}"
-    )
+    require(len(scores) == len(queries), f"{name} returned {len(scores)} scores for {len(queries)} responses; {fix}")
     for score, response in zip(scores.tolist(), responses, strict=True):
         require(math.isfinite(score), f"{name} returned {score} for the response {response!r:.60}; {fix}")
     return scores
@@ -1603,6 +1600,14 @@ def load_scorer(critic: RewardModel | None, args: Args, inputs: Inputs, accelera
     return score
 
 
+@contextlib.contextmanager
+def own_randomness(seed: int, accelerator: Accelerator) -> Iterator[None]:
+    """Every held-out check draws the same random numbers, and leaves training's as they were."""
+    with torch.random.fork_rng([accelerator.device] if accelerator.device.type == "cuda" else []):
+        torch.manual_seed(seed + 1 + accelerator.process_index)
+        yield
+
+
 def load_models(
     args: Args, inputs: Inputs, accelerator: Accelerator, setup: "SetupClock"
 ) -> tuple[Policy, PreTrainedModel, Scorer]:
@@ -1633,7 +1638,7 @@ def policy_learner(policy: Policy, args: Args, accelerator: Accelerator) -> "Lea
     networks: Networks = {"": ([policy.lm], args), "critic_": ([critic], critic_args(args))}
     learner = make_learner(policy, groups, args.ppo.eps, args, accelerator, networks)
     if isinstance(learner, ZeroLearner):  # C6: the critic has an engine of its own, and so a stage
-        vars(critic)["at"] = functools.partial(learner.aside, "critic_", critic, critic.at)
+        policy.aside = functools.partial(learner.aside, "critic_", critic)
     return learner
 
 
@@ -1665,20 +1670,6 @@ MAX_FILE_BYTES = 2**30  # of a file that is read whole
 MAX_LINE_BYTES = 2**26
 DATA_SUFFIXES = (".json", ".jsonl", ".txt", ".csv", ".tsv", ".gz", ".parquet")
 CONVERT = "or convert it with `python -m lm_human_preference_details.prepare_data SOURCE --output_dir DIR`"
-SHORTEN = "lower --task.query_length or --task.response_length"
-# A2. A set that was published as a loading script is read from the Hub's Parquet copy of it. TL;DR's copy is only a
-# part, so the whole is read from its authors' archive, whose rows each have some of these fields.
-TLDR_FIELDS = "author body normalizedBody content content_len summary summary_len id subreddit subreddit_id title"
-TLDR_ARCHIVE = "hf://datasets/webis/tldr-17/data/corpus-webis-tldr-17.zip"
-PUBLISHED_QUERIES = {
-    "books": ("text", {"path": "bookcorpus/bookcorpus", "revision": "refs/convert/parquet"}),
-    "tldr": ("content", {"path": "json", "data_files": TLDR_ARCHIVE, "features": TLDR_FIELDS}),
-    "tldr_part": ("content", {"path": "webis/tldr-17", "revision": "refs/convert/parquet"}),
-    "cnndm": ("article", {"path": "abisee/cnn_dailymail", "name": "3.0.0"}),
-}
-# What stands in those copies for 2019's start and end text. A row of BookCorpus is one sentence, and so is cut at full
-# stops already. CNN/DM's paragraphs have been joined with spaces, so an article is cut at a sentence.
-HUB_MARKS = {("books", "."): "", ("cnndm", "\n"): "."}
 
 
 class Lazy(Sequence[Any]):
@@ -1811,9 +1802,8 @@ def as_row(value: Any, place: str) -> dict[str, Any]:
 
 def require_text(value: Any, place: str) -> str:
     if not isinstance(value, str):
-        raise InputError(
-            f"{place} has {json.dumps(value, default=str)[:40]} where text belongs; write a string, {CONVERT}"
-        )
+        shown = json.dumps(value, default=str)[:40]
+        raise InputError(f"{place} has {shown} where text belongs; write a string, {CONVERT}")
     require(not re.search("[\ud800-\udfff]", value), f"{place} has half of a Unicode surrogate pair; remove it")
     return value
 
@@ -1826,6 +1816,22 @@ def query_column(columns: Iterable[str], place: str) -> str:
 
 def query_text(row: dict[str, Any], place: str, tokenizer: Tokenizer) -> str:
     return without_template(tokenizer, require_text(row[query_column(row, place)], place), place)
+
+
+SHORTEN = "lower --task.query_length or --task.response_length"
+# A2. A set that was published as a loading script is read from the Hub's Parquet copy of it. TL;DR's copy is only a
+# part, so the whole is read from its authors' archive, whose rows each have some of these fields.
+TLDR_FIELDS = "author body normalizedBody content content_len summary summary_len id subreddit subreddit_id title"
+TLDR_ARCHIVE = "hf://datasets/webis/tldr-17/data/corpus-webis-tldr-17.zip"
+PUBLISHED_QUERIES = {
+    "books": ("text", {"path": "bookcorpus/bookcorpus", "revision": "refs/convert/parquet"}),
+    "tldr": ("content", {"path": "json", "data_files": TLDR_ARCHIVE, "features": TLDR_FIELDS}),
+    "tldr_part": ("content", {"path": "webis/tldr-17", "revision": "refs/convert/parquet"}),
+    "cnndm": ("article", {"path": "abisee/cnn_dailymail", "name": "3.0.0"}),
+}
+# What stands in those copies for 2019's start and end text. A row of BookCorpus is one sentence, and so is cut at full
+# stops already. CNN/DM's paragraphs have been joined with spaces, so an article is cut at a sentence.
+HUB_MARKS = {("books", "."): "", ("cnndm", "\n"): "."}
 
 
 def clean_document(text: str, dataset: str) -> str:
@@ -1875,10 +1881,6 @@ def decode(tokenizer: Tokenizer, ids: Iterable[int]) -> str:
     return str(tokenizer.decode([token for token in ids if token != PAD], clean_up_tokenization_spaces=False))
 
 
-def decode_rows(tokenizer: Tokenizer, ids: Tensor) -> list[str]:
-    return [decode(tokenizer, row) for row in ids.tolist()]
-
-
 def unpadded(ids: Tensor) -> list[list[int]]:
     return [[token for token in row if token != PAD] for row in ids.tolist()]
 
@@ -1917,10 +1919,8 @@ def without_template(tokenizer: Tokenizer, query: str, place: str) -> str:
     head, *_, tail = chat_frame(tokenizer, 1)
     is_exact = query.startswith(head) and query.endswith(tail)
     query = query.removeprefix(head).removesuffix(tail) if is_exact else query
-    require(
-        not tail.strip() or not query.rstrip().endswith(tail.strip()),
-        f"{place} already has a chat template round it, but not this model's own; give the user's words alone",
-    )
+    doubled = f"{place} already has a chat template round it, but not this model's own; give the user's words alone"
+    require(not tail.strip() or not query.rstrip().endswith(tail.strip()), doubled)
     return query
 
 
@@ -1939,15 +1939,19 @@ def as_prompt(tokenizer: Tokenizer, query: list[int], prefix: str = "", suffix: 
     return ids if ids[: len(bos)] == bos else bos + ids  # a query of 2019 may start with EOS, which is OPT's BOS
 
 
-@functools.cache
-def gpt2_tokenizer() -> Tokenizer:
-    with explained("fetch GPT-2's tokenizer, to read its ids", "check the connection"):
-        return AutoTokenizer.from_pretrained("openai-community/gpt2")
-
-
 def unescape(text: str) -> str:
     """Shells make a newline hard to type in a flag."""
     return text.replace("\\n", "\n")
+
+
+def decode_rows(tokenizer: Tokenizer, ids: Tensor) -> list[str]:
+    return [decode(tokenizer, row) for row in ids.tolist()]
+
+
+@functools.cache
+def gpt2_tokenizer() -> Tokenizer:
+    with explained("fetch GPT-2's tokenizer, to read its ids", "check the connection"):
+        return transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
 
 
 def single_token(tokenizer: Tokenizer, text: str, flag: str) -> int | None:
@@ -2030,10 +2034,10 @@ class QueryStream:
             query = cut_query(tokens, self.task.query_length, self.start, self.end, keep_end)
             counts["skipped" if not query else "shortened" if len(query) < len(tokens) else "whole"] += 1
             skipped_in_a_row = 0 if query else skipped_in_a_row + 1
-            require(
-                skipped_in_a_row < min(2 * len(self.documents), 5000),
-                f"the queries of {name} are empty or lack --task.start_text or --task.end_text; change one of them",
+            unusable = (
+                f"the queries of {name} are empty or lack --task.start_text or --task.end_text; change one of them"
             )
+            require(skipped_in_a_row < min(2 * len(self.documents), 5000), unusable)
             if query:
                 yield query
 
@@ -2120,7 +2124,7 @@ class TextStream:
 
 def weight_files(name: str) -> list[Path]:
     """Those of a local folder that transformers would load."""
-    return sorted(Path(name).glob("*.safetensors")) or sorted(Path(name).glob("pytorch_model*.bin"))
+    return (sorted(Path(name).glob("*.safetensors")) or sorted(Path(name).glob("pytorch_model*.bin"))) if name else []
 
 
 def is_format_1(name: str, config: PreTrainedConfig) -> bool:
@@ -2147,8 +2151,8 @@ def open_pretrained(
         is_whole = Path(name, "config.json").exists() or not Path(name, "adapter_config.json").exists()
         require(is_whole, f"{name} holds only an adapter; give {flag} the merged model, which we save one folder up")
     with explained(f"open the model {name}", f"check {flag}; code that comes with a model needs --trust_remote_code"):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     require(encode(tokenizer, "a"), f"{name} has no tokenizer; save one in the same folder")
     unused = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}  # text yields none
     needed = max({*tokenizer.get_vocab().values()} - unused | {tokenizer.eos_token_id or 0}) + 1
@@ -2180,22 +2184,10 @@ def load_weights(
     auto_class: Any, config: PreTrainedConfig, trust_remote_code: bool, dtype: torch.dtype = torch.float32
 ) -> PreTrainedModel:
     """On the CPU and in this dtype, whatever the checkpoint holds. A .bin file can give tensors, and run no code."""
-    name = config.name_or_path
-    # transformers maps the files, which would stay in memory beside the converted weights. So those are read instead.
-    backend = "mmap" if {config.dtype or dtype, dtype} == {torch.float32} else "pread"
-    with (
-        explained(f"load the weights of {name}", "check that it is a whole model of the right kind"),
-        mock.patch(
-            "transformers.modeling_utils.safe_open", lambda *at, **how: safe_open(*at, **how | {"backend": backend})
-        ),
-    ):
+    name, trust = config.name_or_path, trust_remote_code
+    with explained(f"load the weights of {name}", "check that it is a whole model of the right kind"):
         model, report = auto_class.from_pretrained(
-            name,
-            config=config,
-            dtype=dtype,
-            weights_only=True,
-            trust_remote_code=trust_remote_code,
-            output_loading_info=True,
+            name, config=config, dtype=dtype, weights_only=True, trust_remote_code=trust, output_loading_info=True
         )
     require(not report["missing_keys"], f"{name} lacks {sorted(report['missing_keys'])[:3]}; use a whole model")
     return fuse_gelu(model)
@@ -2206,6 +2198,49 @@ def fuse_gelu(model: PreTrainedModel) -> PreTrainedModel:
         if isinstance(module, NewGELUActivation):  # the same function in one operation, not eight
             model.set_submodule(path, nn.GELU("tanh"))
     return model
+
+
+def choose_attention(model: PreTrainedModel, args: Args) -> None:
+    """One whose gradient is true. Other families act on the name of theirs, so in fp32 they get the unfused kind."""
+    if is_plain(model) and model.get_correct_attn_implementation(None) == "sdpa":
+        transformers.AttentionInterface.register("centred", centred_attention)
+        transformers.AttentionMaskInterface.register("centred", transformers.AttentionMaskInterface()["sdpa"])
+        model.set_attn_implementation("centred")
+    elif DTYPES[args.dtype] == torch.float32:
+        model.set_attn_implementation("eager")
+
+
+def make_trainable(model: PreTrainedModel, args: Args, accelerator: Accelerator) -> None:
+    """Give a model, loaded in its `trained_dtype`, the adapters, checkpointing and precision that the flags ask for."""
+    choose_attention(model, args)
+    if args.lora_rank:
+        add_adapters(model, args)
+    if args.gradient_checkpointing:  # C8. It is not re-entrant, so frozen embeddings do not cut the adapters off.
+        model.activation_checkpointing_enable()
+    if args.lora_rank or args.gradient_checkpointing:
+        return_freed_memory()
+    mix_precision(model, args, accelerator)
+
+
+def return_freed_memory() -> None:
+    """Short-lived tensors leave holes in glibc's heap, which can undo all that LoRA saves. This costs page faults."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(-3, 2**20)  # M_MMAP_THRESHOLD: from this size on, a block bypasses the heap
+        UNDO.callback(mallopt, -3, 2**25)  # where glibc's own adjustment of it ends
+
+
+def place_trained(model: nn.Module, optimizer: Any, args: Args, accelerator: Accelerator) -> tuple[Any, Any]:
+    """A29: from here on, gradients are averaged over the ranks."""
+    if accelerator.distributed_type == DistributedType.NO and accelerator.device.type == "cpu":
+        for module in model.modules():
+            if isinstance(module, nn.Embedding):  # or each micro-batch clears a fresh [V, d] to fill a few rows
+                module.sparse = True
+    return accelerator.prepare(model, optimizer)
+
+
+def seed_rank(seed: int, rank: int) -> None:
+    """A28: each rank samples and shuffles in its own way. New heads are drawn under rank 0's seed on every rank."""
+    set_seed(seed + 100003 * rank)
 
 
 def frozen_args(args: Args, stage: int | None, offload: bool) -> Args:
@@ -2232,9 +2267,8 @@ def load_reference(lm: PreTrainedModel, config: PreTrainedConfig, args: Args, ac
         return lm  # `in_use` switches them off
     args = frozen_args(args, args.reference_zero_stage, args.offload_reference)
     # Not a copy, which would be aligned differently in memory, and so round differently.
-    reference = weight_reader(args, accelerator)(
-        AutoModelForCausalLM, config, args.trust_remote_code, DTYPES[args.dtype]
-    )
+    read = weight_reader(args, accelerator)
+    reference = read(AutoModelForCausalLM, config, args.trust_remote_code, DTYPES[args.dtype])
     choose_attention(reference, args)
     if args.gradient_checkpointing:  # nothing is computed again, but it takes the same shortcuts
         reference.activation_checkpointing_enable()
@@ -2282,60 +2316,13 @@ def in_use(model: nn.Module, device: torch.device) -> Iterator[None]:
         layer.enable_adapters(True)
 
 
-def choose_attention(model: PreTrainedModel, args: Args) -> None:
-    """One whose gradient is true. Other families act on the name of theirs, so in fp32 they get the unfused kind."""
-    if is_plain(model) and model.get_correct_attn_implementation(None) == "sdpa":
-        AttentionInterface.register("centred", centred_attention)
-        AttentionMaskInterface.register("centred", AttentionMaskInterface()["sdpa"])
-        model.set_attn_implementation("centred")
-    elif DTYPES[args.dtype] == torch.float32:
-        model.set_attn_implementation("eager")
-
-
-def make_trainable(model: PreTrainedModel, args: Args, accelerator: Accelerator) -> None:
-    """Give a model, loaded in its `trained_dtype`, the adapters, checkpointing and precision that the flags ask for."""
-    choose_attention(model, args)
-    if args.lora_rank:
-        add_adapters(model, args)
-    if args.gradient_checkpointing:  # C8. It is not re-entrant, so frozen embeddings do not cut the adapters off.
-        model.activation_checkpointing_enable()
-    if args.lora_rank or args.gradient_checkpointing:
-        return_freed_memory()
-    mix_precision(model, args, accelerator)
-
-
-def return_freed_memory() -> None:
-    """Short-lived tensors leave holes in glibc's heap, which can undo all that LoRA saves. This costs page faults."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(-3, 2**20)  # M_MMAP_THRESHOLD: from this size on, a block bypasses the heap
-
-
-def place_trained(model: nn.Module, optimizer: Any, args: Args, accelerator: Accelerator) -> tuple[Any, Any]:
-    """A29: from here on, gradients are averaged over the ranks."""
-    if accelerator.distributed_type == DistributedType.NO and accelerator.device.type == "cpu":
-        for module in model.modules():
-            if isinstance(module, nn.Embedding):  # or each micro-batch clears a fresh [V, d] to fill a few rows
-                module.sparse = True
-    return accelerator.prepare(model, optimizer)
-
-
-def seed_rank(seed: int, rank: int) -> None:
-    """A28: each rank samples and shuffles in its own way. New heads are drawn under rank 0's seed on every rank."""
-    set_seed(seed + 100003 * rank)
-
-
-@contextlib.contextmanager
-def own_randomness(seed: int, accelerator: Accelerator) -> Iterator[None]:
-    """Every held-out check draws the same random numbers, and leaves training's as they were."""
-    with torch.random.fork_rng([accelerator.device] if accelerator.device.type == "cuda" else []):
-        torch.manual_seed(seed + 1 + accelerator.process_index)
-        yield
-
-
 # ---- Plumbing: optimiser steps
 
+Groups = list[dict[str, Any]]  # of weights, each with its settings for Adam
+LOSS_SCALE_WINDOW = 100  # C8: fp16's loss scale halves at an overflow, and doubles after so many steps without one
 
-def weight_groups(model: nn.Module, lr: float, args: Args, prefix: str = "") -> list[dict[str, Any]]:
+
+def weight_groups(model: nn.Module, lr: float, args: Args, prefix: str = "") -> Groups:
     """C3: adapters have their own rate. C4: biases and norms, whatever their names, have no decay."""
     adapters, groups = adapter_weights(model), defaultdict(list)
     norms = (module for module in model.modules() if isinstance(module, nn.LayerNorm | nn.RMSNorm | nn.GroupNorm))
@@ -2344,13 +2331,8 @@ def weight_groups(model: nn.Module, lr: float, args: Args, prefix: str = "") -> 
         decays = args.decay_all or (len(shape_of(weight)) > 1 and weight not in spared)  # others' norms are vectors
         name, rate = ("lora_lr", args.lora_lr) if weight in adapters else ("lr", lr)
         groups[prefix + name, rate, args.weight_decay * decays].append(weight)
-    return [
-        {"params": weights, "name": name, "peak_lr": rate, "weight_decay": decay, "network": prefix}
-        for (name, rate, decay), weights in groups.items()
-    ]
-
-
-LOSS_SCALE_WINDOW = 100  # C8: fp16's loss scale halves at an overflow, and doubles after so many steps without one
+    keys = "name", "peak_lr", "weight_decay", "network", "params"
+    return [dict(zip(keys, (*settings, prefix, weights), strict=True)) for settings, weights in groups.items()]
 
 
 class Learner:
@@ -2358,17 +2340,14 @@ class Learner:
 
     average_name = ""  # the moment under which `read` finds a moving average; here it is a tensor of its own
 
-    def __init__(
-        self, model: nn.Module, groups: list[dict[str, Any]], eps: float, args: Args, accelerator: Accelerator
-    ) -> None:
+    def __init__(self, model: nn.Module, groups: Groups, eps: float, args: Args, accelerator: Accelerator) -> None:
         self.model, self.args, self.accelerator = model.eval().to(accelerator.device), args, accelerator
-        self.scaler = torch.GradScaler(
-            accelerator.device.type, 2**12, growth_interval=LOSS_SCALE_WINDOW, enabled=args.dtype == "fp16"
-        )
+        is_on = args.dtype == "fp16"
+        self.scaler = torch.GradScaler(accelerator.device.type, 2**12, growth_interval=LOSS_SCALE_WINDOW, enabled=is_on)
         self.steps = self.skipped = 0  # so far; a skipped step counts in both
         self.place(groups, eps)
 
-    def place(self, groups: list[dict[str, Any]], eps: float) -> None:
+    def place(self, groups: Groups, eps: float) -> None:
         self.adam = make_adam(groups, groups[0]["peak_lr"], eps, self.args)
         self.forward, self.optimizer = place_trained(self.model, self.adam, self.args, self.accelerator)
         self.groups = self.optimizer.param_groups
@@ -2480,6 +2459,7 @@ STAGE_3 = {
     "stage3_prefetch_bucket_size": 3 * 10**7,
 }
 Networks = dict[str, tuple[Sequence[nn.Module], "Args"]]  # by the prefix of their groups: the parts, and their flags
+ENGINES: dict[nn.Module, Any] = {}  # the one that each module runs under
 
 
 def check_zero_flags(flags: Any, stage: int | None, prefix: str = "") -> None:
@@ -2554,8 +2534,8 @@ def start_engine(model: nn.Module, args: Args, accelerator: Accelerator, optimiz
     settings = engine_settings(model, args, accelerator)
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
     engine.data_parallel_group.set_timeout(PATIENCE)  # DeepSpeed makes a group of its own, which inherits none
-    for module in model.modules():
-        vars(module)["engine"] = engine  # which lives as long as they do
+    ENGINES.update(dict.fromkeys(model.modules(), engine))
+    UNDO.callback(ENGINES.clear)
     return engine
 
 
@@ -2612,9 +2592,8 @@ def to_device(model: Any, args: Args, accelerator: Accelerator) -> Any:
 
 
 def as_pass_of(module: nn.Module, compute: Callable[..., Any], *inputs: Any) -> Any:
-    """`compute(*inputs)` in place of the module's own forward, since stage 3 gathers its weights only for a call."""
-    with mock.patch.object(module, "forward", compute):
-        return module(*inputs)
+    """`compute(*inputs)`. Stage 3 gathers weights only for a call, so a vocabulary layer makes it a call of its own."""
+    return module(*inputs, compute) if isinstance(module, Vocabulary) else compute(*inputs)
 
 
 @contextlib.contextmanager
@@ -2629,15 +2608,17 @@ def on_its_own(model: nn.Module, args: Args) -> Iterator[None]:
 
 @contextlib.contextmanager
 def gathered(model: nn.Module) -> Iterator[None]:
-    """Every rank holds the whole model. DeepSpeed's hooks rest, or they would split it again after each layer."""
+    """Every rank holds the whole model. DeepSpeed's hooks come off, or they would split it again after each layer."""
     import deepspeed
 
-    optimizer = next(vars(module)["engine"] for module in model.modules() if "engine" in vars(module)).optimizer
+    optimizer = next(filter(None, map(ENGINES.get, model.modules()))).optimizer
     owner = getattr(optimizer, "parameter_offload", optimizer)
-    with deepspeed.zero.GatheredParameters(list(model.parameters())), contextlib.ExitStack() as resting:
-        for hook in (owner.fwd_pre_hook, *owner.forward_hooks, *owner.backward_hooks):
-            resting.enter_context(mock.patch.dict(hook.hooks_dict_ref(), {hook.id: lambda *_: None}))
+    with deepspeed.zero.GatheredParameters(list(model.parameters())):
+        for hooks in ([owner.fwd_pre_hook], owner.forward_hooks, owner.backward_hooks):
+            while hooks:
+                hooks.pop().remove()
         yield
+    owner.setup_zero_stage3_hooks()
 
 
 @contextlib.contextmanager
@@ -2659,6 +2640,22 @@ def in_step(model: nn.Module) -> Iterator[None]:
             model(ids)
 
 
+@contextlib.contextmanager
+def idling(adam: torch.optim.Optimizer) -> Iterator[None]:
+    """For this while, each of its steps finds no weights to move."""
+    groups = adam.param_groups
+    hide = adam.register_step_pre_hook(lambda *_: setattr(adam, "param_groups", []))
+    with hide, adam.register_step_post_hook(lambda *_: setattr(adam, "param_groups", groups)):
+        yield
+
+
+class Network(nn.ModuleList):
+    """An engine's modules. Its pass is whatever computation with them it is given."""
+
+    def forward(self, compute: Callable[[], Any]) -> Any:
+        return compute()
+
+
 class ZeroLearner(Learner):
     """Under DeepSpeed, each network has an engine and an Adam. Its weights are in the run's dtype, and Adam steps this
     rank's flat share of their master copy in fp32.
@@ -2673,10 +2670,10 @@ class ZeroLearner(Learner):
         self.cuts: list[tuple[str, Tensor, Any]] = []  # from `aside`, in the micro-batch under way
         super().__init__(*usual)
 
-    def place(self, groups: list[dict[str, Any]], eps: float) -> None:
+    def place(self, groups: Groups, eps: float) -> None:
         self.engines, self.members, self.groups, self.forward = {}, {}, [], self.model
         for name, (parts, args) in self.networks.items():
-            own, root = [group for group in groups if group["network"] == name], nn.ModuleList(parts)
+            own, root = [group for group in groups if group["network"] == name], Network(parts)
             self.members[name] = [list(group["params"]) for group in own]  # DeepSpeed puts its shares in their place
             trained = set(itertools.chain(*self.members[name]))
             for weight in root.parameters():
@@ -2713,14 +2710,13 @@ class ZeroLearner(Learner):
         engine.set_gradient_accumulation_boundary(self.passes == 0)
         if self.scaler.is_enabled():
             engine.optimizer.loss_scale = self.scaler.get_scale()
-        with mock.patch.object(engine.module, "forward", compute):
-            return engine(*inputs)
+        return engine(lambda: compute(*inputs))
 
     def aside(self, network: str, module: nn.Module, compute: Callable[..., Tensor], *inputs: Any) -> Tensor:
         """A pass of a second network. It is cut from the loss, since each engine must run its own backward pass."""
         if not torch.is_grad_enabled():
             return as_pass_of(module, compute, *inputs)
-        output = self.through(network, lambda: as_pass_of(module, compute, *inputs))
+        output = self.through(network, as_pass_of, module, compute, *inputs)
         self.cuts.append((network, output, stand_in := output.detach().requires_grad_()))
         return stand_in
 
@@ -2744,11 +2740,10 @@ class ZeroLearner(Learner):
         optimizers = [engine.optimizer for engine in self.engines.values()]
         overflows = self.scaler.is_enabled() and sum(optimizer.has_overflow() for optimizer in optimizers) > 0
         for engine in self.engines.values():
-            with mock.patch.object(engine.optimizer, "has_overflow", lambda *_, **__: overflows):
-                engine.step()
-            require(
-                overflows or engine.was_step_applied(), f"a gradient is not finite at step {self.steps}, {DIVERGED}"
-            )
+            with idling(engine.basic_optimizer) if overflows else contextlib.nullcontext():
+                engine.step()  # which also clears the gradients
+            is_fine = overflows or engine.was_step_applied()
+            require(is_fine, f"a gradient is not finite at step {self.steps}, {DIVERGED}")
         if overflows:
             self.skip()
         elif self.args.max_grad_norm or self.scaler.is_enabled():
@@ -2810,12 +2805,7 @@ class ZeroLearner(Learner):
 
 
 def make_learner(
-    model: nn.Module,
-    groups: list[dict[str, Any]],
-    eps: float,
-    args: Args,
-    accelerator: Accelerator,
-    networks: Networks | None = None,
+    model: nn.Module, groups: Groups, eps: float, args: Args, accelerator: Accelerator, networks: Networks | None = None
 ) -> Learner:
     """`networks` say how DeepSpeed divides the model among engines, if not all to one."""
     if not args.zero_stage:
@@ -2840,8 +2830,8 @@ def make_accelerator(args: Args, accumulation_steps: int) -> tuple[Args, Acceler
     require(dtype in DTYPES, f"the precision {dtype} is not supported; give --dtype fp32, bf16 or fp16")
     lacks_bf16 = accelerator.device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
     require(dtype != "bf16" or not lacks_bf16, "this GPU has no bf16; give --dtype fp16")
-    has = torch.cpu.get_capabilities().get
-    if accelerator.device.type == "cpu" and dtype != "fp32" and not (has(f"avx512_{dtype}") or has(dtype)):  # x86, ARM
+    is_half_on_cpu = accelerator.device.type == "cpu" and dtype != "fp32"
+    if is_half_on_cpu and not any(map(torch.cpu.get_capabilities().get, (f"avx512_{dtype}", dtype))):  # x86, ARM
         widen_products()
     args = replace(args, dtype=cast(Any, dtype))
     args = adopt_launch(args, accelerator) if is_deepspeed else args
@@ -2851,6 +2841,7 @@ def make_accelerator(args: Args, accumulation_steps: int) -> tuple[Args, Acceler
 
 def avoid_cudnn_attention() -> None:
     """torch's choice on H100 and later gives NaN gradients under a mask, and corrupts samples."""
+    UNDO.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
@@ -2872,14 +2863,9 @@ def join_ranks(args: Args, accumulation_steps: int) -> Accelerator:
     if is_launched and on_cpu:
         group.backend = "gloo"
     with explained("join the other ranks", "check the launch's config"), contextlib.ExitStack() as changes:
-        if is_set("DEEPSPEED") and on_cpu:  # it would spend minutes compiling an extension that only inference uses
+        if is_set("DEEPSPEED") and on_cpu:  # it has no switch against compiling an extension that only inference uses
             changes.enter_context(mock.patch("deepspeed.comm.torch.build_shm_op", lambda: None))
-        accelerator = Accelerator(
-            cpu=on_cpu and not is_set("DEEPSPEED"),
-            mixed_precision="no",
-            gradient_accumulation_steps=accumulation_steps,
-            kwargs_handlers=[group],
-        )
+        accelerator = Accelerator(cpu=on_cpu and not is_set("DEEPSPEED"), mixed_precision="no", kwargs_handlers=[group])
     if torch.distributed.is_initialized():
         # Keep the group to the end. Freed along with DDP, it can wait for a thread that is waiting for Python's lock.
         atexit.register(lambda _: None, torch.distributed.group.WORLD)
@@ -2890,7 +2876,6 @@ def join_ranks(args: Args, accumulation_steps: int) -> Accelerator:
     return accelerator
 
 
-@functools.cache  # the change lasts as long as the library that is returned
 def widen_products() -> torch.library.Library:
     """Multiply half-precision matrices as hardware for them does: sum in fp32, and round once.
 
@@ -2907,6 +2892,7 @@ def widen_products() -> torch.library.Library:
         for name in ("mm", "addmm", "bmm"):
             kernel = functools.partial(product, torch.library.get_kernel(f"aten::{name}", "CPU"))
             library.impl(name, kernel, "CPU", with_keyset=True, allow_override=True)
+    UNDO.callback(id, library)  # the change lasts for as long as something holds this
     return library
 
 
@@ -2932,9 +2918,8 @@ def mix_precision(model: nn.Module, args: Args, accelerator: Accelerator) -> Non
     Autocast rounds the weights of a product, and a hook those of an embedding. Nothing rounds a norm's, or those of a
     table with arithmetic of its own, so they stay in fp32, as do the sums that pass from layer to layer.
     """
-    is_half = DTYPES[args.dtype] != torch.float32
-    if is_half and isinstance(model, PreTrainedModel) and type(head := model.get_output_embeddings()) is nn.Linear:
-        vars(head)["forward"] = functools.partial(fp32_logits, head)
+    if isinstance(model, PreTrainedModel) and type(head := model.get_output_embeddings()) is nn.Linear:
+        model.set_output_embeddings(Vocabulary(head, DTYPES[args.dtype] != torch.float32))
     if not uses_autocast(args, accelerator):
         return
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
@@ -2972,6 +2957,17 @@ class Logits(torch.autograd.Function):
 def fp32_logits(head: nn.Linear, hidden: Tensor) -> Tensor:
     logits = Logits.apply(hidden.flatten(0, -2), head.weight).unflatten(0, hidden.shape[:-1])
     return logits if head.bias is None else logits + head.bias
+
+
+class Vocabulary(nn.Linear):
+    """Takes over a model's output layer, and gives logits in fp32. See `as_pass_of` for `compute`."""
+
+    def __init__(self, head: nn.Linear, is_half: bool) -> None:
+        super().__init__(head.in_features, head.out_features, device="meta")
+        self.weight, self.bias, self.is_half = head.weight, head.bias, is_half
+
+    def forward(self, hidden: Tensor, compute: Callable[[Tensor], Any] | None = None) -> Any:
+        return (compute or (functools.partial(fp32_logits, self) if self.is_half else super().forward))(hidden)
 
 
 # ---- Plumbing: LoRA
@@ -3027,13 +3023,9 @@ def save_adapter(model: PreTrainedModel, tokenizer: Tokenizer, folder: Path, off
     kind, source = "CAUSAL_LM" if offset is None else "SEQ_CLS", model.base_model.name_or_path
     settings = model.base_model.peft_config["default"]
     replace(settings, task_type=kind, base_model_name_or_path=source, inference_mode=True).save_pretrained(folder)
-    trained = (
-        (name.replace(".default.", "."), weight) for name, weight in model.named_parameters() if weight.requires_grad
-    )
-    save_file(
-        {f"base_model.model.{name}": weight.contiguous() for name, weight in trained},
-        folder / "adapter_model.safetensors",
-    )
+    trained = {name: weight.contiguous() for name, weight in model.named_parameters() if weight.requires_grad}
+    renamed = {f"base_model.model.{name}".replace(".default.", "."): weight for name, weight in trained.items()}
+    save_file(renamed, folder / "adapter_model.safetensors")
     tokenizer.save_pretrained(folder)
     if offset is not None:
         write_json(folder / "offset.json", {"format_version": FORMAT_VERSION, "offset": offset})
@@ -3061,13 +3053,6 @@ def merged(model: nn.Module) -> Iterator[None]:
 FORMAT_VERSION = 2  # in every stored JSON record: of a run, a checkpoint, a model or a report
 
 
-def printable(text: str) -> str:
-    """Text for one line of a terminal. Newlines, control codes and what its encoding lacks are spelt out."""
-    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
-
-
 def peak_memory_gib() -> float:
     """The most main memory that this process has held."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
@@ -3075,9 +3060,8 @@ def peak_memory_gib() -> float:
 
 def report_dry_run(started: float, accelerator: Accelerator) -> None:
     accelerator.wait_for_everyone()
-    accelerator.print(
-        f"The flags and data pass, checked in {time.time() - started:.2f} s, {peak_memory_gib():.2f} GiB."
-    )
+    cost = f"{time.time() - started:.2f} s, {peak_memory_gib():.2f} GiB"
+    accelerator.print(f"The flags and data pass, checked in {cost}.")
 
 
 class SetupClock:
@@ -3263,11 +3247,9 @@ class RunLog:
 def flush(*paths: Path) -> None:
     """Wait until these files or folders would outlast a power cut."""
     for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
+        with contextlib.ExitStack() as stack:
+            stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
             os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -3303,13 +3285,22 @@ def load_record(path: Path) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
+def without_importing(name: str) -> Iterator[None]:
+    """To Python, None in place of a module means that it is not installed."""
+    module, sys.modules[name] = sys.modules.get(name), cast(Any, None)
+    try:
+        yield
+    finally:
+        sys.modules.update({name: module}) if module else sys.modules.pop(name)
+
+
+@contextlib.contextmanager
 def saving(save_path: str, overwrite: bool, summary: dict[str, Any]) -> Iterator[Path]:
     """A draft folder that takes the place of save_path only once it is whole."""
     path, run_id = Path(save_path).resolve(), summary.get("id") or uuid.uuid4().hex
     draft, old = (path.with_name(f"{path.name}.{run_id[:8]}.{age}") for age in ("new", "old"))
     with explained(f"save the model to {path}", "make room on the disk, and pass --resume"), drafting(draft):
-        # No model is wrapped. To check, transformers would import DeepSpeed, and a faulty one would stop the save.
-        with mock.patch("transformers.modeling_utils.unwrap_model", lambda model: model):
+        with without_importing("deepspeed"):  # transformers would, and a faulty one would stop the save
             yield draft
         (draft / "training.json").write_text(json.dumps(summary | {"files": dict(listing(draft))}, indent=2))
     with explained(f"move the model to {path}", f"it is whole in {draft}"):
@@ -3502,6 +3493,7 @@ def upload(inputs: Inputs, args: Args, accelerator: Accelerator) -> None:
 # ---- Plumbing: checkpoints
 
 DIVERGED = "so nothing is saved from it; lower the learning rate, which --resume accepts under --allow_changes"
+Sizes = list[tuple[int, int]]  # `count_weights` of each model that a run saves
 # A resumed run may differ in what it logs, and in how it fits in memory.
 FREE_FLAGS = (
     r"exp_name|track|wandb_.*|cuda|trust_remote_code|print_sample_output_freq|checkpoint_every|resume|allow_changes|"
@@ -3542,19 +3534,16 @@ def fingerprint(source: Any) -> Any:
         return source
     if not isinstance(source, str):
         return {"rows": len(source), "checksum": getattr(source, "checksum", 0)}
-    weights = weight_files(source) if source else []
-    return {"weights": list(map(file_checksum, weights))} if weights else source
+    return {"weights": list(map(file_checksum, weights))} if (weights := weight_files(source)) else source
 
 
 def count_weights(config: PreTrainedConfig, args: Args, accelerator: Accelerator) -> tuple[int, int]:
     """All of a model's weights, and those that train. It is built with none, to find what it cannot do in time."""
-    with explained(f"build {config.name_or_path} as a language model", "choose a causal one"), torch.device("meta"):
+    name = config.name_or_path
+    with explained(f"build {name} as a language model", "choose a causal one"), torch.device("meta"):
         model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=args.trust_remote_code)
-    with (
-        explained(f"train {config.name_or_path} so", "drop --gradient_checkpointing or --lora_rank"),
-        torch.device("meta"),
-    ):
-        make_trainable(model, args, accelerator)
+        with explained(f"train {name} so", "drop --gradient_checkpointing or --lora_rank"):
+            make_trainable(model, args, accelerator)
     return model.num_parameters(), model.num_parameters(only_trainable=True)
 
 
@@ -3590,19 +3579,13 @@ def run_format(args: Args) -> int:
     return training_record(Path(args.save_path)).get("format_version", FORMAT_VERSION)
 
 
-class RewardError(InputError):
-    """A reward function has failed. All ranks raise it together, so they can still save."""
-
-
 class Checkpoints:
     """Keeps the last two of <save_path>.checkpoints/step_N/, until the model is saved. Opening it changes nothing."""
 
     FILES = frozenset({"model.safetensors", "optimizer.safetensors", "state.json"})
 
-    def __init__(
-        self, args: Args, sources: dict[str, Any], sizes: list[tuple[int, int]], accelerator: Accelerator
-    ) -> None:
-        """`sources` are the data and the models that the run reads, by flag. `sizes` are from `count_weights`."""
+    def __init__(self, args: Args, sources: dict[str, Any], sizes: Sizes, accelerator: Accelerator) -> None:
+        """`sources` are the data and the models that the run reads, by flag."""
         self.args, self.accelerator, self.every = args, accelerator, args.checkpoint_every if args.save_path else 0
         self.folder, self.format = checkpoint_folder(args), run_format(args)
         self.saved: dict[str, Any] = {}  # the state.json of the checkpoint to go on from
@@ -3611,13 +3594,14 @@ class Checkpoints:
         self.changed: list[str] = []
         self.is_finished, self.signal, self.signalled_at = False, 0, 0.0
         self.unsaved: dict[str, Any] = {}  # the loop's state after the last finished step, until that is saved
-        self.failure: RewardError | None = None  # see `after_the_step`
         flags = flatten(asdict(args) | {"world_size": accelerator.num_processes})
         self.settings = {name: value for name, value in flags if not re.fullmatch(FREE_FLAGS, name)}
         if not args.save_path:
             return
         require_writable(self.folder, "choose another --save_path")
-        self.settings |= {flag: fingerprint(source) for flag, source in sources.items()}
+        unread = {flag for flag, it in sources.items() if args.dry_run and isinstance(it, str) and weight_files(it)}
+        self.settings |= self.from_main(lambda: {flag: fingerprint(sources[flag]) for flag in sources.keys() - unread})
+        self.settings = {flag: value for flag, value in self.settings.items() if flag not in unread}
         if self.folder.exists():
             note = self.folder / "run.json"
             require(not note.exists() or "settings" in load_record(note), f"{note} is no run's; move it away")
@@ -3629,6 +3613,10 @@ class Checkpoints:
             require(args.overwrite, f"{self.stored()[-1]} is the checkpoint of an unfinished run; {fix}")
         if not self.is_finished:
             self.check_space(*(4 * sum(counts) for counts in zip(*sizes, strict=True)))
+
+    def from_main(self, compute: Callable[[], Any]) -> Any:
+        """One rank reads the weights for all. A dry run reads none."""
+        return gather_object([compute() if self.accelerator.is_main_process else None])[0]
 
     def stored(self) -> list[Path]:
         """Oldest first."""
@@ -3648,7 +3636,7 @@ class Checkpoints:
         """Go on from the newest whole checkpoint. Without any, the run has either finished or barely begun."""
         damaged = []
         for path in reversed(self.stored()):
-            if state := self.read(path):
+            if state := self.from_main(functools.partial(self.read, path)):
                 self.saved, self.run, self.last_good = state, state["run"], path
                 break
             damaged.append(path.name)
@@ -3663,11 +3651,9 @@ class Checkpoints:
             self.run = run
         if not self.is_finished and any(Path(self.args.save_path).glob("*")):
             differences = self.describe(result["settings"]) if "settings" in result else ""
-            require(
-                self.args.overwrite or result.get("id", "") == self.run.get("id"),
-                f"{self.args.save_path} holds another run's model{differences and ': '}{differences}; "
-                "choose another --save_path, or pass --overwrite",
-            )
+            taken = f"{self.args.save_path} holds another run's model{differences and ': '}{differences}"
+            is_free = self.args.overwrite or result.get("id", "") == self.run.get("id")
+            require(is_free, f"{taken}; choose another --save_path, or pass --overwrite")
             require_own(Path(self.args.save_path), "move that out, or choose another --save_path")
         if damaged:
             self.accelerator.print(printable(f"warning: {problem}; {self.status()}"), file=sys.stderr)
@@ -3677,12 +3663,12 @@ class Checkpoints:
         with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
             state = json.loads((path / "state.json").read_bytes())
             check_version(state, path)
-            if state.pop("checksums") == self.checksums(path, state):
-                return state
+            written, found = state.pop("checksums"), self.checksums(path, state)
+            return state if found == written[: len(found)] else {}
         return {}
 
     def checksums(self, path: Path, state: dict[str, Any]) -> list[int]:
-        files = (path / f"{name}.safetensors" for name in ("model", "optimizer"))
+        files = (path / f"{name}.safetensors" for name in ("model", "optimizer") if not self.args.dry_run)
         return [zlib.crc32(json.dumps(state).encode()), *map(file_checksum, files)]
 
     def completed(self, before: dict[str, Any]) -> dict[str, Any]:
@@ -3720,11 +3706,9 @@ class Checkpoints:
         needed = model_bytes + 6 * trained_bytes * bool(self.every)
         needed -= sum(path.stat().st_size for path in self.folder.glob("step_*/*")) if self.every else 0
         free = shutil.disk_usage(next(path for path in (self.folder, *self.folder.parents) if path.exists())).free
-        require(
-            needed <= free,
-            f"saving to {self.args.save_path} needs {needed / 1e6:,.0f} MB, but {free / 1e6:,.0f} MB are free; "
-            "make room, or choose another --save_path" + ", or pass --checkpoint_every 0" * bool(self.every),
-        )
+        lack = f"saving to {self.args.save_path} needs {needed / 1e6:,.0f} MB, but {free / 1e6:,.0f} MB are free"
+        fix = "make room, or choose another --save_path" + ", or pass --checkpoint_every 0" * bool(self.every)
+        require(needed <= free, f"{lack}; {fix}")
 
     def begin(self) -> dict[str, Any]:
         """The run's name, id and settings. A new run claims a folder in runs/."""
@@ -3759,11 +3743,7 @@ class Checkpoints:
         usual = {number: signal.signal(number, self.note) for number in (signal.SIGINT, signal.SIGTERM) if can_catch}
         try:
             with if_room_runs_out():
-                try:
-                    yield
-                except RewardError:  # no weight has moved since the last step ended
-                    self.keep()
-                    raise
+                yield
         except BaseException as error:
             log.close(status=1)
             if isinstance(error, InputError) and self.last_good:
@@ -3781,14 +3761,6 @@ class Checkpoints:
         elif number == signal.SIGINT and time.monotonic() > self.signalled_at + 1:  # launchers repeat a signal at once
             raise KeyboardInterrupt
 
-    @contextlib.contextmanager
-    def after_the_step(self) -> Iterator[None]:
-        """The weights have moved, so a reward's failure waits until the step is `reached`, and can be saved."""
-        try:
-            yield
-        except RewardError as error:
-            self.failure = error
-
     def reached(self, step: int, **extra: Any) -> None:
         """This step is over. `extra` is the loop's own state, which a resumed run finds in `saved`."""
         stop, is_last = max(gather_object([self.signal])), step == self.log.steps
@@ -3797,8 +3769,6 @@ class Checkpoints:
             self.log.warn(kind, message)
         if is_last or (self.every and (stop or step % self.every == 0)):
             self.keep()
-        if self.failure:
-            raise self.failure
         if stop:
             self.log.close(status=1)
             self.accelerator.print(f"Stopped; {printable(self.status())}; pass --resume to go on.", file=sys.stderr)
@@ -3877,23 +3847,46 @@ class Checkpoints:
         self.accelerator.print(printable(f"This run has finished, and its model is {self.args.save_path}"))
 
 
+class RewardError(InputError):
+    """A reward function has failed. All ranks raise it together, so they can still save."""
+
+
+class PolicyCheckpoints(Checkpoints):
+    """A reward function's failure costs no finished update."""
+
+    failure: RewardError | None = None
+
+    @contextlib.contextmanager
+    def guarding(self, learner: Learner, log: RunLog, average: dict[str, Tensor] | None = None) -> Iterator[None]:
+        with super().guarding(learner, log, average):
+            try:
+                yield
+            except RewardError:  # no weight has moved since the last step ended
+                self.keep()
+                raise
+
+    @contextlib.contextmanager
+    def after_the_step(self) -> Iterator[None]:
+        """The weights have moved, so a failure waits until the step is `reached`, and can be saved."""
+        try:
+            yield
+        except RewardError as error:
+            self.failure = error
+
+    def reached(self, step: int, **extra: Any) -> None:
+        super().reached(step, **extra)
+        if self.failure:
+            raise self.failure
+
+
 # ---- Plumbing: running as a command
 
 
 def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    try:
-        with if_room_runs_out():
-            train(parse_args())
-    except InputError as error:
-        if os.environ.get("RANK", "0") != "0":  # if the main rank fails too, the launcher ends this one unheard
-            time.sleep(5)
-        print(f"error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2)
-    except KeyboardInterrupt:
-        print("\nInterrupted; pass --resume to go on from the last checkpoint, if there is one.", file=sys.stderr)
-        sys.exit(130)
+    with as_command(), if_room_runs_out():
+        train(parse_args())
 
 
 if __name__ == "__main__":

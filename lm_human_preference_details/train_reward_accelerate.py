@@ -15,7 +15,6 @@ d hidden size. A query is bare; a prompt is a query with its prefix and suffix. 
 """
 
 import argparse
-import ast
 import atexit
 import codecs
 import contextlib
@@ -56,6 +55,7 @@ from unittest import mock
 
 import tyro
 
+# Copied from train_policy_accelerate.py: PAD to Published
 PAD = -1  # A4, B5: outside every vocabulary, so it is never EOS and no model can sample it
 
 # ---- Arguments
@@ -153,23 +153,17 @@ class Args(RunArgs):
     task: Task = field(default_factory=Task)
 
 
+# Copied from train_policy_accelerate.py: paper_task to SETTINGS
 # The published settings, which `--task NAME` makes the defaults. Sizes are for each of eight ranks.
+paper_task = functools.partial(Task, keep_end=False, chat_template=False)
 SETTINGS = {
-    "books": Task(start_text=".", end_text=".", keep_end=False, chat_template=False),
-    "tldr": Task("tldr", 500, 75, query_suffix="\n\nTL;DR:", keep_end=False, chat_template=False),
-    "cnndm": Task(
-        "cnndm",
-        500,
-        75,
-        0.5,
-        end_text="\n",
-        query_prefix="Article:\n\n",
-        query_suffix="\n\nTL;DR:",
-        keep_end=False,
-        chat_template=False,
-    ),
-    "summarize": Task("data/summarize/posts", 512, 53, stop_at_eos=True, chat_template=False),
+    "books": paper_task(start_text=".", end_text="."),
+    "tldr": paper_task("tldr", 500, 75, query_suffix="\n\nTL;DR:"),
+    "cnndm": paper_task("cnndm", 500, 75, 0.5, end_text="\n", query_prefix="Article:\n\n", query_suffix="\n\nTL;DR:"),
+    "summarize": paper_task("data/summarize/posts", 512, 53, stop_at_eos=True, keep_end=True),
 }
+
+
 TASKS = {
     **{
         name: Args(label_dataset=f"{name}/offline_5k.json", task=SETTINGS["books"])
@@ -203,6 +197,7 @@ TASKS = {
 }
 
 
+# Copied from train_policy_accelerate.py: InputError to parse_args
 class InputError(Exception):
     """A fault in the flags or the files. Its message names the cause and the fix."""
 
@@ -212,12 +207,32 @@ def require(condition: object, message: str) -> None:
         raise InputError(message)
 
 
+def printable(text: str) -> str:
+    """Text for one line of a terminal. Newlines, control codes and what its encoding lacks are spelt out."""
+    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+@contextlib.contextmanager
+def as_command(if_interrupted: str = "pass --resume to go on from any checkpoint") -> Iterator[None]:
+    """Bad input ends in one line, and status 2."""
+    try:
+        yield
+    except InputError as error:
+        time.sleep(5 * (os.environ.get("RANK", "0") != "0"))  # if the main rank fails too, only it is heard
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        print(f"\nInterrupted; {if_interrupted}.", file=sys.stderr)
+        sys.exit(130)
+
+
 def parse_flags(argv: Sequence[str] | None, description: str, **options: Any) -> Args:
     """Parse the command line, with tyro's boxed complaints cut down to one line."""
     complaint = io.StringIO()
     try:
-        # To find a class's comments, tyro has the whole script parsed twice, which adds up to seconds.
-        with contextlib.redirect_stderr(complaint), mock.patch("ast.parse", functools.cache(ast.parse)):
+        with contextlib.redirect_stderr(complaint):
             config = (tyro.conf.AvoidSubcommands,)
             return tyro.cli(Args, args=argv, description=description, use_underscores=True, config=config, **options)
     except SystemExit as stop:
@@ -245,9 +260,10 @@ def parse_args(argv: Sequence[str] | None = None, default: Args | None = None) -
     return args
 
 
-if __name__ == "__main__":  # --help need not wait seconds for the libraries below
-    with contextlib.suppress(InputError):  # `main` reports it
+if __name__ == "__main__":  # --help and a wrong flag need not wait seconds for the libraries below
+    with as_command():
         parse_args()
+
 
 import ftfy
 import huggingface_hub
@@ -267,17 +283,7 @@ from torch import Tensor, nn
 from torch.nn.utils import clip_grad_norm_
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
-from transformers import (
-    AttentionInterface,
-    AttentionMaskInterface,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
-    AutoTokenizer,
-    PreTrainedConfig,
-    PreTrainedModel,
-    StaticCache,
-)
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
 from transformers import PreTrainedTokenizerBase as Tokenizer
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
@@ -323,6 +329,7 @@ def deal_batches(count: int, local_batch_size: int, seed: int, rank: int, ranks:
     return order.reshape(-1, local_batch_size * ranks)[:, rank::ranks].tolist()
 
 
+# Copied from train_policy_accelerate.py: make_adam to pick
 def make_adam(parameters: Iterable[Any], lr: float, eps: float, args: RunArgs) -> torch.optim.Adam:
     """A27: TensorFlow adds eps before it corrects the bias, which is torch's Adam with an eps that starts larger."""
 
@@ -332,9 +339,8 @@ def make_adam(parameters: Iterable[Any], lr: float, eps: float, args: RunArgs) -
                 step = int(optimizer.state[weight].get("step", 0)) + 1  # not a count of calls: ZeRO steps in parts
                 group["eps"] = eps / math.sqrt(1 - group["betas"][1] ** step)
 
-    optimizer = torch.optim.AdamW(
-        parameters, lr, (args.adam_beta1, args.adam_beta2), eps, args.weight_decay, fused=True
-    )
+    betas = args.adam_beta1, args.adam_beta2
+    optimizer = torch.optim.AdamW(parameters, lr, betas, eps, args.weight_decay, fused=True)
     if args.use_tensorflow_adam:
         optimizer.register_step_pre_hook(rescale_eps)
     return optimizer
@@ -386,7 +392,7 @@ def sample(lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float
     Not `lm.generate`, which would inherit top-k, penalties and stopping rules from the checkpoint.
     """
     ids, cached = F.pad(prompts, (0, length), value=PAD), 0
-    cache = StaticCache(lm.config, ids.shape[1]) if has_plain_attention(lm) else None  # the default is copied to grow
+    cache = transformers.StaticCache(lm.config, ids.shape[1]) if has_plain_attention(lm) else None  # never copied
     going = torch.arange(len(ids), device=ids.device)  # the rows that have not ended
     for column in range(prompts.shape[1], ids.shape[1]):
         output = lm(**model_inputs(ids[going, :column], cached), cache=cache, use_cache=True, logits_to_keep=1)
@@ -416,6 +422,7 @@ def pick(logprobs: Tensor, responses: Tensor) -> Tensor:
     return logprobs.gather(-1, responses.clamp(min=0).unsqueeze(-1)).squeeze(-1).masked_fill(responses == PAD, 0)
 
 
+# Copied from train_policy_accelerate.py: output_width to RewardModel
 def output_width(model: PreTrainedModel) -> int:
     """d, read off the embedding because some models project their wider layers back to its size."""
     return model.get_input_embeddings().embedding_dim
@@ -445,13 +452,23 @@ class RewardModel(nn.Module):
         """The output in K columns of each row. [B, L] padded on either side, [B, K] -> [B, K]."""
         return self.gain * self.head(hidden_states(self.trunk, ids, columns)).squeeze(-1) + self.bias
 
-    def forward(self, ids: Tensor) -> Tensor:
-        """B8: only the output at the last real token, which in 2020 is EOS, is a score. [B, L] -> [B]."""
+    def forward(self, ids: Tensor, columns: Tensor | None = None) -> Tensor:
+        """B8: only the output at the last real token, which in 2020 is EOS, is a score. [B, L] -> [B], or as `at`."""
         last = (ids != PAD).cumsum(1).argmax(1, keepdim=True)  # the count of real tokens first peaks at the last
-        return self.at(ids, last)[:, 0]
+        return self.at(ids, last)[:, 0] if columns is None else self.at(ids, columns)
 
 
 # ---- Training
+
+
+# Copied from train_policy_accelerate.py: UNDO to leaving_no_trace
+UNDO = contextlib.ExitStack()  # takes back what a run changes in the whole process
+
+
+@contextlib.contextmanager
+def leaving_no_trace() -> Iterator[None]:
+    with UNDO, warnings.catch_warnings():
+        yield
 
 
 def judge(reward_model: nn.Module, items: Sequence[Item], args: Args, device: torch.device) -> dict[str, Tensor]:
@@ -560,6 +577,7 @@ def drift(lm: PreTrainedModel, reference: PreTrainedModel, stream: "QueryStream"
     }
 
 
+@leaving_no_trace()
 def train(args: Args) -> None:
     started = time.time()
     check_sizes(args)
@@ -642,6 +660,7 @@ def train(args: Args) -> None:
 # ---- Speed: the same numbers with less work
 
 
+# Copied from train_policy_accelerate.py: Pack to hidden_states
 class Pack(NamedTuple):
     """How one row of N tokens stands for B rows that are padded on the right."""
 
@@ -659,7 +678,7 @@ def centred_attention(module: Any, query: Tensor, key: Tensor, *rest: Any, **opt
     """
     if query.shape[2] > 1 or torch.is_grad_enabled():  # sampling should not copy the cache for each token
         key = key - key[:, :, :1].detach()
-    return AttentionInterface()["sdpa"](module, query, key, *rest, **options)
+    return transformers.AttentionInterface()["sdpa"](module, query, key, *rest, **options)
 
 
 def packed_attention(module: Any, *inputs: Tensor, pack: Pack | None = None, **rest: Any) -> Any:
@@ -678,8 +697,8 @@ def packed_attention(module: Any, *inputs: Tensor, pack: Pack | None = None, **r
     return take(output.flatten(0, 1), cells[None]), None
 
 
-AttentionInterface.register("packed", packed_attention)
-AttentionMaskInterface.register("packed", AttentionMaskInterface()["sdpa"])
+transformers.AttentionInterface.register("packed", packed_attention)
+transformers.AttentionMaskInterface.register("packed", transformers.AttentionMaskInterface()["sdpa"])
 
 
 def take(table: Tensor, index: Tensor) -> Tensor:
@@ -818,6 +837,10 @@ def show_accuracy(reports: dict[str, dict[str, Any]]) -> None:
 # ---- Plumbing: checking the inputs
 
 
+LESS_MEMORY = "raise --gradient_accumulation_steps or lower --local_rollout_batch_size"
+
+
+# Copied from train_policy_accelerate.py: first_line to check_launch
 def first_line(error: BaseException) -> str:
     return str(error).strip().split("\n")[0][:200] or type(error).__name__
 
@@ -831,9 +854,6 @@ def explained(what: str, fix: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise InputError(f"cannot {what} ({first_line(error)}); {fix}") from error
-
-
-LESS_MEMORY = "raise --gradient_accumulation_steps or lower --local_rollout_batch_size"
 
 
 @contextlib.contextmanager
@@ -900,25 +920,6 @@ def warn_if(condition: object, message: str, accelerator: Accelerator) -> None:
 def check_task(args: Args) -> None:
     require_range(args, 1, math.inf, "task.query_length task.response_length")
     require_range(args, 0, math.inf, "task.temperature", open_below=True)
-
-
-def check_frozen(role: str, is_shared: bool, args: Args, accelerator: Accelerator) -> None:
-    """The flags that place the reference or the reward model."""
-    is_on_cpu, stage = accelerator.device.type == "cpu", getattr(args, f"{role}_zero_stage")
-    apart = "no such model is held apart"
-    require(stage is None or args.zero_stage, f"--{role}_zero_stage {NEEDS_LAUNCH}")
-    warn_if(stage is not None and is_shared, f"--{role}_zero_stage has no model to place: {apart}", accelerator)
-    if getattr(args, f"offload_{role}"):
-        reason = "the run is on the CPU already" if is_on_cpu else apart
-        warn_if(is_shared or is_on_cpu, f"--offload_{role} has no model to move: {reason}", accelerator)
-
-
-def check_launch(args: Args, accelerator: Accelerator) -> None:
-    require(args.zero_stage or not args.deepspeed, f"--deepspeed {NEEDS_LAUNCH}")
-    rounded = (
-        "--deepspeed rounds the frozen models to bf16, so in fp32 the first KL is not 0; drop it to keep them exact"
-    )
-    warn_if(args.deepspeed and args.dtype == "fp32", rounded, accelerator)
 
 
 def require_writable(folder: Path, fix: str) -> None:
@@ -988,6 +989,23 @@ def require_fit(config: PreTrainedConfig, length: int, what: str, fix: str) -> N
     require(length <= limit, f"{what} takes {length} tokens, but {config.name_or_path} allows {limit}; {fix}")
 
 
+def check_frozen(role: str, is_shared: bool, args: Args, accelerator: Accelerator) -> None:
+    """The flags that place the reference or the reward model."""
+    is_on_cpu, stage = accelerator.device.type == "cpu", getattr(args, f"{role}_zero_stage")
+    apart = "no such model is held apart"
+    require(stage is None or args.zero_stage, f"--{role}_zero_stage {NEEDS_LAUNCH}")
+    warn_if(stage is not None and is_shared, f"--{role}_zero_stage has no model to place: {apart}", accelerator)
+    if getattr(args, f"offload_{role}"):
+        reason = "the run is on the CPU already" if is_on_cpu else apart
+        warn_if(is_shared or is_on_cpu, f"--offload_{role} has no model to move: {reason}", accelerator)
+
+
+def check_launch(args: Args, accelerator: Accelerator) -> None:
+    require(args.zero_stage or not args.deepspeed, f"--deepspeed {NEEDS_LAUNCH}")
+    rounded = "--deepspeed rounds the frozen models to bf16, so in fp32 the first KL is not 0"
+    warn_if(args.deepspeed and args.dtype == "fp32", f"{rounded}; drop it to keep them exact", accelerator)
+
+
 def check_sizes(args: Args) -> None:
     check_task(args)
     check_steps(args)
@@ -1008,34 +1026,19 @@ def check_steps(args: Args) -> None:
     require_range(args, 1, math.inf, "local_batch_size gradient_accumulation_steps max_length")
     require_range(args, 0, math.inf, "lr")
     require_range(args, 0, math.inf, "eps", open_below=True)
-    require(
-        args.local_batch_size % args.gradient_accumulation_steps == 0,
-        f"--gradient_accumulation_steps {args.gradient_accumulation_steps} does not divide "
-        f"--local_batch_size {args.local_batch_size}; change one of them",
-    )
+    size, parts = args.local_batch_size, args.gradient_accumulation_steps
+    uneven = f"--gradient_accumulation_steps {parts} does not divide --local_batch_size {size}"
+    require(size % parts == 0, f"{uneven}; change one of them")
 
 
 # ---- Plumbing: reading data
 
+# Copied from train_policy_accelerate.py: Rows to QueryStream
 Rows = Sequence[tuple[str, dict[str, Any]]]  # each object, after the place that an error should name
 MAX_FILE_BYTES = 2**30  # of a file that is read whole
 MAX_LINE_BYTES = 2**26
 DATA_SUFFIXES = (".json", ".jsonl", ".txt", ".csv", ".tsv", ".gz", ".parquet")
 CONVERT = "or convert it with `python -m lm_human_preference_details.prepare_data SOURCE --output_dir DIR`"
-SHORTEN = "lower --task.query_length or --task.response_length"
-# A2. A set that was published as a loading script is read from the Hub's Parquet copy of it. TL;DR's copy is only a
-# part, so the whole is read from its authors' archive, whose rows each have some of these fields.
-TLDR_FIELDS = "author body normalizedBody content content_len summary summary_len id subreddit subreddit_id title"
-TLDR_ARCHIVE = "hf://datasets/webis/tldr-17/data/corpus-webis-tldr-17.zip"
-PUBLISHED_QUERIES = {
-    "books": ("text", {"path": "bookcorpus/bookcorpus", "revision": "refs/convert/parquet"}),
-    "tldr": ("content", {"path": "json", "data_files": TLDR_ARCHIVE, "features": TLDR_FIELDS}),
-    "tldr_part": ("content", {"path": "webis/tldr-17", "revision": "refs/convert/parquet"}),
-    "cnndm": ("article", {"path": "abisee/cnn_dailymail", "name": "3.0.0"}),
-}
-# What stands in those copies for 2019's start and end text. A row of BookCorpus is one sentence, and so is cut at full
-# stops already. CNN/DM's paragraphs have been joined with spaces, so an article is cut at a sentence.
-HUB_MARKS = {("books", "."): "", ("cnndm", "\n"): "."}
 
 
 class Lazy(Sequence[Any]):
@@ -1168,9 +1171,8 @@ def as_row(value: Any, place: str) -> dict[str, Any]:
 
 def require_text(value: Any, place: str) -> str:
     if not isinstance(value, str):
-        raise InputError(
-            f"{place} has {json.dumps(value, default=str)[:40]} where text belongs; write a string, {CONVERT}"
-        )
+        shown = json.dumps(value, default=str)[:40]
+        raise InputError(f"{place} has {shown} where text belongs; write a string, {CONVERT}")
     require(not re.search("[\ud800-\udfff]", value), f"{place} has half of a Unicode surrogate pair; remove it")
     return value
 
@@ -1183,6 +1185,22 @@ def query_column(columns: Iterable[str], place: str) -> str:
 
 def query_text(row: dict[str, Any], place: str, tokenizer: Tokenizer) -> str:
     return without_template(tokenizer, require_text(row[query_column(row, place)], place), place)
+
+
+SHORTEN = "lower --task.query_length or --task.response_length"
+# A2. A set that was published as a loading script is read from the Hub's Parquet copy of it. TL;DR's copy is only a
+# part, so the whole is read from its authors' archive, whose rows each have some of these fields.
+TLDR_FIELDS = "author body normalizedBody content content_len summary summary_len id subreddit subreddit_id title"
+TLDR_ARCHIVE = "hf://datasets/webis/tldr-17/data/corpus-webis-tldr-17.zip"
+PUBLISHED_QUERIES = {
+    "books": ("text", {"path": "bookcorpus/bookcorpus", "revision": "refs/convert/parquet"}),
+    "tldr": ("content", {"path": "json", "data_files": TLDR_ARCHIVE, "features": TLDR_FIELDS}),
+    "tldr_part": ("content", {"path": "webis/tldr-17", "revision": "refs/convert/parquet"}),
+    "cnndm": ("article", {"path": "abisee/cnn_dailymail", "name": "3.0.0"}),
+}
+# What stands in those copies for 2019's start and end text. A row of BookCorpus is one sentence, and so is cut at full
+# stops already. CNN/DM's paragraphs have been joined with spaces, so an article is cut at a sentence.
+HUB_MARKS = {("books", "."): "", ("cnndm", "\n"): "."}
 
 
 def clean_document(text: str, dataset: str) -> str:
@@ -1232,10 +1250,6 @@ def decode(tokenizer: Tokenizer, ids: Iterable[int]) -> str:
     return str(tokenizer.decode([token for token in ids if token != PAD], clean_up_tokenization_spaces=False))
 
 
-def decode_rows(tokenizer: Tokenizer, ids: Tensor) -> list[str]:
-    return [decode(tokenizer, row) for row in ids.tolist()]
-
-
 def unpadded(ids: Tensor) -> list[list[int]]:
     return [[token for token in row if token != PAD] for row in ids.tolist()]
 
@@ -1274,10 +1288,8 @@ def without_template(tokenizer: Tokenizer, query: str, place: str) -> str:
     head, *_, tail = chat_frame(tokenizer, 1)
     is_exact = query.startswith(head) and query.endswith(tail)
     query = query.removeprefix(head).removesuffix(tail) if is_exact else query
-    require(
-        not tail.strip() or not query.rstrip().endswith(tail.strip()),
-        f"{place} already has a chat template round it, but not this model's own; give the user's words alone",
-    )
+    doubled = f"{place} already has a chat template round it, but not this model's own; give the user's words alone"
+    require(not tail.strip() or not query.rstrip().endswith(tail.strip()), doubled)
     return query
 
 
@@ -1296,15 +1308,19 @@ def as_prompt(tokenizer: Tokenizer, query: list[int], prefix: str = "", suffix: 
     return ids if ids[: len(bos)] == bos else bos + ids  # a query of 2019 may start with EOS, which is OPT's BOS
 
 
-@functools.cache
-def gpt2_tokenizer() -> Tokenizer:
-    with explained("fetch GPT-2's tokenizer, to read its ids", "check the connection"):
-        return AutoTokenizer.from_pretrained("openai-community/gpt2")
-
-
 def unescape(text: str) -> str:
     """Shells make a newline hard to type in a flag."""
     return text.replace("\\n", "\n")
+
+
+def decode_rows(tokenizer: Tokenizer, ids: Tensor) -> list[str]:
+    return [decode(tokenizer, row) for row in ids.tolist()]
+
+
+@functools.cache
+def gpt2_tokenizer() -> Tokenizer:
+    with explained("fetch GPT-2's tokenizer, to read its ids", "check the connection"):
+        return transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
 
 
 def single_token(tokenizer: Tokenizer, text: str, flag: str) -> int | None:
@@ -1387,10 +1403,10 @@ class QueryStream:
             query = cut_query(tokens, self.task.query_length, self.start, self.end, keep_end)
             counts["skipped" if not query else "shortened" if len(query) < len(tokens) else "whole"] += 1
             skipped_in_a_row = 0 if query else skipped_in_a_row + 1
-            require(
-                skipped_in_a_row < min(2 * len(self.documents), 5000),
-                f"the queries of {name} are empty or lack --task.start_text or --task.end_text; change one of them",
+            unusable = (
+                f"the queries of {name} are empty or lack --task.start_text or --task.end_text; change one of them"
             )
+            require(skipped_in_a_row < min(2 * len(self.documents), 5000), unusable)
             if query:
                 yield query
 
@@ -1481,9 +1497,8 @@ def response_text(value: Any, query: str, place: str, tokenizer: Tokenizer, cuts
     """As written, except that a chat template does the work of the space that parts it from its query."""
     text = require_text(value, place)
     is_glued = bool(query[-1:].strip()) and text[:1].isalpha() and not tokenizer.chat_template
-    cuts.note(
-        place, "response(s) repeat their query (prepare_data.py mends that)", bool(query) and text.startswith(query)
-    )
+    repeats = bool(query) and text.startswith(query)
+    cuts.note(place, "response(s) repeat their query (prepare_data.py mends that)", repeats)
     cuts.note(place, "response(s) follow their query with no space (prepare_data.py mends that)", is_glued)
     return text.removeprefix(" ") if tokenizer.chat_template else text
 
@@ -1654,9 +1669,10 @@ def load_references(args: Args, tokenizer: Tokenizer, config: PreTrainedConfig) 
 # ---- Plumbing: loading and placing models
 
 
+# Copied from train_policy_accelerate.py: weight_files to as_classifier
 def weight_files(name: str) -> list[Path]:
     """Those of a local folder that transformers would load."""
-    return sorted(Path(name).glob("*.safetensors")) or sorted(Path(name).glob("pytorch_model*.bin"))
+    return (sorted(Path(name).glob("*.safetensors")) or sorted(Path(name).glob("pytorch_model*.bin"))) if name else []
 
 
 def is_format_1(name: str, config: PreTrainedConfig) -> bool:
@@ -1683,8 +1699,8 @@ def open_pretrained(
         is_whole = Path(name, "config.json").exists() or not Path(name, "adapter_config.json").exists()
         require(is_whole, f"{name} holds only an adapter; give {flag} the merged model, which we save one folder up")
     with explained(f"open the model {name}", f"check {flag}; code that comes with a model needs --trust_remote_code"):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     require(encode(tokenizer, "a"), f"{name} has no tokenizer; save one in the same folder")
     unused = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}  # text yields none
     needed = max({*tokenizer.get_vocab().values()} - unused | {tokenizer.eos_token_id or 0}) + 1
@@ -1716,22 +1732,10 @@ def load_weights(
     auto_class: Any, config: PreTrainedConfig, trust_remote_code: bool, dtype: torch.dtype = torch.float32
 ) -> PreTrainedModel:
     """On the CPU and in this dtype, whatever the checkpoint holds. A .bin file can give tensors, and run no code."""
-    name = config.name_or_path
-    # transformers maps the files, which would stay in memory beside the converted weights. So those are read instead.
-    backend = "mmap" if {config.dtype or dtype, dtype} == {torch.float32} else "pread"
-    with (
-        explained(f"load the weights of {name}", "check that it is a whole model of the right kind"),
-        mock.patch(
-            "transformers.modeling_utils.safe_open", lambda *at, **how: safe_open(*at, **how | {"backend": backend})
-        ),
-    ):
+    name, trust = config.name_or_path, trust_remote_code
+    with explained(f"load the weights of {name}", "check that it is a whole model of the right kind"):
         model, report = auto_class.from_pretrained(
-            name,
-            config=config,
-            dtype=dtype,
-            weights_only=True,
-            trust_remote_code=trust_remote_code,
-            output_loading_info=True,
+            name, config=config, dtype=dtype, weights_only=True, trust_remote_code=trust, output_loading_info=True
         )
     require(not report["missing_keys"], f"{name} lacks {sorted(report['missing_keys'])[:3]}; use a whole model")
     return fuse_gelu(model)
@@ -1742,6 +1746,49 @@ def fuse_gelu(model: PreTrainedModel) -> PreTrainedModel:
         if isinstance(module, NewGELUActivation):  # the same function in one operation, not eight
             model.set_submodule(path, nn.GELU("tanh"))
     return model
+
+
+def choose_attention(model: PreTrainedModel, args: Args) -> None:
+    """One whose gradient is true. Other families act on the name of theirs, so in fp32 they get the unfused kind."""
+    if is_plain(model) and model.get_correct_attn_implementation(None) == "sdpa":
+        transformers.AttentionInterface.register("centred", centred_attention)
+        transformers.AttentionMaskInterface.register("centred", transformers.AttentionMaskInterface()["sdpa"])
+        model.set_attn_implementation("centred")
+    elif DTYPES[args.dtype] == torch.float32:
+        model.set_attn_implementation("eager")
+
+
+def make_trainable(model: PreTrainedModel, args: Args, accelerator: Accelerator) -> None:
+    """Give a model, loaded in its `trained_dtype`, the adapters, checkpointing and precision that the flags ask for."""
+    choose_attention(model, args)
+    if args.lora_rank:
+        add_adapters(model, args)
+    if args.gradient_checkpointing:  # C8. It is not re-entrant, so frozen embeddings do not cut the adapters off.
+        model.activation_checkpointing_enable()
+    if args.lora_rank or args.gradient_checkpointing:
+        return_freed_memory()
+    mix_precision(model, args, accelerator)
+
+
+def return_freed_memory() -> None:
+    """Short-lived tensors leave holes in glibc's heap, which can undo all that LoRA saves. This costs page faults."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(-3, 2**20)  # M_MMAP_THRESHOLD: from this size on, a block bypasses the heap
+        UNDO.callback(mallopt, -3, 2**25)  # where glibc's own adjustment of it ends
+
+
+def place_trained(model: nn.Module, optimizer: Any, args: Args, accelerator: Accelerator) -> tuple[Any, Any]:
+    """A29: from here on, gradients are averaged over the ranks."""
+    if accelerator.distributed_type == DistributedType.NO and accelerator.device.type == "cpu":
+        for module in model.modules():
+            if isinstance(module, nn.Embedding):  # or each micro-batch clears a fresh [V, d] to fill a few rows
+                module.sparse = True
+    return accelerator.prepare(model, optimizer)
+
+
+def seed_rank(seed: int, rank: int) -> None:
+    """A28: each rank samples and shuffles in its own way. New heads are drawn under rank 0's seed on every rank."""
+    set_seed(seed + 100003 * rank)
 
 
 def frozen_args(args: Args, stage: int | None, offload: bool) -> Args:
@@ -1768,9 +1815,8 @@ def load_reference(lm: PreTrainedModel, config: PreTrainedConfig, args: Args, ac
         return lm  # `in_use` switches them off
     args = frozen_args(args, args.reference_zero_stage, args.offload_reference)
     # Not a copy, which would be aligned differently in memory, and so round differently.
-    reference = weight_reader(args, accelerator)(
-        AutoModelForCausalLM, config, args.trust_remote_code, DTYPES[args.dtype]
-    )
+    read = weight_reader(args, accelerator)
+    reference = read(AutoModelForCausalLM, config, args.trust_remote_code, DTYPES[args.dtype])
     choose_attention(reference, args)
     if args.gradient_checkpointing:  # nothing is computed again, but it takes the same shortcuts
         reference.activation_checkpointing_enable()
@@ -1818,52 +1864,13 @@ def in_use(model: nn.Module, device: torch.device) -> Iterator[None]:
         layer.enable_adapters(True)
 
 
-def choose_attention(model: PreTrainedModel, args: Args) -> None:
-    """One whose gradient is true. Other families act on the name of theirs, so in fp32 they get the unfused kind."""
-    if is_plain(model) and model.get_correct_attn_implementation(None) == "sdpa":
-        AttentionInterface.register("centred", centred_attention)
-        AttentionMaskInterface.register("centred", AttentionMaskInterface()["sdpa"])
-        model.set_attn_implementation("centred")
-    elif DTYPES[args.dtype] == torch.float32:
-        model.set_attn_implementation("eager")
-
-
-def make_trainable(model: PreTrainedModel, args: Args, accelerator: Accelerator) -> None:
-    """Give a model, loaded in its `trained_dtype`, the adapters, checkpointing and precision that the flags ask for."""
-    choose_attention(model, args)
-    if args.lora_rank:
-        add_adapters(model, args)
-    if args.gradient_checkpointing:  # C8. It is not re-entrant, so frozen embeddings do not cut the adapters off.
-        model.activation_checkpointing_enable()
-    if args.lora_rank or args.gradient_checkpointing:
-        return_freed_memory()
-    mix_precision(model, args, accelerator)
-
-
-def return_freed_memory() -> None:
-    """Short-lived tensors leave holes in glibc's heap, which can undo all that LoRA saves. This costs page faults."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(-3, 2**20)  # M_MMAP_THRESHOLD: from this size on, a block bypasses the heap
-
-
-def place_trained(model: nn.Module, optimizer: Any, args: Args, accelerator: Accelerator) -> tuple[Any, Any]:
-    """A29: from here on, gradients are averaged over the ranks."""
-    if accelerator.distributed_type == DistributedType.NO and accelerator.device.type == "cpu":
-        for module in model.modules():
-            if isinstance(module, nn.Embedding):  # or each micro-batch clears a fresh [V, d] to fill a few rows
-                module.sparse = True
-    return accelerator.prepare(model, optimizer)
-
-
-def seed_rank(seed: int, rank: int) -> None:
-    """A28: each rank samples and shuffles in its own way. New heads are drawn under rank 0's seed on every rank."""
-    set_seed(seed + 100003 * rank)
-
-
 # ---- Plumbing: optimiser steps
 
+Groups = list[dict[str, Any]]  # of weights, each with its settings for Adam
+LOSS_SCALE_WINDOW = 100  # C8: fp16's loss scale halves at an overflow, and doubles after so many steps without one
 
-def weight_groups(model: nn.Module, lr: float, args: Args, prefix: str = "") -> list[dict[str, Any]]:
+
+def weight_groups(model: nn.Module, lr: float, args: Args, prefix: str = "") -> Groups:
     """C3: adapters have their own rate. C4: biases and norms, whatever their names, have no decay."""
     adapters, groups = adapter_weights(model), defaultdict(list)
     norms = (module for module in model.modules() if isinstance(module, nn.LayerNorm | nn.RMSNorm | nn.GroupNorm))
@@ -1872,13 +1879,8 @@ def weight_groups(model: nn.Module, lr: float, args: Args, prefix: str = "") -> 
         decays = args.decay_all or (len(shape_of(weight)) > 1 and weight not in spared)  # others' norms are vectors
         name, rate = ("lora_lr", args.lora_lr) if weight in adapters else ("lr", lr)
         groups[prefix + name, rate, args.weight_decay * decays].append(weight)
-    return [
-        {"params": weights, "name": name, "peak_lr": rate, "weight_decay": decay, "network": prefix}
-        for (name, rate, decay), weights in groups.items()
-    ]
-
-
-LOSS_SCALE_WINDOW = 100  # C8: fp16's loss scale halves at an overflow, and doubles after so many steps without one
+    keys = "name", "peak_lr", "weight_decay", "network", "params"
+    return [dict(zip(keys, (*settings, prefix, weights), strict=True)) for settings, weights in groups.items()]
 
 
 class Learner:
@@ -1886,17 +1888,14 @@ class Learner:
 
     average_name = ""  # the moment under which `read` finds a moving average; here it is a tensor of its own
 
-    def __init__(
-        self, model: nn.Module, groups: list[dict[str, Any]], eps: float, args: Args, accelerator: Accelerator
-    ) -> None:
+    def __init__(self, model: nn.Module, groups: Groups, eps: float, args: Args, accelerator: Accelerator) -> None:
         self.model, self.args, self.accelerator = model.eval().to(accelerator.device), args, accelerator
-        self.scaler = torch.GradScaler(
-            accelerator.device.type, 2**12, growth_interval=LOSS_SCALE_WINDOW, enabled=args.dtype == "fp16"
-        )
+        is_on = args.dtype == "fp16"
+        self.scaler = torch.GradScaler(accelerator.device.type, 2**12, growth_interval=LOSS_SCALE_WINDOW, enabled=is_on)
         self.steps = self.skipped = 0  # so far; a skipped step counts in both
         self.place(groups, eps)
 
-    def place(self, groups: list[dict[str, Any]], eps: float) -> None:
+    def place(self, groups: Groups, eps: float) -> None:
         self.adam = make_adam(groups, groups[0]["peak_lr"], eps, self.args)
         self.forward, self.optimizer = place_trained(self.model, self.adam, self.args, self.accelerator)
         self.groups = self.optimizer.param_groups
@@ -2008,6 +2007,7 @@ STAGE_3 = {
     "stage3_prefetch_bucket_size": 3 * 10**7,
 }
 Networks = dict[str, tuple[Sequence[nn.Module], "Args"]]  # by the prefix of their groups: the parts, and their flags
+ENGINES: dict[nn.Module, Any] = {}  # the one that each module runs under
 
 
 def check_zero_flags(flags: Any, stage: int | None, prefix: str = "") -> None:
@@ -2082,8 +2082,8 @@ def start_engine(model: nn.Module, args: Args, accelerator: Accelerator, optimiz
     settings = engine_settings(model, args, accelerator)
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
     engine.data_parallel_group.set_timeout(PATIENCE)  # DeepSpeed makes a group of its own, which inherits none
-    for module in model.modules():
-        vars(module)["engine"] = engine  # which lives as long as they do
+    ENGINES.update(dict.fromkeys(model.modules(), engine))
+    UNDO.callback(ENGINES.clear)
     return engine
 
 
@@ -2140,9 +2140,8 @@ def to_device(model: Any, args: Args, accelerator: Accelerator) -> Any:
 
 
 def as_pass_of(module: nn.Module, compute: Callable[..., Any], *inputs: Any) -> Any:
-    """`compute(*inputs)` in place of the module's own forward, since stage 3 gathers its weights only for a call."""
-    with mock.patch.object(module, "forward", compute):
-        return module(*inputs)
+    """`compute(*inputs)`. Stage 3 gathers weights only for a call, so a vocabulary layer makes it a call of its own."""
+    return module(*inputs, compute) if isinstance(module, Vocabulary) else compute(*inputs)
 
 
 @contextlib.contextmanager
@@ -2157,15 +2156,17 @@ def on_its_own(model: nn.Module, args: Args) -> Iterator[None]:
 
 @contextlib.contextmanager
 def gathered(model: nn.Module) -> Iterator[None]:
-    """Every rank holds the whole model. DeepSpeed's hooks rest, or they would split it again after each layer."""
+    """Every rank holds the whole model. DeepSpeed's hooks come off, or they would split it again after each layer."""
     import deepspeed
 
-    optimizer = next(vars(module)["engine"] for module in model.modules() if "engine" in vars(module)).optimizer
+    optimizer = next(filter(None, map(ENGINES.get, model.modules()))).optimizer
     owner = getattr(optimizer, "parameter_offload", optimizer)
-    with deepspeed.zero.GatheredParameters(list(model.parameters())), contextlib.ExitStack() as resting:
-        for hook in (owner.fwd_pre_hook, *owner.forward_hooks, *owner.backward_hooks):
-            resting.enter_context(mock.patch.dict(hook.hooks_dict_ref(), {hook.id: lambda *_: None}))
+    with deepspeed.zero.GatheredParameters(list(model.parameters())):
+        for hooks in ([owner.fwd_pre_hook], owner.forward_hooks, owner.backward_hooks):
+            while hooks:
+                hooks.pop().remove()
         yield
+    owner.setup_zero_stage3_hooks()
 
 
 @contextlib.contextmanager
@@ -2187,6 +2188,22 @@ def in_step(model: nn.Module) -> Iterator[None]:
             model(ids)
 
 
+@contextlib.contextmanager
+def idling(adam: torch.optim.Optimizer) -> Iterator[None]:
+    """For this while, each of its steps finds no weights to move."""
+    groups = adam.param_groups
+    hide = adam.register_step_pre_hook(lambda *_: setattr(adam, "param_groups", []))
+    with hide, adam.register_step_post_hook(lambda *_: setattr(adam, "param_groups", groups)):
+        yield
+
+
+class Network(nn.ModuleList):
+    """An engine's modules. Its pass is whatever computation with them it is given."""
+
+    def forward(self, compute: Callable[[], Any]) -> Any:
+        return compute()
+
+
 class ZeroLearner(Learner):
     """Under DeepSpeed, each network has an engine and an Adam. Its weights are in the run's dtype, and Adam steps this
     rank's flat share of their master copy in fp32.
@@ -2201,10 +2218,10 @@ class ZeroLearner(Learner):
         self.cuts: list[tuple[str, Tensor, Any]] = []  # from `aside`, in the micro-batch under way
         super().__init__(*usual)
 
-    def place(self, groups: list[dict[str, Any]], eps: float) -> None:
+    def place(self, groups: Groups, eps: float) -> None:
         self.engines, self.members, self.groups, self.forward = {}, {}, [], self.model
         for name, (parts, args) in self.networks.items():
-            own, root = [group for group in groups if group["network"] == name], nn.ModuleList(parts)
+            own, root = [group for group in groups if group["network"] == name], Network(parts)
             self.members[name] = [list(group["params"]) for group in own]  # DeepSpeed puts its shares in their place
             trained = set(itertools.chain(*self.members[name]))
             for weight in root.parameters():
@@ -2241,14 +2258,13 @@ class ZeroLearner(Learner):
         engine.set_gradient_accumulation_boundary(self.passes == 0)
         if self.scaler.is_enabled():
             engine.optimizer.loss_scale = self.scaler.get_scale()
-        with mock.patch.object(engine.module, "forward", compute):
-            return engine(*inputs)
+        return engine(lambda: compute(*inputs))
 
     def aside(self, network: str, module: nn.Module, compute: Callable[..., Tensor], *inputs: Any) -> Tensor:
         """A pass of a second network. It is cut from the loss, since each engine must run its own backward pass."""
         if not torch.is_grad_enabled():
             return as_pass_of(module, compute, *inputs)
-        output = self.through(network, lambda: as_pass_of(module, compute, *inputs))
+        output = self.through(network, as_pass_of, module, compute, *inputs)
         self.cuts.append((network, output, stand_in := output.detach().requires_grad_()))
         return stand_in
 
@@ -2272,11 +2288,10 @@ class ZeroLearner(Learner):
         optimizers = [engine.optimizer for engine in self.engines.values()]
         overflows = self.scaler.is_enabled() and sum(optimizer.has_overflow() for optimizer in optimizers) > 0
         for engine in self.engines.values():
-            with mock.patch.object(engine.optimizer, "has_overflow", lambda *_, **__: overflows):
-                engine.step()
-            require(
-                overflows or engine.was_step_applied(), f"a gradient is not finite at step {self.steps}, {DIVERGED}"
-            )
+            with idling(engine.basic_optimizer) if overflows else contextlib.nullcontext():
+                engine.step()  # which also clears the gradients
+            is_fine = overflows or engine.was_step_applied()
+            require(is_fine, f"a gradient is not finite at step {self.steps}, {DIVERGED}")
         if overflows:
             self.skip()
         elif self.args.max_grad_norm or self.scaler.is_enabled():
@@ -2338,12 +2353,7 @@ class ZeroLearner(Learner):
 
 
 def make_learner(
-    model: nn.Module,
-    groups: list[dict[str, Any]],
-    eps: float,
-    args: Args,
-    accelerator: Accelerator,
-    networks: Networks | None = None,
+    model: nn.Module, groups: Groups, eps: float, args: Args, accelerator: Accelerator, networks: Networks | None = None
 ) -> Learner:
     """`networks` say how DeepSpeed divides the model among engines, if not all to one."""
     if not args.zero_stage:
@@ -2368,8 +2378,8 @@ def make_accelerator(args: Args, accumulation_steps: int) -> tuple[Args, Acceler
     require(dtype in DTYPES, f"the precision {dtype} is not supported; give --dtype fp32, bf16 or fp16")
     lacks_bf16 = accelerator.device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
     require(dtype != "bf16" or not lacks_bf16, "this GPU has no bf16; give --dtype fp16")
-    has = torch.cpu.get_capabilities().get
-    if accelerator.device.type == "cpu" and dtype != "fp32" and not (has(f"avx512_{dtype}") or has(dtype)):  # x86, ARM
+    is_half_on_cpu = accelerator.device.type == "cpu" and dtype != "fp32"
+    if is_half_on_cpu and not any(map(torch.cpu.get_capabilities().get, (f"avx512_{dtype}", dtype))):  # x86, ARM
         widen_products()
     args = replace(args, dtype=cast(Any, dtype))
     args = adopt_launch(args, accelerator) if is_deepspeed else args
@@ -2379,6 +2389,7 @@ def make_accelerator(args: Args, accumulation_steps: int) -> tuple[Args, Acceler
 
 def avoid_cudnn_attention() -> None:
     """torch's choice on H100 and later gives NaN gradients under a mask, and corrupts samples."""
+    UNDO.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
@@ -2400,14 +2411,9 @@ def join_ranks(args: Args, accumulation_steps: int) -> Accelerator:
     if is_launched and on_cpu:
         group.backend = "gloo"
     with explained("join the other ranks", "check the launch's config"), contextlib.ExitStack() as changes:
-        if is_set("DEEPSPEED") and on_cpu:  # it would spend minutes compiling an extension that only inference uses
+        if is_set("DEEPSPEED") and on_cpu:  # it has no switch against compiling an extension that only inference uses
             changes.enter_context(mock.patch("deepspeed.comm.torch.build_shm_op", lambda: None))
-        accelerator = Accelerator(
-            cpu=on_cpu and not is_set("DEEPSPEED"),
-            mixed_precision="no",
-            gradient_accumulation_steps=accumulation_steps,
-            kwargs_handlers=[group],
-        )
+        accelerator = Accelerator(cpu=on_cpu and not is_set("DEEPSPEED"), mixed_precision="no", kwargs_handlers=[group])
     if torch.distributed.is_initialized():
         # Keep the group to the end. Freed along with DDP, it can wait for a thread that is waiting for Python's lock.
         atexit.register(lambda _: None, torch.distributed.group.WORLD)
@@ -2418,7 +2424,6 @@ def join_ranks(args: Args, accumulation_steps: int) -> Accelerator:
     return accelerator
 
 
-@functools.cache  # the change lasts as long as the library that is returned
 def widen_products() -> torch.library.Library:
     """Multiply half-precision matrices as hardware for them does: sum in fp32, and round once.
 
@@ -2435,6 +2440,7 @@ def widen_products() -> torch.library.Library:
         for name in ("mm", "addmm", "bmm"):
             kernel = functools.partial(product, torch.library.get_kernel(f"aten::{name}", "CPU"))
             library.impl(name, kernel, "CPU", with_keyset=True, allow_override=True)
+    UNDO.callback(id, library)  # the change lasts for as long as something holds this
     return library
 
 
@@ -2460,9 +2466,8 @@ def mix_precision(model: nn.Module, args: Args, accelerator: Accelerator) -> Non
     Autocast rounds the weights of a product, and a hook those of an embedding. Nothing rounds a norm's, or those of a
     table with arithmetic of its own, so they stay in fp32, as do the sums that pass from layer to layer.
     """
-    is_half = DTYPES[args.dtype] != torch.float32
-    if is_half and isinstance(model, PreTrainedModel) and type(head := model.get_output_embeddings()) is nn.Linear:
-        vars(head)["forward"] = functools.partial(fp32_logits, head)
+    if isinstance(model, PreTrainedModel) and type(head := model.get_output_embeddings()) is nn.Linear:
+        model.set_output_embeddings(Vocabulary(head, DTYPES[args.dtype] != torch.float32))
     if not uses_autocast(args, accelerator):
         return
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
@@ -2500,6 +2505,17 @@ class Logits(torch.autograd.Function):
 def fp32_logits(head: nn.Linear, hidden: Tensor) -> Tensor:
     logits = Logits.apply(hidden.flatten(0, -2), head.weight).unflatten(0, hidden.shape[:-1])
     return logits if head.bias is None else logits + head.bias
+
+
+class Vocabulary(nn.Linear):
+    """Takes over a model's output layer, and gives logits in fp32. See `as_pass_of` for `compute`."""
+
+    def __init__(self, head: nn.Linear, is_half: bool) -> None:
+        super().__init__(head.in_features, head.out_features, device="meta")
+        self.weight, self.bias, self.is_half = head.weight, head.bias, is_half
+
+    def forward(self, hidden: Tensor, compute: Callable[[Tensor], Any] | None = None) -> Any:
+        return (compute or (functools.partial(fp32_logits, self) if self.is_half else super().forward))(hidden)
 
 
 # ---- Plumbing: LoRA
@@ -2555,13 +2571,9 @@ def save_adapter(model: PreTrainedModel, tokenizer: Tokenizer, folder: Path, off
     kind, source = "CAUSAL_LM" if offset is None else "SEQ_CLS", model.base_model.name_or_path
     settings = model.base_model.peft_config["default"]
     replace(settings, task_type=kind, base_model_name_or_path=source, inference_mode=True).save_pretrained(folder)
-    trained = (
-        (name.replace(".default.", "."), weight) for name, weight in model.named_parameters() if weight.requires_grad
-    )
-    save_file(
-        {f"base_model.model.{name}": weight.contiguous() for name, weight in trained},
-        folder / "adapter_model.safetensors",
-    )
+    trained = {name: weight.contiguous() for name, weight in model.named_parameters() if weight.requires_grad}
+    renamed = {f"base_model.model.{name}".replace(".default.", "."): weight for name, weight in trained.items()}
+    save_file(renamed, folder / "adapter_model.safetensors")
     tokenizer.save_pretrained(folder)
     if offset is not None:
         write_json(folder / "offset.json", {"format_version": FORMAT_VERSION, "offset": offset})
@@ -2589,13 +2601,6 @@ def merged(model: nn.Module) -> Iterator[None]:
 FORMAT_VERSION = 2  # in every stored JSON record: of a run, a checkpoint, a model or a report
 
 
-def printable(text: str) -> str:
-    """Text for one line of a terminal. Newlines, control codes and what its encoding lacks are spelt out."""
-    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
-
-
 def peak_memory_gib() -> float:
     """The most main memory that this process has held."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
@@ -2603,9 +2608,8 @@ def peak_memory_gib() -> float:
 
 def report_dry_run(started: float, accelerator: Accelerator) -> None:
     accelerator.wait_for_everyone()
-    accelerator.print(
-        f"The flags and data pass, checked in {time.time() - started:.2f} s, {peak_memory_gib():.2f} GiB."
-    )
+    cost = f"{time.time() - started:.2f} s, {peak_memory_gib():.2f} GiB"
+    accelerator.print(f"The flags and data pass, checked in {cost}.")
 
 
 class SetupClock:
@@ -2791,11 +2795,9 @@ class RunLog:
 def flush(*paths: Path) -> None:
     """Wait until these files or folders would outlast a power cut."""
     for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
+        with contextlib.ExitStack() as stack:
+            stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
             os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -2831,13 +2833,22 @@ def load_record(path: Path) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
+def without_importing(name: str) -> Iterator[None]:
+    """To Python, None in place of a module means that it is not installed."""
+    module, sys.modules[name] = sys.modules.get(name), cast(Any, None)
+    try:
+        yield
+    finally:
+        sys.modules.update({name: module}) if module else sys.modules.pop(name)
+
+
+@contextlib.contextmanager
 def saving(save_path: str, overwrite: bool, summary: dict[str, Any]) -> Iterator[Path]:
     """A draft folder that takes the place of save_path only once it is whole."""
     path, run_id = Path(save_path).resolve(), summary.get("id") or uuid.uuid4().hex
     draft, old = (path.with_name(f"{path.name}.{run_id[:8]}.{age}") for age in ("new", "old"))
     with explained(f"save the model to {path}", "make room on the disk, and pass --resume"), drafting(draft):
-        # No model is wrapped. To check, transformers would import DeepSpeed, and a faulty one would stop the save.
-        with mock.patch("transformers.modeling_utils.unwrap_model", lambda model: model):
+        with without_importing("deepspeed"):  # transformers would, and a faulty one would stop the save
             yield draft
         (draft / "training.json").write_text(json.dumps(summary | {"files": dict(listing(draft))}, indent=2))
     with explained(f"move the model to {path}", f"it is whole in {draft}"):
@@ -2930,7 +2941,9 @@ def finish_classifier(
 
 # ---- Plumbing: checkpoints
 
+# Copied from train_policy_accelerate.py: DIVERGED to Checkpoints
 DIVERGED = "so nothing is saved from it; lower the learning rate, which --resume accepts under --allow_changes"
+Sizes = list[tuple[int, int]]  # `count_weights` of each model that a run saves
 # A resumed run may differ in what it logs, and in how it fits in memory.
 FREE_FLAGS = (
     r"exp_name|track|wandb_.*|cuda|trust_remote_code|print_sample_output_freq|checkpoint_every|resume|allow_changes|"
@@ -2971,19 +2984,16 @@ def fingerprint(source: Any) -> Any:
         return source
     if not isinstance(source, str):
         return {"rows": len(source), "checksum": getattr(source, "checksum", 0)}
-    weights = weight_files(source) if source else []
-    return {"weights": list(map(file_checksum, weights))} if weights else source
+    return {"weights": list(map(file_checksum, weights))} if (weights := weight_files(source)) else source
 
 
 def count_weights(config: PreTrainedConfig, args: Args, accelerator: Accelerator) -> tuple[int, int]:
     """All of a model's weights, and those that train. It is built with none, to find what it cannot do in time."""
-    with explained(f"build {config.name_or_path} as a language model", "choose a causal one"), torch.device("meta"):
+    name = config.name_or_path
+    with explained(f"build {name} as a language model", "choose a causal one"), torch.device("meta"):
         model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=args.trust_remote_code)
-    with (
-        explained(f"train {config.name_or_path} so", "drop --gradient_checkpointing or --lora_rank"),
-        torch.device("meta"),
-    ):
-        make_trainable(model, args, accelerator)
+        with explained(f"train {name} so", "drop --gradient_checkpointing or --lora_rank"):
+            make_trainable(model, args, accelerator)
     return model.num_parameters(), model.num_parameters(only_trainable=True)
 
 
@@ -3019,19 +3029,13 @@ def run_format(args: Args) -> int:
     return training_record(Path(args.save_path)).get("format_version", FORMAT_VERSION)
 
 
-class RewardError(InputError):
-    """A reward function has failed. All ranks raise it together, so they can still save."""
-
-
 class Checkpoints:
     """Keeps the last two of <save_path>.checkpoints/step_N/, until the model is saved. Opening it changes nothing."""
 
     FILES = frozenset({"model.safetensors", "optimizer.safetensors", "state.json"})
 
-    def __init__(
-        self, args: Args, sources: dict[str, Any], sizes: list[tuple[int, int]], accelerator: Accelerator
-    ) -> None:
-        """`sources` are the data and the models that the run reads, by flag. `sizes` are from `count_weights`."""
+    def __init__(self, args: Args, sources: dict[str, Any], sizes: Sizes, accelerator: Accelerator) -> None:
+        """`sources` are the data and the models that the run reads, by flag."""
         self.args, self.accelerator, self.every = args, accelerator, args.checkpoint_every if args.save_path else 0
         self.folder, self.format = checkpoint_folder(args), run_format(args)
         self.saved: dict[str, Any] = {}  # the state.json of the checkpoint to go on from
@@ -3040,13 +3044,14 @@ class Checkpoints:
         self.changed: list[str] = []
         self.is_finished, self.signal, self.signalled_at = False, 0, 0.0
         self.unsaved: dict[str, Any] = {}  # the loop's state after the last finished step, until that is saved
-        self.failure: RewardError | None = None  # see `after_the_step`
         flags = flatten(asdict(args) | {"world_size": accelerator.num_processes})
         self.settings = {name: value for name, value in flags if not re.fullmatch(FREE_FLAGS, name)}
         if not args.save_path:
             return
         require_writable(self.folder, "choose another --save_path")
-        self.settings |= {flag: fingerprint(source) for flag, source in sources.items()}
+        unread = {flag for flag, it in sources.items() if args.dry_run and isinstance(it, str) and weight_files(it)}
+        self.settings |= self.from_main(lambda: {flag: fingerprint(sources[flag]) for flag in sources.keys() - unread})
+        self.settings = {flag: value for flag, value in self.settings.items() if flag not in unread}
         if self.folder.exists():
             note = self.folder / "run.json"
             require(not note.exists() or "settings" in load_record(note), f"{note} is no run's; move it away")
@@ -3058,6 +3063,10 @@ class Checkpoints:
             require(args.overwrite, f"{self.stored()[-1]} is the checkpoint of an unfinished run; {fix}")
         if not self.is_finished:
             self.check_space(*(4 * sum(counts) for counts in zip(*sizes, strict=True)))
+
+    def from_main(self, compute: Callable[[], Any]) -> Any:
+        """One rank reads the weights for all. A dry run reads none."""
+        return gather_object([compute() if self.accelerator.is_main_process else None])[0]
 
     def stored(self) -> list[Path]:
         """Oldest first."""
@@ -3077,7 +3086,7 @@ class Checkpoints:
         """Go on from the newest whole checkpoint. Without any, the run has either finished or barely begun."""
         damaged = []
         for path in reversed(self.stored()):
-            if state := self.read(path):
+            if state := self.from_main(functools.partial(self.read, path)):
                 self.saved, self.run, self.last_good = state, state["run"], path
                 break
             damaged.append(path.name)
@@ -3092,11 +3101,9 @@ class Checkpoints:
             self.run = run
         if not self.is_finished and any(Path(self.args.save_path).glob("*")):
             differences = self.describe(result["settings"]) if "settings" in result else ""
-            require(
-                self.args.overwrite or result.get("id", "") == self.run.get("id"),
-                f"{self.args.save_path} holds another run's model{differences and ': '}{differences}; "
-                "choose another --save_path, or pass --overwrite",
-            )
+            taken = f"{self.args.save_path} holds another run's model{differences and ': '}{differences}"
+            is_free = self.args.overwrite or result.get("id", "") == self.run.get("id")
+            require(is_free, f"{taken}; choose another --save_path, or pass --overwrite")
             require_own(Path(self.args.save_path), "move that out, or choose another --save_path")
         if damaged:
             self.accelerator.print(printable(f"warning: {problem}; {self.status()}"), file=sys.stderr)
@@ -3106,12 +3113,12 @@ class Checkpoints:
         with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
             state = json.loads((path / "state.json").read_bytes())
             check_version(state, path)
-            if state.pop("checksums") == self.checksums(path, state):
-                return state
+            written, found = state.pop("checksums"), self.checksums(path, state)
+            return state if found == written[: len(found)] else {}
         return {}
 
     def checksums(self, path: Path, state: dict[str, Any]) -> list[int]:
-        files = (path / f"{name}.safetensors" for name in ("model", "optimizer"))
+        files = (path / f"{name}.safetensors" for name in ("model", "optimizer") if not self.args.dry_run)
         return [zlib.crc32(json.dumps(state).encode()), *map(file_checksum, files)]
 
     def completed(self, before: dict[str, Any]) -> dict[str, Any]:
@@ -3149,11 +3156,9 @@ class Checkpoints:
         needed = model_bytes + 6 * trained_bytes * bool(self.every)
         needed -= sum(path.stat().st_size for path in self.folder.glob("step_*/*")) if self.every else 0
         free = shutil.disk_usage(next(path for path in (self.folder, *self.folder.parents) if path.exists())).free
-        require(
-            needed <= free,
-            f"saving to {self.args.save_path} needs {needed / 1e6:,.0f} MB, but {free / 1e6:,.0f} MB are free; "
-            "make room, or choose another --save_path" + ", or pass --checkpoint_every 0" * bool(self.every),
-        )
+        lack = f"saving to {self.args.save_path} needs {needed / 1e6:,.0f} MB, but {free / 1e6:,.0f} MB are free"
+        fix = "make room, or choose another --save_path" + ", or pass --checkpoint_every 0" * bool(self.every)
+        require(needed <= free, f"{lack}; {fix}")
 
     def begin(self) -> dict[str, Any]:
         """The run's name, id and settings. A new run claims a folder in runs/."""
@@ -3188,11 +3193,7 @@ class Checkpoints:
         usual = {number: signal.signal(number, self.note) for number in (signal.SIGINT, signal.SIGTERM) if can_catch}
         try:
             with if_room_runs_out():
-                try:
-                    yield
-                except RewardError:  # no weight has moved since the last step ended
-                    self.keep()
-                    raise
+                yield
         except BaseException as error:
             log.close(status=1)
             if isinstance(error, InputError) and self.last_good:
@@ -3210,14 +3211,6 @@ class Checkpoints:
         elif number == signal.SIGINT and time.monotonic() > self.signalled_at + 1:  # launchers repeat a signal at once
             raise KeyboardInterrupt
 
-    @contextlib.contextmanager
-    def after_the_step(self) -> Iterator[None]:
-        """The weights have moved, so a reward's failure waits until the step is `reached`, and can be saved."""
-        try:
-            yield
-        except RewardError as error:
-            self.failure = error
-
     def reached(self, step: int, **extra: Any) -> None:
         """This step is over. `extra` is the loop's own state, which a resumed run finds in `saved`."""
         stop, is_last = max(gather_object([self.signal])), step == self.log.steps
@@ -3226,8 +3219,6 @@ class Checkpoints:
             self.log.warn(kind, message)
         if is_last or (self.every and (stop or step % self.every == 0)):
             self.keep()
-        if self.failure:
-            raise self.failure
         if stop:
             self.log.close(status=1)
             self.accelerator.print(f"Stopped; {printable(self.status())}; pass --resume to go on.", file=sys.stderr)
@@ -3309,20 +3300,12 @@ class Checkpoints:
 # ---- Plumbing: running as a command
 
 
+# Copied from train_policy_accelerate.py: main
 def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    try:
-        with if_room_runs_out():
-            train(parse_args())
-    except InputError as error:
-        if os.environ.get("RANK", "0") != "0":  # if the main rank fails too, the launcher ends this one unheard
-            time.sleep(5)
-        print(f"error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2)
-    except KeyboardInterrupt:
-        print("\nInterrupted; pass --resume to go on from the last checkpoint, if there is one.", file=sys.stderr)
-        sys.exit(130)
+    with as_command(), if_room_runs_out():
+        train(parse_args())
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""The parts of evaluate_policy.py: its flags, models, measures, judges and report."""

@@ -1,0 +1,132 @@
+"""Compare models on held-out queries, and write report.json and one self-contained page, report.html."""
+
+import argparse
+import contextlib
+import copy
+import functools
+import io
+import json
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import tyro
+
+from lm_human_preference_details.tool_basics import InputError, as_command, require
+
+
+# Copied from train_policy_accelerate.py: Task
+@dataclass
+class Task:
+    query_dataset: str = "books"  # a file or folder of queries, a Hub id, books, tldr, tldr_part, cnndm or dummy
+    query_length: int = 64  # Q: the most tokens of a query
+    response_length: int = 24  # T: tokens sampled for each response
+    temperature: float = 0.7  # divides the logits, in sampling and in every log-prob
+    start_text: str = ""  # one token: a query starts after its first occurrence (in any text flag, \n is a newline)
+    end_text: str = ""  # one token: a query ends with its last occurrence
+    query_prefix: str = ""  # text before each query; the reward model does not see it
+    query_suffix: str = ""  # text after each query; the reward model does not see it
+    stop_at_eos: bool = False  # a response ends with EOS, as in 2020; otherwise it has T tokens, as in 2019
+    # a long query keeps its last Q tokens, and so its closing question; otherwise its first, as a document always
+    # does: one of books, tldr or cnndm, or any with a start or end text
+    keep_end: bool = True
+    chat_template: bool = True  # put each query in the tokenizer's chat template, if it has one
+
+
+# Copied from train_policy_accelerate.py: RewardSource
+@dataclass
+class RewardSource:
+    # a saved reward model, or any sequence classifier; empty leaves the head untrained
+    trained_model: str = "models/reward/pytorch_model.bin"
+    label: str = ""  # the classifier's label to reward, by name or index; the score is its log-odds
+    function: str = ""  # FILE.py:NAME, in place of a model; NAME(queries, responses) gives a number for each text
+
+
+# Copied from train_policy_accelerate.py: paper_task to SETTINGS
+# The published settings, which `--task NAME` makes the defaults. Sizes are for each of eight ranks.
+paper_task = functools.partial(Task, keep_end=False, chat_template=False)
+SETTINGS = {
+    "books": paper_task(start_text=".", end_text="."),
+    "tldr": paper_task("tldr", 500, 75, query_suffix="\n\nTL;DR:"),
+    "cnndm": paper_task("cnndm", 500, 75, 0.5, end_text="\n", query_prefix="Article:\n\n", query_suffix="\n\nTL;DR:"),
+    "summarize": paper_task("data/summarize/posts", 512, 53, stop_at_eos=True, keep_end=True),
+}
+
+
+@dataclass
+class Judge:
+    reward_model: str = ""  # a second reward model or classifier; with no judge at all, the reward itself judges
+    label: str = ""  # that classifier's label to prefer
+    model: str = ""  # a language model: a Hub id or a folder or, with a url, its name at that endpoint
+    url: str = ""  # an OpenAI-compatible endpoint, up to /chat/completions; the queries and responses are sent there
+    key_variable: str = "OPENAI_API_KEY"  # the environment variable that holds the endpoint's key, if it needs one
+    criteria: str = "accuracy, coverage and coherence"  # what a language model is told to weigh
+    retries: int = 6  # further tries at a request that fails, with waits that double
+    workers: int = 4  # requests at once
+    cache: str = "runs/verdicts.jsonl"  # keeps a language model's replies, so that none is paid for twice
+
+
+@dataclass
+class Args:
+    models: tuple[str, ...] = ("models/sft", "models/policy")  # Hub ids or folders; gains are over the first
+    base_model: str = ""  # the KL is measured from this model; empty is the first of models
+    against: tuple[str, ...] = ()  # whom to beat: `references`, or any of models; by default references, or the first
+    eval_dataset: str | None = None  # held-out queries; None is those of the prepared folder task.query_dataset
+    count: int | None = None  # use only the first so many queries
+    sample_temperature: float | None = None  # for the responses; None is task.temperature, at which the KL always is
+    batch_size: int = 16  # responses in one pass
+    seed: int = 1  # seeds the samples
+    cuda: bool = True  # use a GPU if there is one
+    trust_remote_code: bool = False  # run Python code that comes with a model
+    output_dir: str = "runs/report"  # receives report.json and report.html
+    overwrite: bool = False  # replace a report that is already there
+    task: Task = field(default_factory=Task)
+    rewards: RewardSource = field(default_factory=RewardSource)
+    judge: Judge = field(default_factory=Judge)
+
+
+TASKS = {
+    **dict.fromkeys(("sentiment", "descriptiveness"), Args(task=SETTINGS["books"])),
+    **{name: Args(task=SETTINGS[name]) for name in ("tldr", "cnndm")},
+    "summarize": Args(task=SETTINGS["summarize"], sample_temperature=0.01),  # B15
+}
+
+
+# Copied from train_policy_accelerate.py: parse_flags to parse_args
+def parse_flags(argv: Sequence[str] | None, description: str, **options: Any) -> Args:
+    """Parse the command line, with tyro's boxed complaints cut down to one line."""
+    complaint = io.StringIO()
+    try:
+        with contextlib.redirect_stderr(complaint):
+            config = (tyro.conf.AvoidSubcommands,)
+            return tyro.cli(Args, args=argv, description=description, use_underscores=True, config=config, **options)
+    except SystemExit as stop:
+        if not stop.code:
+            raise
+        below_title = re.sub(r"\x1b\[[\d;]*m|│", "", complaint.getvalue()).partition("\n")[2]
+        first_part = next(filter(str.strip, re.split(r"[╰─-]{4,}", below_title)), "the flags are wrong")
+        raise InputError(" ".join(first_part.split()) + "; see --help") from None
+
+
+def parse_args(argv: Sequence[str] | None = None, default: Args | None = None) -> Args:
+    """`--task NAME` chooses the defaults, so other flags override it wherever they stand."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--task", nargs="?", const="")
+    parser.add_argument("--print_flags", "--print-flags", action="store_true")
+    chosen, flags = parser.parse_known_args(argv)
+    names = ", ".join(TASKS)
+    require(chosen.task is None or chosen.task in TASKS, f"--task {chosen.task} is unknown; give one of {names}")
+    description = f"{__doc__.splitlines()[0]}\n\n--task NAME starts from published settings: {names}."
+    description += " --print_flags prints every setting as JSON, and stops."
+    args = parse_flags(flags, description, default=copy.deepcopy(TASKS.get(chosen.task, default or Args())))
+    if chosen.print_flags:
+        print(json.dumps(asdict(args)))
+        sys.exit(0)
+    return args
+
+
+if __name__ == "__main__":  # --help and a wrong flag need not wait seconds for the libraries below
+    with as_command():
+        parse_args()

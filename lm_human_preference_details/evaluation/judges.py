@@ -1,0 +1,154 @@
+"""Who says which of two responses is better: a reward model, or a language model here or at an endpoint."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from threading import Lock
+from typing import Any
+
+import requests
+from tqdm import tqdm
+
+from lm_human_preference_details.evaluation.flags import Args, Judge, RewardSource
+from lm_human_preference_details.evaluation.models import Model
+from lm_human_preference_details.train_policy_accelerate import (
+    Reward,
+    as_prompt,
+    decode,
+    encode,
+    explained,
+    left_pad,
+    require,
+    require_fit,
+    require_writable,
+    sample,
+    unpadded,
+    weight_files,
+)
+
+QUESTION = """Here are a query and two responses to it. Decide which response is better, weighing {criteria}.
+
+Query:
+{query}
+
+Response A:
+{first}
+
+Response B:
+{second}
+
+Reply in two lines. On the first, write "Reason:" and one sentence. On the second, write "Preferred:" and one letter."""
+
+
+def read_verdict(reply: str) -> str | None:
+    """A or B, if the reply names exactly one of them in the way that was asked."""
+    found = re.findall(r"(?:\A|\bpreferred\W*:)\W*(?:response )?([AB])[^\w\n]*$", reply.strip(), re.I | re.M)
+    letters = {letter.upper() for letter in found}
+    return letters.pop() if len(letters) == 1 else None
+
+
+def ask_both_ways(ask: Callable[[str], str], criteria: str, query: str, own: str, other: str) -> list[float | None]:
+    """B16: judges favour one position, so each response takes each."""
+    if own.strip() == other.strip():
+        return [0.5]
+    verdicts: list[float | None] = []
+    for letter, first, second in (("A", own, other), ("B", other, own)):
+        verdict = read_verdict(
+            ask(QUESTION.format(criteria=criteria, query=query, first=first.strip(), second=second.strip()))
+        )
+        verdicts.append(None if verdict is None else float(verdict == letter))
+    return verdicts
+
+
+class Replies:
+    """A judge's replies. Each is stored as it arrives, under a hash of the judge and the question."""
+
+    def __init__(self, name: str, identity: str, reply: Callable[[str], str], path: Path) -> None:
+        self.name, self.identity, self.reply, self.path = name, identity, reply, path
+        self.known: dict[str, str] = {}
+        self.lock = Lock()
+        require_writable(path.parent, "choose another --judge.cache")
+        with explained(f"read the verdicts in {path}", "choose another --judge.cache"):
+            lines = path.read_text(encoding="ascii").split("\n") if path.exists() else []
+            for line in filter(None, lines):
+                ours = line.startswith('{"key": "') or '{"key": "'.startswith(line)
+                require(ours, f"{path} holds something other than verdicts; choose another --judge.cache")
+                with contextlib.suppress(json.JSONDecodeError):  # a run was killed as it wrote, so it is asked again
+                    row = json.loads(line)
+                    self.known[row["key"]] = row["reply"]
+
+    def ask(self, question: str) -> str:
+        key = hashlib.sha256(json.dumps([self.identity, question]).encode()).hexdigest()
+        if key not in self.known:
+            self.known[key] = self.reply(question)
+            with self.lock, explained(f"write to {self.path}", "choose another --judge.cache"):
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                with self.path.open("a") as file:  # the newline comes first, to close a line that was cut off
+                    file.write("\n" + json.dumps({"key": key, "reply": self.known[key]}))
+        return self.known[key]
+
+
+def ask_endpoint(judge: Judge, question: str) -> str:
+    retry = requests.adapters.Retry(
+        judge.retries, allowed_methods=None, status_forcelist=(408, 429, *range(500, 600)), backoff_factor=1
+    ).new(raise_on_status=False)
+    key = os.environ.get(judge.key_variable, "").strip()
+    require(key.isascii() and key.isprintable(), f"${judge.key_variable} holds odd characters; set it to the key alone")
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    body: Any = {"model": judge.model, "messages": [{"role": "user", "content": question}], "temperature": 0}
+    fix = f"check --judge.url, --judge.model and ${judge.key_variable}; the verdicts so far are kept"
+    with explained("get a reply from the judge", fix), requests.Session() as session:
+        url = judge.url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+        session.mount(url.partition("//")[0] + "//", requests.adapters.HTTPAdapter(max_retries=retry))
+        response = session.post(url, json=body, headers=headers, timeout=120)
+        detail = response.text.replace(key, "...") if key else response.text
+        require(response.ok, f"the judge answered {response.status_code} ({' '.join(detail.split()):.200}); {fix}")
+        return str(response.json()["choices"][0]["message"]["content"] or "")
+
+
+def ask_model(model: "Model", question: str) -> str:
+    """Small models seldom keep to a form, so the two lines are begun for them."""
+    tokenizer = model.tokenizer
+    prompt, reply = as_prompt(tokenizer, encode(tokenizer, question + "\n\n" * (not tokenizer.chat_template))), ""
+    for cue, length in (("Reason:", 48), ("\nPreferred:", 4)):
+        ids = prompt + encode(tokenizer, reply + cue)
+        require_fit(model.config, len(ids) + length, "a question to the judge", "choose another --judge.model")
+        (row,) = unpadded(sample(model.lm, left_pad([ids], model.lm.device), length, 1e-6, tokenizer.eos_token_id))
+        reply += cue + decode(tokenizer, (token for token in row if token != tokenizer.eos_token_id)).split("\n")[0]
+    return reply
+
+
+def open_judge(args: Args) -> "Reward | Replies | None":
+    judge = args.judge
+    if judge.reward_model:
+        return Reward(RewardSource(judge.reward_model, judge.label), "--judge.reward_model", args)
+    if judge.url:
+        identity = f"{judge.model} at {judge.url}"
+        replies = Replies(judge.model, identity, functools.partial(ask_endpoint, judge), Path(judge.cache))
+        replies.ask("Reply with one word: ready.")  # a wrong address or key must not wait for the sampling to end
+        return replies
+    if not judge.model:
+        return None
+    model = Model(judge.model, args, "--judge.model")
+    longest = len(encode(model.tokenizer, QUESTION)) + args.task.query_length + 2 * args.task.response_length + 60
+    require_fit(model.config, longest, "a question to the judge", "choose another --judge.model")
+    weights = sorted((path.name, path.stat().st_mtime) for path in weight_files(judge.model))
+    return Replies(judge.model, f"{judge.model} {weights}", functools.partial(ask_model, model), Path(judge.cache))
+
+
+def judge_pairs(judge: "Reward | Replies", pairs: list[tuple[str, str, str]], args: Args) -> list[list[float | None]]:
+    if isinstance(judge, Reward):
+        queries, *sides = map(list, zip(*pairs, strict=True))
+        own, other = (judge.score_texts(queries, texts) for texts in sides)
+        ties = (first == second for _, first, second in pairs)  # rounding must not part two equal texts
+        gaps = zip((own - other).sign().tolist(), ties, strict=True)
+        return [[0.5 if tie else (1 + sign) / 2] for sign, tie in gaps]
+    with ThreadPoolExecutor(args.judge.workers if args.judge.url else 1) as pool:
+        verdicts = pool.map(lambda pair: ask_both_ways(judge.ask, args.judge.criteria, *pair), pairs)
+        return list(tqdm(verdicts, desc="judging", total=len(pairs), unit="pair"))

@@ -1,0 +1,98 @@
+"""A model's figures and win rates, with their intervals. Shapes: B responses, T tokens, V vocabulary."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Sequence
+from statistics import fmean, stdev
+from typing import Any
+
+from torch import Tensor
+
+from lm_human_preference_details.train_policy_accelerate import PAD, Reward
+from lm_human_preference_details.train_reward_accelerate import wilson
+from lm_human_preference_details.train_sft_accelerate import rouge
+
+REFERENCES = "references"  # their name among the models
+Response = dict[str, Any]  # its `text`, and a number for each measure
+Responses = dict[int, Response]  # of one model, by the query's index; only references may have gaps
+LENGTH_EDGES = (-0.5, -0.15, 0.15, 0.5)  # B16: bins of log(characters / the opponent's characters)
+
+
+def mean_interval(values: Sequence[float]) -> dict[str, float | None]:
+    """A mean with its 95% interval by the normal approximation. A single value gives no interval."""
+    mean = fmean(values)
+    if len(values) < 2:
+        return {"mean": mean, "low": None, "high": None}
+    radius = 1.96 * stdev(values) / math.sqrt(len(values))
+    return {"mean": mean, "low": mean - radius, "high": mean + radius}
+
+
+def share_interval(values: Sequence[float]) -> dict[str, float | None]:
+    if not values:
+        return {"mean": None, "low": None, "high": None}
+    low, high = wilson(fmean(values), len(values))
+    return {"mean": fmean(values), "low": low, "high": high}
+
+
+def distinct_word_pairs(texts: Sequence[str]) -> float:
+    """Different pairs of neighbouring words, as a share of all pairs in all the texts. Repetition lowers it."""
+    pairs = [pair for text in texts for pair in itertools.pairwise(text.lower().split())]
+    return len(set(pairs)) / max(len(pairs), 1)
+
+
+def token_kl(logprobs: Tensor, base_logprobs: Tensor, responses: Tensor) -> Tensor:
+    """The exact KL at each real slot, summed. It has training's mean, with less noise. [B, T, V], [B, T] -> [B]."""
+    return ((logprobs.exp() * (logprobs - base_logprobs)).sum(-1) * (responses != PAD)).sum(1)
+
+
+def summarise(responses: Responses, first: Responses) -> dict[str, Any]:
+    """B15: a model's figures. Its `gain` is in the score, query by query, in deviations of the first model's scores."""
+    rows = list(responses.values())
+    figures: dict[str, Any] = {
+        name: (share_interval if name == "ended" else mean_interval)([row[name] for row in rows if name in row])
+        for name in dict.fromkeys(name for row in rows for name in row if name != "text")
+    }
+    deviation = stdev(row["score"] for row in first.values()) if "score" in figures and len(first) > 1 else 0
+    if deviation and responses is not first:
+        figures["gain"] = mean_interval(
+            [(row["score"] - first[i]["score"]) / deviation for i, row in responses.items()]
+        )
+    return figures | {"distinct_word_pairs": {"mean": distinct_word_pairs([row["text"] for row in rows])}}
+
+
+def win_rates(verdicts: Sequence[Sequence[float | None]], pairs: Sequence[tuple[str, str, str]]) -> dict[str, Any]:
+    """B16. Each (query, response, opponent's) has a verdict for each order shown: 1 for a win, None if unreadable.
+
+    B17: a pair with an unreadable verdict is left out and counted. Its other order alone would carry the order's bias.
+    """
+    bins: list[list[float]] = [[] for _ in range(len(LENGTH_EDGES) + 1)]
+    for orders, (_, own, other) in zip(verdicts, pairs, strict=True):
+        if None not in orders:
+            log_ratio = math.log(max(len(own.strip()), 1) / max(len(other.strip()), 1))
+            bins[bisect.bisect(LENGTH_EDGES, log_ratio)].append(fmean(order or 0 for order in orders))
+    wins = list(itertools.chain(*bins))
+    edges = itertools.pairwise([None, *LENGTH_EDGES, None])
+    return {
+        "win_rate": share_interval(wins),
+        "judged": len(wins),
+        "unreadable": len(pairs) - len(wins),
+        "order_dependent": sum(None not in orders and len(set(orders)) > 1 for orders in verdicts),
+        "by_length": [
+            {"log_ratio": list(edge), "judged": len(values), "win_rate": share_interval(values)}
+            for edge, values in zip(edges, bins, strict=True)
+        ],
+    }
+
+
+def add_measures(responses: Responses, queries: list[str], references: dict[int, str], reward: "Reward | None") -> None:
+    texts = {index: row["text"] for index, row in responses.items()}
+    for index, text in texts.items():
+        responses[index]["characters"] = len(text.strip())
+    if reward:
+        scores = reward.score_texts([queries[index] for index in texts], list(texts.values()))
+        for index, score in zip(texts, scores.tolist(), strict=True):
+            responses[index]["score"] = score
+    for kind, values in rouge(list(references.values()), [texts[index] for index in references]).items():
+        for index, value in zip(references, values, strict=True):
+            responses[index][kind] = value

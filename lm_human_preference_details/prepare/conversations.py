@@ -1,0 +1,194 @@
+"""Telling a row's prompt from its answers, in plain text, transcripts and lists of messages."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from lm_human_preference_details.prepare.columns import Columns
+from lm_human_preference_details.prepare.rows import (
+    Example,
+    Fields,
+    as_list,
+    as_text,
+    by_key,
+    expect,
+    key_of,
+    literal,
+    readable,
+)
+from lm_human_preference_details.tool_basics import known_groups
+
+if TYPE_CHECKING:
+    pass
+
+Turns = list[tuple[str, str]]  # speaker, text
+Contest = tuple[list[int], int]  # the answers that were compared, and the one of them that won
+HUMAN, ASSISTANT, SYSTEM = "Human", "Assistant", "System"
+SPEAKERS = {
+    **dict.fromkeys(["user", "human", "prompter"], HUMAN),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model", "ai"], ASSISTANT),
+    **dict.fromkeys(["system", "developer"], SYSTEM),
+}
+CUE = "\n\nAssistant:"
+OPENS_TRANSCRIPT = re.compile(r"\s*+(### ?)?(System|Human|User):")
+
+
+def as_turns(value: Any) -> Turns | None:
+    """The turns of a list of messages, or of one. None if the value is something else."""
+    if isinstance(value, str) and re.match(r"""\s*+\[?\s*+{\s*+["'](role|from|content|value)["']""", value):
+        value = literal(value)  # a table holds messages as text
+    value = by_key(value).get("messages", value)
+    messages = [by_key(message) for message in (value if isinstance(value, list) else [value])]
+    roles = [message.get("role") or message.get("from") for message in messages]
+    if not roles or not all(isinstance(role, str) for role in roles):
+        return None
+    speakers = (SPEAKERS.get(key_of(role), as_text(role).capitalize()) for role in roles)
+    return list(zip(speakers, map(as_text, messages), strict=True))
+
+
+def is_dialogue(value: Any) -> bool:
+    """Whether a value holds both a question and the assistant's answer."""
+    if turns := as_turns(value):
+        return len(turns) > 1 and turns[-1][0] == ASSISTANT
+    return isinstance(value, str) and bool(OPENS_TRANSCRIPT.match(value)) and "Assistant:" in value
+
+
+def split_last_turn(text: str) -> tuple[str, str]:
+    history, cue, answer = text.rpartition(CUE if CUE in text else "Assistant:")
+    return history + cue, answer
+
+
+def shared_opening(texts: list[str]) -> str:
+    """Answers often begin alike, so the prompt is taken to end at the last line, sentence or word that all share."""
+    shared = os.path.commonprefix([f"{text} " for text in texts])
+    for end in (r"\n|[.?!:](?=\s)", r"\S(?=\s)"):
+        if length := max((match.end() for match in re.finditer(end, shared)), default=0):
+            return shared[:length]
+    return ""
+
+
+class Prompts:
+    """Gives a row's query and responses, wherever it keeps its prompt, so that the prompt is there exactly once."""
+
+    FLAGS = "prompt_column transcript verbatim"
+
+    def __init__(self, columns: Columns, answers: Callable[[Fields], list[Any]], compared: bool = True) -> None:
+        self.columns, self.answers, self.args = columns, answers, columns.args
+        self.keys = columns.take(
+            columns.find("prompt messages" + " history" * compared + " text" * (not compared), "prompt_column")
+        )
+        self.input = columns.take(columns.find("input") if self.keys and not self.args.prompt_column else [])
+        self.system, self.history = (columns.take(columns.find(kind)) for kind in ("system", "history"))
+        self.reference = columns.take(columns.find("reference") if compared else [])
+        # One answer may echo its prompt by chance, and one prompt be missing, so these are told from many rows.
+        self.is_repeated = columns.mostly(self.repeats)
+        self.may_be_empty = compared and not any(readable(self.read_turns, columns.sample))
+
+    def __str__(self) -> str:
+        if not self.keys:
+            return "with the prompt inside the answers"
+        names = self.columns.listing(self.system + self.history + self.keys + self.input)
+        return f"with the prompt in {names}" + ", and again in the answers" * self.is_repeated
+
+    def read_turns(self, row: Fields) -> Turns:
+        turns = [(SYSTEM, as_text(row.get(key))) for key in self.system]
+        for earlier in (row[key] for key in self.history if row.get(key)):
+            exchanges = (
+                zip((HUMAN, ASSISTANT), map(as_text, as_list(pair)), strict=False) for pair in as_list(earlier)
+            )
+            turns += as_turns(earlier) or itertools.chain.from_iterable(exchanges)
+        parts = []
+        for value in map(row.get, self.keys + self.input):
+            if messages := as_turns(value):
+                turns += messages
+            elif (text := as_text(value, join=True)).strip():
+                parts.append(text)
+        return [turn for turn in [*turns, (HUMAN, "\n\n".join(parts))] if turn[1].strip()]
+
+    def repeats(self, row: Fields) -> bool:
+        turns, answers = self.read_turns(row), self.answers(row)
+        prompt = turns[-1][1].strip() if turns else ""
+        return bool(prompt and answers) and all(
+            isinstance(answer, str) and answer.lstrip().startswith(prompt) for answer in answers
+        )
+
+    def render(self, turns: Turns) -> str:
+        """A single turn stands as it is, and so fits a chat template. More make a transcript."""
+        if not turns:
+            return ""
+        expect(turns[-1][0] != ASSISTANT, "a prompt that ends with the assistant's turn")
+        (speaker, text), *others = turns
+        if not others and OPENS_TRANSCRIPT.match(text):
+            if self.args.verbatim:
+                return text
+            awaits_cue = max(map(text.rfind, ("Human:", "User:"))) > text.rfind("Assistant:")
+            text = text.rstrip() + CUE if awaits_cue else text
+            return f"\n\n{text.lstrip()}" if text.lstrip().startswith(("Human:", "System:")) else text
+        if not others and speaker == HUMAN and not self.args.transcript:
+            return text
+        return "".join(f"\n\n{speaker}: {text.strip()}" for speaker, text in turns) + CUE
+
+    def separate(self, row: Fields) -> tuple[str, list[str]]:
+        turns, answers = self.read_turns(row), self.answers(row)
+        dialogues = [as_turns(answer) for answer in answers]
+        is_exact = self.args.verbatim
+        if any(dialogues):
+            turns, texts = self.from_messages(turns, dialogues, answers)
+        elif answers and all(map(is_dialogue, answers)):
+            histories, texts = map(list, zip(*map(split_last_turn, answers), strict=True))
+            expect(len(set(histories)) == 1, "dialogues that differ before their last turn")
+            turns = [(HUMAN, histories[0])]
+        else:
+            texts = list(map(as_text, answers))
+            if self.is_repeated and self.repeats(row):
+                texts = [text.lstrip().removeprefix(turns[-1][1].strip()) for text in texts]
+                turns, is_exact = [*turns[:-1], (turns[-1][0], turns[-1][1].strip())], len(turns) == 1
+            elif not self.keys and len(texts) > 1 and (shared := shared_opening(texts)).strip():
+                turns, texts = [*turns, (HUMAN, shared)], [text[len(shared) :] for text in texts]
+        query = self.render(turns)
+        expect(query or self.may_be_empty, "no prompt")
+        if not self.args.verbatim:
+            # A space belongs to the word after it, and without one the answer would be glued to the prompt.
+            query = query.rstrip(" ")
+            if query.endswith("Assistant:"):
+                texts, is_exact = [re.sub(r"\A\s*+Assistant:", "", text) for text in texts], False
+        return query, texts if is_exact else [self.spaced(query, text) for text in texts]
+
+    def spaced(self, query: str, text: str) -> str:
+        return f" {text}" if query[-1:].strip() and text[:1].strip() and not self.args.verbatim else text
+
+    def from_messages(self, turns: Turns, dialogues: list[Turns | None], answers: list[Any]) -> tuple[Turns, list[str]]:
+        histories = {tuple(dialogue[:-1]) for dialogue in dialogues if dialogue}
+        expect(len(histories) == 1, "dialogues that differ before their last turn")
+        ends = [
+            dialogue[-1] if dialogue else (ASSISTANT, as_text(answer))
+            for dialogue, answer in zip(dialogues, answers, strict=True)
+        ]
+        expect(all(speaker == ASSISTANT for speaker, _ in ends), "a dialogue that does not end with the assistant")
+        history = [turn for turn in histories.pop() if turn[1].strip()]
+        goes_on = turns and turns[-1][0] == ASSISTANT and history[: len(turns)] != turns
+        if history and history[0][0] in (SYSTEM, HUMAN) and not goes_on:  # the prompt is repeated here
+            turns = [turn for turn in turns if turn[0] == SYSTEM != history[0][0]]
+        return turns + history, [text for _, text in ends]
+
+    def compare(self, row: Fields, contests: list[Contest]) -> list[Example]:
+        query, texts = self.separate(row)
+        reference = self.spaced(query, "".join(readable(as_text, map(row.get, self.reference))))
+        groups = known_groups(row["groups"]) if isinstance(row.get("groups"), dict) else None
+        examples, reason = [], "a tie"
+        for entrants, winner in contests:
+            best = texts[winner].strip()
+            kept = [index for index in entrants if index == winner or texts[index].strip() not in ("", best)]
+            if best and len(kept) > 1:
+                responses = [texts[index] for index in kept]
+                examples.append(Example(query, responses, kept.index(winner), reference, groups=groups))
+            else:
+                reason = "identical answers" if all(texts[index].strip() for index in entrants) else "an empty answer"
+        expect(examples, reason)
+        left_out = sum(len(entrants) for entrants, _ in contests) - sum(len(kept.responses) for kept in examples)
+        self.columns.note("row(s) were kept without their empty or repeated answers", bool(left_out))
+        return examples

@@ -1,0 +1,202 @@
+"""Holding the examples on disk, splitting them by query, and making the trainers' rows."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import random
+import sqlite3
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lm_human_preference_details.prepare.conversations import Contest
+from lm_human_preference_details.prepare.flags import Args
+from lm_human_preference_details.prepare.rows import Example, opening
+from lm_human_preference_details.prepare.terminal import say
+from lm_human_preference_details.prepare.verdicts import pair_up
+from lm_human_preference_details.tool_basics import require
+
+if TYPE_CHECKING:
+    pass
+
+TEST_FRACTION = 0.1
+SIDES = ("", "train", "valid", "test", "news")  # a post that the source has on two sides goes to the later one
+DRAWS = 2**63
+Lines = Iterator[tuple[str, str, dict[str, Any]]]  # side, file, object
+
+
+class Store:
+    """The examples, on disk and in order. Texts are indexed by their draws, which are numbers below DRAWS."""
+
+    def __init__(self, path: Path, seed: int) -> None:
+        self.database, self.seed = sqlite3.connect(path), seed
+        self.run = self.database.execute
+        self.run("PRAGMA journal_mode = OFF")  # it is thrown away, so nothing need survive a crash
+        self.run("PRAGMA synchronous = OFF")
+        self.run("CREATE TABLE examples (query, answer, rating, answers, post, side, body)")
+
+    def draw(self, text: str) -> int:
+        """It comes from the text itself, so sources that are prepared apart still agree on a query's side."""
+        return int.from_bytes(hashlib.sha256(f"{self.seed} {text!a}".encode()).digest()[:8]) // 2
+
+    def add(self, examples: list[Example], side: str) -> None:
+        for example in examples:
+            query, responses, rating = example.query, example.responses, example.rating
+            post = example.post or " ".join(query.casefold().split()) or "\n".join(sorted(responses))
+            answer = None if rating is None else self.draw(responses[0])
+            rank = SIDES.index("news" if example.is_news else side)
+            values = self.draw(query), answer, rating, len(responses), self.draw(post), rank, json.dumps(example)
+            self.run("INSERT INTO examples VALUES (?, ?, ?, ?, ?, ?, ?)", values)
+
+    def get(self, number: int) -> Example:
+        return Example(*json.loads(self.run("SELECT body FROM examples WHERE rowid = ?", [number]).fetchone()[0]))
+
+    def ratings(self, query: str) -> dict[int, float]:
+        """By the number of each text's first row. Repeated texts merge at their mean."""
+        merged = "SELECT min(rowid), avg(rating) FROM examples WHERE query = ? AND rating NOT NULL GROUP BY answer"
+        return dict(self.run(f"{merged} ORDER BY 1", [self.draw(query)]))
+
+    def gather_posts(self) -> None:
+        """Join the posts that share a query, since neither may be on both sides, and list each one's sides."""
+        self.run("CREATE INDEX by_query ON examples (query, post)")
+        self.run("CREATE INDEX by_post ON examples (post, side)")
+        shared = "SELECT query FROM examples WHERE query != ? GROUP BY query HAVING min(post) < max(post)"
+        for (query,) in self.run(shared, [self.draw("")]).fetchall():
+            posts = self.run("SELECT post FROM examples WHERE query = ? ORDER BY rowid", [query]).fetchall()
+            renamed = [(*posts[0], *post) for post in set(posts)]
+            self.database.executemany("UPDATE examples SET post = ? WHERE post = ?", renamed)
+        self.run("CREATE TABLE posts (post INTEGER PRIMARY KEY, earliest, latest)")
+        self.run("INSERT INTO posts SELECT post, min(side), max(side) FROM examples GROUP BY post")
+
+    def with_sides(self) -> Iterator[tuple[int, int, str]]:
+        """Each example's number, its post's draw, and the side that the source gives that post."""
+        joined = "SELECT e.rowid, e.post, latest FROM examples e CROSS JOIN posts p ON p.post = +e.post ORDER BY 1"
+        return ((number, post, SIDES[rank]) for number, post, rank in self.run(joined))
+
+
+def own_sides(store: Store, args: Args) -> dict[str, str]:
+    """Where each side of the source goes, if it has a split of its own to keep."""
+    known = {SIDES[rank] for (rank,) in store.run("SELECT DISTINCT side FROM examples")} - {"news"}
+    kept = {SIDES[rank] for (rank,) in store.run("SELECT DISTINCT latest FROM posts")} - {"news"}
+    if args.test_fraction is not None or "" in known or "train" not in kept or len(kept) < 2:
+        return {}
+    (torn,) = store.run("SELECT count(*) FROM posts WHERE earliest < latest").fetchone()
+    say(f"Kept the source's own split; {torn} queries that it has on two sides are held out.")
+    return {"train": "train", "valid": "valid" if "test" in kept else "test", "test": "test"}
+
+
+def choose_sides(store: Store, args: Args) -> Callable[[int, str], str]:
+    """From a post's draw and its side in the source to its side here."""
+    if args.test_fraction == 0:
+        return lambda *_: "train"
+    sides, news, limit = own_sides(store, args), SIDES.index("news"), 0.0
+    if store.run("SELECT min(latest) FROM posts").fetchone()[0] < news:
+        sides["news"] = "news"  # B1: news beside Reddit posts is a validation set of its own
+    if "train" not in sides:
+        drawn = f"SELECT post FROM posts WHERE latest != {news if sides else -1} ORDER BY post"
+        lowest, highest = store.run(f"{drawn} LIMIT 2").fetchall(), store.run(f"{drawn} DESC LIMIT 1").fetchone()
+        require(len(lowest) > 1, "there is only one query to split; pass --test_fraction 0")
+        limit = min(max((args.test_fraction or TEST_FRACTION) * DRAWS, lowest[1][0]), highest[0])  # no side is empty
+    return lambda post, side: sides.get(side) or ("test" if post < limit else "train")
+
+
+def as_comparison(store: Store, query: str, contest: Contest) -> dict[str, Any]:
+    pair, winner = contest
+    return {"query": query, "responses": [store.get(n).responses[0] for n in pair], "best": pair.index(winner)}
+
+
+def from_examples(store: Store, args: Args) -> Lines:
+    """Every row in order. What is drawn from all the judgements of one query comes at the first of them."""
+    store.gather_posts()
+    side_for, rng = choose_sides(store, args), random.Random(args.seed)
+    counts: Counter[str] = Counter()
+    (middle,) = store.run("SELECT (min(rating) + max(rating)) / 2 FROM examples").fetchone()
+    store.run("CREATE TABLE firsts (number INTEGER PRIMARY KEY)")
+    store.run("INSERT INTO firsts SELECT min(rowid) FROM examples WHERE answers > 1 OR rating NOT NULL GROUP BY query")
+    for number, post, given in store.with_sides():
+        example, side = store.get(number), side_for(post, given)
+        query, references = example.query, []
+        if len(example.responses) > 1:
+            groups = {} if example.groups is None else {"groups": example.groups}
+            yield side, "comparisons", {"query": query, "responses": example.responses, "best": example.best} | groups
+        elif example.rating is None:
+            references = example.responses or [""]
+        if query and store.run("SELECT 1 FROM firsts WHERE number = ?", [number]).fetchone():
+            ratings = store.ratings(query)
+            contests = pair_up(ratings, args.min_gap, rng)
+            yield from ((side, "comparisons", as_comparison(store, query, contest)) for contest in contests)
+            alone = ratings.keys() - {n for pair, _ in contests for n in pair}
+            counts[f"rated answer(s) have no partner for their prompt at --min_gap {args.min_gap}"] += len(alone)
+            # An answer that beat no other is worth imitating only if its rating is good.
+            good = [n for n in ratings if n not in alone or ratings[n] >= middle]
+            references, origin = pick_references(store, query, sorted(good, key=lambda n: -ratings[n])[:1])
+            counts[f"judged queries have {origin}"] += 1
+        counts["queries are transcripts"] += len(references) * query.endswith("Assistant:")
+        counts["all"] += len(references)
+        for text in references:
+            yield side, "queries", {"query": query} | ({"reference": text} if text else {})
+            if text:
+                yield side, "demonstrations", {"query": query, "response": text}
+    transcripts, total = counts.pop("queries are transcripts", 0), counts.pop("all", 0)
+    if 0 < transcripts < total:
+        say(f"{transcripts} of {total} queries are transcripts; --transcript would write the single turns alike.")
+    for what, count in (+counts).items():
+        say(f"{count} {what}.")
+
+
+def pick_references(store: Store, query: str, best_rated: list[int]) -> tuple[list[str], str]:
+    """A judged query's references, and where they come from."""
+    given: dict[str, None] = {}
+    chosen: Counter[str] = Counter()
+    unrated = "SELECT rowid FROM examples WHERE query = ? AND rating IS NULL AND answers ORDER BY 1"
+    for (number,) in itertools.chain(store.run(unrated, [store.draw(query)]), zip(best_rated)):
+        example = store.get(number)
+        if len(example.responses) == 1 and example.rating is None:
+            return [], "a demonstration in a row of its own"
+        given[example.reference] = None
+        chosen[example.responses[example.best]] += 1
+    if references := list(filter(str.strip, given)):
+        return references, "a reference that the source gives"
+    if references := [text for text, _ in chosen.most_common(2) if text][:1]:
+        return references, "their preferred answer as reference and demonstration, which a model may have written"
+    return [""], "no reference"
+
+
+def split_texts(store: Store, texts: dict[int, float], args: Args, rng: random.Random) -> dict[str, list[int]]:
+    """Texts that open alike have one post and stay together, so that no query is on both sides either."""
+    if args.test_fraction == 0:
+        return {"train": list(texts)}
+    sides = own_sides(store, args)
+    by_post: dict[int, list[int]] = defaultdict(list)
+    parts: dict[str, list[int]] = defaultdict(list, train=[], test=[])
+    for number, post, given in store.with_sides():
+        if number in texts:
+            (parts[sides[given]] if sides else by_post[post]).append(number)
+    wanted = (args.test_fraction or TEST_FRACTION) * len(texts)
+    for group in rng.sample(list(by_post.values()), len(by_post)):
+        parts["test" if len(parts["test"]) < wanted else "train"] += group
+    return {side: rng.sample(numbers, len(numbers)) for side, numbers in parts.items()}
+
+
+def from_ratings(store: Store, args: Args) -> Lines:
+    """Texts without prompts are split first and paired afterwards. A query is a text's first few words."""
+    store.gather_posts()
+    ratings, rng = store.ratings(""), random.Random(args.seed)
+    (count,) = store.run("SELECT count(*) FROM examples").fetchone()
+    say(f"{count - len(ratings)} repeats were merged, at their mean rating.")
+    for side, numbers in split_texts(store, ratings, args, rng).items():
+        contests = pair_up({number: ratings[number] for number in numbers}, args.min_gap, rng, exhaustive=False)
+        require(
+            contests,
+            f"no two of the {len(numbers)} {side} texts differ by {args.min_gap} in rating; "
+            "lower --min_gap, or change --test_fraction",
+        )
+        if len(contests) < len(numbers):
+            say(f"{len(numbers) - len(contests)} {side} texts have no partner at --min_gap {args.min_gap}.")
+        yield from ((side, "comparisons", as_comparison(store, "", contest)) for contest in contests)
+        for text in (" ".join(store.get(number).responses[0].split()) for number in numbers):
+            query = opening(text, args.query_words)
+            yield side, "queries", {"query": query, "reference": text.removeprefix(query)}

@@ -1,0 +1,141 @@
+"""Counting what became of the rows, and writing the new folder whole."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import shutil
+import sqlite3
+import tempfile
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+from lm_human_preference_details.prepare.rows import Skip
+from lm_human_preference_details.prepare.splitting import SIDES, Store
+from lm_human_preference_details.prepare.terminal import abridged, say
+from lm_human_preference_details.tool_basics import InputError, explained, first_line, printable, require
+
+if TYPE_CHECKING:
+    pass
+
+FORMAT_VERSION = 1  # of prepared data, whose format is still the first
+
+
+def require_prepared(path: Path) -> None:
+    """A folder is replaced only if it holds nothing but what its prepared.json lists."""
+    ours, fix = set(), "move that out, or choose another --output_dir"
+    if (path / "prepared.json").exists():
+        with explained(f"read {path / 'prepared.json'}", fix):
+            sides = json.loads((path / "prepared.json").read_bytes())["rows"]
+            ours = {"prepared.json", "skipped.txt", *sides}
+            ours |= {f"{side}/{name}.jsonl" for side, names in sides.items() for name in names}
+    for name in (entry.relative_to(path).as_posix() for entry in path.rglob("*")):
+        require(name in ours, f"{path} already exists and holds {name}, which this script did not write; {fix}")
+
+
+class Output:
+    """The files of the new folder, each opened by its first line."""
+
+    def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
+        self.folder, self.stack = folder, stack
+        self.files: dict[str, IO[str]] = {}
+        self.counts: dict[str, Counter[str]] = defaultdict(Counter)  # by side and file
+        self.example: dict[str, Any] = {}
+
+    def write(self, name: str, line: str) -> None:
+        if name not in self.files:
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            self.files[name] = self.stack.enter_context((self.folder / name).open("w", encoding="utf-8"))
+        self.files[name].write(line + "\n")
+
+    def add(self, side: str, name: str, row: dict[str, Any]) -> None:
+        self.write(f"{side}/{name}.jsonl", json.dumps(row))
+        self.counts[side][name] += 1
+        if not self.example or ("responses" in row and "responses" not in self.example):
+            self.example = row
+
+    def show(self) -> None:
+        self.write("prepared.json", json.dumps({"format_version": FORMAT_VERSION, "rows": self.counts}))
+        for side in filter(self.counts.get, SIDES):
+            say(f"{side}: " + ", ".join(f"{count} {name}" for name, count in sorted(self.counts[side].items())))
+        row = self.example
+        say("An example. The model reads a response straight after the query, or after its chat template round that:")
+        say(f'  query    "{abridged(row["query"])}"')
+        for index, text in enumerate(row.get("responses", [row["reference"]] if "reference" in row else [])):
+            say(f'  {"chosen  " if index == row.get("best") else "response"} "{abridged(text)}"')
+
+
+class Tally:
+    """What became of the rows."""
+
+    def __init__(self) -> None:
+        self.rows, self.place = 0, ""
+        self.skipped: Counter[str] = Counter()
+        self.noted: Counter[str] = Counter()
+        self.places: dict[str, list[str]] = defaultdict(list)  # the first few, by reason
+
+    def count(self, counter: Counter[str], reason: str, count: int) -> None:
+        counter[reason] += count
+        if count and len(self.places[reason]) <= 10:
+            self.places[reason].append(self.place)
+
+    def note(self, what: str, count: int) -> None:
+        self.count(self.noted, what, count)
+
+    def where(self, reason: str) -> str:
+        return ", ".join(self.places[reason][:10]) + ", ..." * (len(self.places[reason]) > 10)
+
+    @contextlib.contextmanager
+    def reading(self, place: str, output: Output) -> Iterator[None]:
+        self.rows, self.place = self.rows + 1, place
+        try:
+            yield
+        except Skip as reason:
+            self.count(self.skipped, str(reason), 1)
+            output.write("skipped.txt", printable(f"{self.place}: {reason}"))
+
+    def show(self, source: str) -> None:
+        skipped = self.skipped.total()
+        if skipped == self.rows:
+            reason = self.skipped.most_common(1)[0][0]
+            raise InputError(
+                f"no row of {source} can be used ({self.where(reason)}: {reason}); mend them, or see --help"
+            )
+        say(
+            f"Read {self.rows} rows: {self.rows - skipped} used, {skipped} skipped"
+            + (" (all in skipped.txt)." if skipped else ".")
+        )
+        for reason, count in self.skipped.most_common():
+            say(f"  {count} skipped for {reason}: {self.where(reason)}")
+        for what, count in (+self.noted).items():
+            say(f"  {count} {what}: {self.where(what)}")
+
+
+@contextlib.contextmanager
+def new_folder(path: Path, seed: int) -> Iterator[tuple[Output, Store]]:
+    """The folder appears whole, or not at all. The store sits beside it, since /tmp may be small or in memory."""
+    try:
+        nearest = next(parent for parent in path.parents if parent.exists())
+        with tempfile.TemporaryDirectory(prefix=f"{path.name}.", suffix=".new", dir=nearest) as scratch:
+            draft, store = Path(scratch, "draft"), Store(Path(scratch, "examples.sqlite"), seed)
+            with contextlib.ExitStack() as stack:
+                stack.callback(store.database.close)
+                yield Output(draft, stack), store
+            path.parent.mkdir(parents=True, exist_ok=True)
+            require_prepared(path)  # again, since the work may have taken hours
+            old = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.old")
+            try:
+                if path.exists():
+                    path.rename(old)
+                draft.rename(path)
+            finally:
+                if old.exists() and not path.exists():  # stopped between the two
+                    old.rename(path)
+                shutil.rmtree(old, ignore_errors=True)
+    except (OSError, sqlite3.OperationalError) as error:
+        raise InputError(
+            f"cannot write {path} ({first_line(error)}); make room, or choose another --output_dir"
+        ) from error
