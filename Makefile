@@ -20,17 +20,17 @@ test: setup
 	$(BIN)/pytest --numprocesses 2
 
 test-ranks: setup
-	$(BIN)/pytest -m '' tests/test_ranks*.py tests/test_parity.py tests/test_zero.py tests/test_launch.py
+	$(BIN)/pytest -m '' tests/test_ranks*.py tests/ranks/test_parity.py tests/ranks/test_zero.py tests/ranks/test_launch.py
 
 quickstart: | $(MODELS)/policy
-	$(BIN)/python benchmark/quickstart_report.py $(MODELS) $(DATA)/test/queries.jsonl
+	$(BIN)/python benchmark/recipes/quickstart_report.py $(MODELS) $(DATA)/test/queries.jsonl
 
 ablation: | $(DATA)
-	PYTHON=$(BIN)/python benchmark/ablation.sh
+	PYTHON=$(BIN)/python benchmark/experiments/ablation.sh
 
 # Each result appears whole or not at all, so one that exists is done, whatever its date: hence the `|`.
 data/movie_reviews.tsv: | .venv/installed
-	$(BIN)/python benchmark/fetch_ratings.py $@
+	$(BIN)/python benchmark/recipes/fetch_ratings.py $@
 
 $(DATA): | data/movie_reviews.tsv
 	$(BIN)/python $(SCRIPTS)/prepare_data.py data/movie_reviews.tsv --output_dir $@

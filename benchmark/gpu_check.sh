@@ -5,14 +5,7 @@
 #
 # Each step writes OUT/<step>.log (OUT is runs/gpu_check), which starts with the card's name. A step that fails does not
 # stop the others, and a rerun skips those that passed. The random models take 14 GB in the temporary folder.
-set -euo pipefail
-case ${1:-} in -h | --help) exec sed -n '/^set -/q; s/^#$//p; s/^# //p' "$0" ;; esac
-root=$(cd "$(dirname "$0")/.." && pwd)
-scripts=$root/lm_human_preference_details
-[ -n "${PYTHON:-}" ] || PYTHON=$(command -v "$root/.venv/bin/python" || echo python3)
-export THP_MEM_ALLOC_ENABLE=${THP_MEM_ALLOC_ENABLE:-1} # huge pages spare a CPU run many page faults
-refuse() { echo "error: $1" >&2; exit 2; }
-todo() { [ ! -e "$1" ] || { echo "Keeping $1, which is done; delete it to make it anew."; false; }; }
+. "$(dirname "$(readlink -f "$0")")/recipes/preamble.sh"
 
 known="tests zero2 zero3 1.3b 6.7b speed"
 (($#)) || set -- $known
@@ -32,7 +25,7 @@ export HF_HUB_OFFLINE=1 WANDB_MODE=offline MASTER_ADDR=127.0.0.1 GLOO_SOCKET_IFN
 small_model() { [ -d "$scratch/model" ] || "$PYTHON" "$root/benchmark/random_model.py" distilbert/distilgpt2 "$scratch/model"; }
 run_step() {
     case $1 in
-        tests) cd "$root" && TEST_DEVICE=cuda "$PYTHON" -m pytest tests/test_precision.py tests/test_memory.py ;;
+        tests) cd "$root" && TEST_DEVICE=cuda "$PYTHON" -m pytest tests/trainers/test_precision.py tests/trainers/test_memory.py ;;
         zero?) small_model && cd "$scratch" &&
             "$PYTHON" -m accelerate.commands.launch --use_deepspeed --zero_stage "${1#zero}" --num_processes 1 \
                 --main_process_ip 127.0.0.1 "$scripts/train_policy_accelerate.py" --base_model model --dtype bf16 \

@@ -5,14 +5,7 @@
 #
 # torch's rendezvous listens on every interface and looks up the host's name, whatever address it is given. In here,
 # neither reaches another machine, and every port is free. Download models first. It needs Linux, unshare and ip.
-set -euo pipefail
-case ${1:-} in -h | --help) exec sed -n '/^set -/q; s/^#$//p; s/^# //p' "$0" ;; esac
-root=$(cd "$(dirname "$0")/.." && pwd)
-scripts=$root/lm_human_preference_details
-[ -n "${PYTHON:-}" ] || PYTHON=$(command -v "$root/.venv/bin/python" || echo python3)
-export THP_MEM_ALLOC_ENABLE=${THP_MEM_ALLOC_ENABLE:-1} # huge pages spare a CPU run many page faults
-refuse() { echo "error: $1" >&2; exit 2; }
-todo() { [ ! -e "$1" ] || { echo "Keeping $1, which is done; delete it to make it anew."; false; }; }
+. "$(dirname "$(readlink -f "$0")")/recipes/preamble.sh"
 
 (($#)) || refuse "there is nothing to run; give a command"
 export PATH=$PATH:/usr/sbin:/sbin MASTER_ADDR=127.0.0.1 GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo MAX_JOBS=1

@@ -15,7 +15,7 @@ from pin import FINISHED, SCRIPTS, STOPPED, stop_after
 from support import SMALL, call, close, open_model, ppo, prepare_data, read_rows, snapshot
 from transformers import AutoTokenizer
 
-from benchmark import plot
+from benchmark.experiments import plot
 
 PINNED = Path(__file__).with_name("941d6d2")
 OFFERED = read_rows(PINNED.with_suffix(".jsonl"))

@@ -1,0 +1,63 @@
+"""The docs name only what exists."""
+
+import re
+import shlex
+
+import pytest
+from support import ROOT, SOURCES, definitions, ppo, prepare_data, report, rm, sft
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def read(name):
+    return (ROOT / name).read_text(encoding="utf-8")
+
+
+def defined(paths):
+    return {name for path in paths for name, _ in definitions(path)}
+
+
+def quoted(text):
+    return set(re.findall(r"`(\w+)`", text))
+
+
+def test_the_details_table_holds_every_number_in_the_code_with_a_source_a_function_and_a_test():
+    counts = {"A": 29, "B": 17, "C": 9}
+    expected = [f"{letter}{number}" for letter, count in counts.items() for number in range(1, count + 1)]
+    rows = [line.split(" | ") for line in re.findall(r"^\| ([ABC]\d+ .*) \|$", read("docs/details.md"), re.M)]
+    assert [row[0].split()[0] for row in rows] == expected
+    assert set(re.findall(r"\b[ABC]\d+\b", "".join(map(read, SOURCES)))) == set(expected)
+    functions, tests = defined(SOURCES), defined(ROOT.glob("tests/test_*.py"))
+    for detail, meaning, source, function, test in rows:
+        assert meaning and source and quoted(function) and quoted(test), detail
+        assert quoted(function) <= functions and quoted(test) <= tests, detail
+
+
+def test_the_guided_read_names_real_functions_and_its_example_holds():
+    page = read("docs/ppo.md")
+    assert quoted(page) - defined([ROOT / ppo.__file__, ROOT / "tests/trainers/test_policy.py"]) == set()
+    exec(re.search("```python(.*?)```", page, re.S)[1], {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", read(page)):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            titles = re.findall("^#+ (.*)", read(target), re.M)
+            assert anchor in {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}, anchor
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"](docs/{page.name}) |" not in read("README.md")] == []
+
+
+def test_the_commands_have_only_real_flags():
+    parsers = {"sft": sft.parse_args, "reward": rm.parse_args, "policy": ppo.parse_args, "evaluate": report.parse_args}
+    parsers["prepare"] = lambda words: prepare_data.parse_flags(words, "")
+    text = "".join(map(read, PAGES)).replace("\\\n", "")
+    commands = re.findall(rf'(?:^|")lmhp-({"|".join(parsers)}) ([^"\n]*)', text, re.M)
+    assert len(commands) > 5
+    for name, flags in commands:
+        parsers[name](shlex.split(flags))

@@ -1,0 +1,219 @@
+"""The memory plan's counts and advice. How close it comes to a real peak is measured in benchmark/."""
+
+import json
+import shlex
+import subprocess
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+import torch
+from support import ROOT, call, last_learner, load_lm, open_model, ppo, recipe, rm, run, save_model, sft, spy
+
+from benchmark import measure_memory
+from benchmark import random_model
+from lm_human_preference_details import plan_memory
+
+TRAINERS = {"policy": ppo, "reward": rm, "sft": sft}
+SUMMARIZE = "--task summarize --base_model facebook/opt-6.7b"
+
+
+@pytest.fixture
+def plan(monkeypatch, capsys):
+    """The planner's report. The trainer parses the flags in this process, which is quicker."""
+
+    def read_flags(trainer, words):
+        return dict(ppo.flatten(asdict(TRAINERS[trainer].parse_args(words))))
+
+    def make(flags):
+        capsys.readouterr()
+        call(plan_memory, f"--json {flags}")
+        return json.loads(capsys.readouterr().out)
+
+    monkeypatch.setattr(plan_memory, "read_flags", read_flags)
+    return make
+
+
+def in_bytes(report, phase="training"):
+    return {name: gib * 2**30 for name, gib in report["given"]["phases_gib"][phase].items()}
+
+
+def size(tensors):
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        "",
+        "--dtype bf16 --ema_decay 0.9",
+        "--dtype bf16 --lora_rank 2",
+        "--lora_rank 4 --lora_targets .1. --lora_train_rest",
+    ],
+)
+def test_weights_and_moments_are_those_that_a_run_holds(family, plan, monkeypatch, more):
+    flags = f"--base_model {family} --rewards.trained_model= --critic.separate {more}"
+    learner, frozen = last_learner(monkeypatch, ppo), spy(monkeypatch, ppo, "place_frozen")
+    averages = spy(monkeypatch, ppo, "keep_average")
+    run(ppo, f"{flags} --ppo.total_episodes 16 --ppo.noptepochs 1")
+    planned, policy = in_bytes(plan(f"--gpus 0 {flags}")), learner().model
+    held = {
+        "policy": size(policy.lm.parameters()),
+        "critic": size(policy.critic.trunk.parameters()),
+        "optimiser": 2 * size(state["exp_avg"] for state in learner().adam.state.values()),
+        "moving average": size(averages[0][1].values()),
+    }
+    assert {name: planned.get(name, 0) for name in held} == pytest.approx(held, abs=300)  # it leaves out the heads
+    apart = size(weight for _, model in frozen for weight in model.parameters())
+    assert planned.get("reference", 0) + planned.get("reward model", 0) == pytest.approx(apart, rel=0.01)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "opt", "gpt_neox", "llama"], indirect=True)
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_a_layers_activations_are_those_that_autograd_keeps(family, dtype):
+    def kept(layers):
+        save_model("deep", family, num_hidden_layers=layers)
+        lm, storages = load_lm("deep").train(), {}
+
+        def note(tensor):
+            if 700 in tensor.shape or tensor.shape[0] == 7:  # a weight has no such dimension
+                storages[tensor.untyped_storage().data_ptr()] = tensor
+            return tensor
+
+        half = torch.autocast("cpu", enabled=dtype == "bf16")
+        with half, torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            ppo.RewardModel(lm)(torch.arange(700).view(7, 100) % 299)
+        return sum(tensor.untyped_storage().nbytes() for tensor in storages.values())
+
+    per_token = (kept(3) - kept(2)) / 700
+    network = plan_memory.Network(plan_memory.read_shape("deep", "--base_model", False), 0, 0, 0, False, False, False)
+    assert plan_memory.layer_bytes(network, 4 if dtype == "fp32" else 2, 100, 1) == pytest.approx(per_token, rel=0.15)
+
+
+def test_the_cache_is_the_one_that_sampling_fills(plan, monkeypatch):
+    save_model("grouped", "llama", num_key_value_heads=1)
+    caches = spy(monkeypatch, ppo, "StaticCache")
+    ppo.sample(load_lm("grouped"), torch.ones(64, 64, dtype=torch.long), 24, 1)
+    held = size(tensor for layer in caches[0][1].layers for tensor in (layer.keys, layer.values))
+    assert in_bytes(plan("--base_model grouped"), "sampling")["cache"] == held
+
+
+def test_zero_splits_as_its_paper_counts(plan):
+    """In half precision: 2 bytes of weight, and 12 of optimiser, for each of OPT-6.7B's 6,658,473,984 weights."""
+    flags = "--trainer sft --gpus 8 --base_model facebook/opt-6.7b --zero_stage"
+    stages = [in_bytes(plan(f"{flags} {stage}")) for stage in (1, 2, 3)]
+    found = [[parts[name] / 6_658_473_984 for name in ("policy", "optimiser")] for parts in stages]
+    assert found == [[2, 1.5], [2, 1.5], [pytest.approx(0.25, rel=0.002), 1.5]]
+    assert (stages[0]["gradients"] - stages[1]["gradients"]) / 6_658_473_984 == pytest.approx(2 - 4 / 8)
+
+
+@pytest.mark.parametrize(
+    ("flag", "part"),
+    [
+        ("--gradient_checkpointing", "activations"),
+        ("--ppo.gradient_accumulation_steps 8", "activations"),
+        ("--offload_reference", "reference"),
+        ("--offload_reward", "reward model"),
+        ("--critic.lora_rank 8", "optimiser"),
+        ("--zero_stage 2 --offload_optimizer", "optimiser"),
+    ],
+)
+def test_each_switch_lowers_its_part(plan, flag, part):
+    assert in_bytes(plan(f"{SUMMARIZE} {flag}")).get(part, 0) < 0.6 * in_bytes(plan(SUMMARIZE))[part]
+
+
+@pytest.mark.parametrize("trainer", TRAINERS)
+@pytest.mark.parametrize("machine", ["--gpus 1 --gpu_gib 40 --host_gib 64", "--gpus 8 --gpu_gib 80"])
+def test_the_advised_command_parses_and_fits(plan, trainer, machine):
+    own = f"--{'ppo.' * (trainer == 'policy')}gradient-accumulation-steps=1 --no-gradient-checkpointing --seed 7"
+    report = plan(f"--trainer {trainer} {machine} {SUMMARIZE} {own}")
+    advice = report["advice"]
+    assert (report["given"]["fits"], advice["fits"]) == (False, True)
+    launch, _, flags = advice["command"].partition(f"train_{trainer}_accelerate.py")
+    args = TRAINERS[trainer].parse_args(shlex.split(flags))
+    TRAINERS[trainer].check_sizes(args)
+    stage = advice["settings"]["zero_stage"]
+    assert (args.seed, f"--zero_stage {stage}" in launch) == (7, stage > 0)
+    again = plan(
+        f"--trainer {trainer} {machine} --zero_stage {stage} {flags}" + " --offload_optimizer" * ("cpu" in launch)
+    )
+    assert again["given"]["peak_gib"] == advice["peak_gib"]
+
+
+def test_advice_changes_the_result_only_when_it_must(plan):
+    def advised(gib, more=""):
+        advice = plan(f"--gpus 0 --host_gib {gib} --base_model facebook/opt-1.3b {more}")["advice"]
+        return advice and tuple(advice["settings"][name] for name in ("dtype", "lora_rank", "checkpointing"))
+
+    assert [advised(gib) for gib in (200, 3)] == [("fp32", 0, False), None]
+    assert [advised(gib)[:2] for gib in (31, 12)] == [("bf16", 0), ("bf16", 16)]
+    assert advised(200, "--gradient_checkpointing --lora_rank 4") == ("fp32", 4, False)
+
+
+def test_the_command_prints_tables_and_quotes_text(capsys):
+    call(plan_memory, f"--gpus 1 {SUMMARIZE}", "--task.query_prefix", "a; $(b)")
+    *tables, command = capsys.readouterr().out.splitlines()
+    assert all(
+        word in "".join(tables) for word in ("policy", "critic", "optimiser", "activations", "cache", "computed")
+    )
+    assert "a; $(b)" in shlex.split(command)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--gpus -1", "give --gpus from 0"),
+        ("--gpu_gib lots", "--gpu_gib"),
+        ("--offload_optimizer", "a --zero_stage"),
+        ("--base_model base --ppo.gradient_acumulation_steps 2", "gradient_acumulation_steps"),
+        ("--base_model base --ppo.local_batch_size 0", "at least 1"),
+    ],
+)
+def test_bad_input_is_refused(refused, flags, message):
+    refused(plan_memory, flags, message)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--base_model data", "cannot read the config of data"),
+        ("--base_model base --ppo.gradient_accumulation_steps 7", "do not divide"),
+        ("--base_model base --lora_rank 2 --lora_targets x_proj", "is in no layer"),
+    ],
+)
+def test_a_run_that_cannot_be_is_refused(plan, refused, flags, message):
+    refused(plan_memory, flags, message)
+
+
+def test_a_random_model_is_whole_and_its_words_are_tokens(monkeypatch, refused):
+    monkeypatch.setattr(random_model, "PART", 10000)
+    call(random_model, "base/config.json made")
+    assert len(list(Path("made").glob("*.safetensors"))) > 2
+    assert load_lm("made")(torch.tensor([open_model("made")[1].encode(" a b z")])).logits.isfinite().shape[1] == 3
+    refused(random_model, "base made", "already exists")
+
+
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_a_measured_setting_has_exactly_its_lengths(monkeypatch, trainer):
+    call(random_model, "base made")
+    flags = measure_memory.write_inputs(measure_memory.Setting("made", trainer, 2, 9, 5), Path())
+    script = TRAINERS[trainer]
+    batches = spy(monkeypatch, script.RunLog, "trained")
+    script.train(script.parse_args([*flags, "--base_model", "made", "--save_path="]))
+    assert {len(ids) for args, _ in batches for ids in args[1]} == {9 + 5 - (trainer == "reward")}
+    assert len(batches) == 2
+
+
+@pytest.mark.parametrize("model", ["cerebras/Cerebras-GPT-6.7B", "tiiuae/falcon-7b"])
+def test_the_7b_recipe_fits_eight_cards_of_40_gb(plan, model):
+    commands = recipe("published_7b", PYTHON="echo", BASE_MODEL=model, OUT="models/7b").stdout.splitlines()
+    for trainer, command in zip(("reward", "policy"), commands, strict=True):
+        launch, _, flags = command.partition(f"train_{trainer}_accelerate.py")
+        assert "zero3.yaml --num_processes 8" in launch
+        assert plan(f"--trainer {trainer} --gpus 8 --gpu_gib 40 --zero_stage 3 {flags}")["given"]["fits"]
+
+
+def test_the_planner_runs_from_its_first_place():
+    command = [sys.executable, ROOT / "benchmark/plan_memory.py", "--json", "--base_model", "base", "--gpus", "0"]
+    assert json.loads(subprocess.check_output(command))["given"]["fits"]
