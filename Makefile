@@ -12,15 +12,19 @@ FLAGS :=
 # Huge pages spare a CPU run the page faults of its large, short-lived tensors.
 export THP_MEM_ALLOC_ENABLE ?= 1
 
-.PHONY: setup test test-ranks quickstart ablation
+.PHONY: setup sync test test-ranks quickstart ablation
 
 setup: .venv/installed
+
+# Rewrite each block that is marked "Copied from".
+sync:
+	$(PYTHON) .ci/sync.py
 
 test: setup
 	$(BIN)/pytest --numprocesses 2
 
 test-ranks: setup
-	$(BIN)/pytest -m '' tests/test_ranks*.py tests/ranks/test_parity.py tests/ranks/test_zero.py tests/ranks/test_launch.py
+	$(BIN)/pytest -m '' tests/ranks
 
 quickstart: | $(MODELS)/policy
 	$(BIN)/python benchmark/recipes/quickstart_report.py $(MODELS) $(DATA)/test/queries.jsonl

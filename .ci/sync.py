@@ -10,7 +10,8 @@ import re
 import sys
 from pathlib import Path
 
-PACKAGE = Path(__file__).resolve().parent.parent / "lm_human_preference_details"
+ROOT = Path(__file__).resolve().parent.parent
+FOLDERS = "lm_human_preference_details", "benchmark"
 MARK = re.compile(r"# Copied from (\S+): (\w+)(?: to (\w+))?\n")
 
 
@@ -46,13 +47,11 @@ def blocks(text: str) -> list[tuple[range, str, str, str]]:
     return found
 
 
-def synced(text: str, package: Path) -> str:
+def synced(text: str, files: dict[str, Path]) -> str:
     lines = text.splitlines(keepends=True)
-    origins = {origin: (package / origin).read_text(encoding="utf-8") for _, origin, _, _ in blocks(text)}
+    origins = {origin: files[origin].read_text(encoding="utf-8") for _, origin, _, _ in blocks(text)}
     places = {origin: spans(source) for origin, source in origins.items()}
     for span, origin, first, last in reversed(blocks(text)):
-        if missing := {first, last} - places[origin].keys():
-            raise LookupError(f"{origin} defines no {missing.pop()}; mend the mark at line {span.start}")
         block = origins[origin].splitlines(keepends=True)[places[origin][first].start : places[origin][last].stop]
         lines[span.start : span.stop] = [line for line in block if not MARK.fullmatch(line)]
     return "".join(lines)
@@ -61,15 +60,16 @@ def synced(text: str, package: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--check", action="store_true", help="change nothing, and fail if a copy differs")
-    parser.add_argument("--package", type=Path, default=PACKAGE, help="the folder of the origins and the copies")
+    parser.add_argument("--root", type=Path, default=ROOT, help="the clone")
     args, stale = parser.parse_args(), {}
-    for path in sorted(args.package.rglob("*.py")):
+    paths = [path for name in FOLDERS for path in sorted(args.root.glob(f"{name}/**/*.py")) if not path.is_symlink()]
+    for path in paths:
         text = path.read_text(encoding="utf-8")
         try:
-            if (new := synced(text, args.package)) != text:
+            if (new := synced(text, {path.name: path for path in paths})) != text:
                 stale[path] = new
-        except (LookupError, OSError) as error:
-            parser.exit(2, f"error: in {path.name}, {error}\n")
+        except KeyError as error:
+            parser.exit(2, f"error: {path} copies from {error}, which does not exist; mend its mark\n")
     if stale and args.check:
         names = ", ".join(path.name for path in stale)
         sys.exit(f"error: a copied block differs in {names}; make the change at its origin, and run `make sync`")

@@ -32,6 +32,7 @@ from trl import RewardConfig, RewardTrainer
 from trl.experimental.ppo import PPOConfig, PPOTrainer, ppo_trainer
 
 
+# Copied from train_policy_accelerate.py: peak_memory_gib
 def peak_memory_gib() -> float:
     """The most main memory that this process has held."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)

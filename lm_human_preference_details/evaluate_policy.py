@@ -76,7 +76,7 @@ def compare(args: Args) -> dict[str, Any]:
     opponents = args.against or ((REFERENCES,) if references else args.models[:1])
     require(references or REFERENCES not in opponents, "the queries have no `reference`; give --against a model")
     has_reward = args.rewards.trained_model or args.rewards.function
-    reward = Reward(args.rewards, "--rewards.trained_model", args) if has_reward else None
+    reward = Reward(args.rewards, "--rewards.trained_model", args) if has_reward else None  # type: ignore[arg-type]
     judge = open_judge(args) or reward
     require(judge or not args.against, "--against needs a judge; give a --judge. flag or a reward")
     require(
@@ -124,7 +124,7 @@ REPORT_MARKS = {"report.json": b'\n  "matches": [', "report.html": b"<title>Held
 
 def check_flags(args: Args) -> None:
     judge = args.judge
-    check_task(args)
+    check_task(args)  # type: ignore[arg-type]
     require_range(args, 1, math.inf, "count batch_size judge.workers")
     require_range(args, 0, 2**31, "seed judge.retries")
     require_range(args, 0, math.inf, "sample_temperature", open_below=True)

@@ -79,7 +79,7 @@ class Ranks:
 
     def start(self):
         with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/jobs", backlog=2) as listener:
-            paths = os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]])
+            paths = os.pathsep.join([str(ROOT), str(ROOT / "tests/ranks"), os.environ["PYTHONPATH"]])
             variables = launch_variables() | {"WORLD_SIZE": "2", "MASTER_PORT": "29500", "PYTHONPATH": paths}
             both = 'for rank in 0 1; do RANK=$rank LOCAL_RANK=$rank "$@" & done; wait'
             command = [LOOPBACK, "sh", "-c", both, "sh", sys.executable, __file__, listener.address]

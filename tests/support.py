@@ -25,7 +25,9 @@ from lm_human_preference_details import train_sft_accelerate as sft
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = ROOT / "lm_human_preference_details"
-SOURCES = sorted([*SCRIPTS.glob("*.py"), *ROOT.glob("benchmark/*.py")])
+BENCHMARK = sorted(path for path in ROOT.glob("benchmark/**/*.*") if not path.is_symlink())  # links are old paths
+SOURCES = [path for path in (*sorted(SCRIPTS.rglob("*")), *BENCHMARK) if path.suffix == ".py"]
+SHELL_SCRIPTS = [path for path in BENCHMARK if path.suffix == ".sh" and path.stem != "preamble"]
 CPU = torch.device("cpu")
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="it needs a GPU; benchmark/gpu_check.sh runs it on one")
@@ -223,7 +225,7 @@ def call(script, *flags):
 
 
 def recipe(name, *arguments, **variables):
-    command = [ROOT / "benchmark" / f"{name}.sh", *arguments]
+    command = [next(path for path in SHELL_SCRIPTS if path.stem == name), *arguments]
     variables = os.environ | {"PYTHON": sys.executable, "DATA": "made", "OUT": "out"} | variables
     return subprocess.run(command, env=variables, capture_output=True, text=True)
 

@@ -8,16 +8,14 @@ A file that breaks this is left in the working folder as fuzz_failure, with the 
 import argparse
 import contextlib
 import csv
-import functools
 import gzip
-import importlib.util
+import importlib
 import io
 import itertools
 import json
 import random
 import shutil
 import signal
-import sys
 import tempfile
 import time
 from collections import Counter
@@ -127,12 +125,7 @@ def random_file(rng: random.Random) -> bytes:
 
 
 def load_script() -> Any:
-    path = Path(__file__).resolve().parent.parent / "lm_human_preference_details" / "prepare_data.py"
-    spec = importlib.util.spec_from_file_location("fuzzed", path)
-    assert spec and spec.loader
-    script = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(script)
-    return script
+    return importlib.import_module("lm_human_preference_details.prepare_data")
 
 
 def hung(*_: object) -> None:
@@ -142,7 +135,6 @@ def hung(*_: object) -> None:
 def fuzz(rng: random.Random, rounds: Iterable[object]) -> Counter[str]:
     """How many files were converted, and how many refused."""
     script, outcomes = load_script(), Counter[str]()
-    script.open_tokenizer = functools.cache(script.open_tokenizer)
     signal.signal(signal.SIGALRM, hung)
     for _ in rounds:
         data = random_file(rng)

@@ -46,7 +46,7 @@ class Run:
     """One run, in as many processes as it takes."""
 
     def __init__(self, trainer: str, flags: list[str], folder: Path) -> None:
-        self.script = str(Path(__file__).resolve().parent.parent / "lm_human_preference_details" / f"{trainer}.py")
+        self.script = str(Path(__file__).resolve().parents[2] / "lm_human_preference_details" / f"{trainer}.py")
         self.folder, self.name = folder, f"kill_resume_{folder.name}"
         self.flags = [*flags, "--resume", f"--save_path={folder / 'model'}", f"--exp_name={self.name}"]
 

@@ -105,7 +105,10 @@ def main() -> None:
     try:
         parts = [*setting_tables(json.loads(path.read_bytes())), "One step of each Adam on one batch.", adam_table()]
     except (OSError, ValueError, LookupError, TypeError) as error:
-        parser.exit(2, f"error: cannot read the results ({error!r:.200}); run benchmark/experiments/ablation.sh from this folder\n")
+        parser.exit(
+            2,
+            f"error: cannot read the results ({error!r:.200}); run benchmark/experiments/ablation.sh from this folder\n",
+        )
     sys.stdout.buffer.write(("\n\n".join(parts) + "\n").encode())
 
 

@@ -87,7 +87,9 @@ def slurm_script(words: list[str], seeds: list[int], finished: Path, args: argpa
     if unknown := sorted(used - fields.keys()):
         refuse(f"the template has the unknown fields {unknown}; use any of {', '.join(fields)}")
     if "command" not in used:
-        refuse("the template has no {{command}}, so it would run nothing; start from benchmark/configs/sweep.slurm_template")
+        refuse(
+            "the template has no {{command}}, so it would run nothing; start from benchmark/configs/sweep.slurm_template"
+        )
     return field.sub(lambda match: str(fields[match[1]]), template)
 
 
@@ -132,6 +134,7 @@ def refuse(message: str) -> NoReturn:
     sys.exit(2)
 
 
+# Copied from train_policy_accelerate.py: printable
 def printable(text: str) -> str:
     """Text for one line of a terminal. Newlines, control codes and what its encoding lacks are spelt out."""
     text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

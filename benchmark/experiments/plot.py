@@ -91,11 +91,13 @@ def draw(groups: dict[str, list[LoggedRun]], args: argparse.Namespace) -> None:
 # ---- Reading the runs
 
 
+# Copied from benchmark.py: refuse
 def refuse(message: str) -> NoReturn:
     print(f"error: {printable(message)}", file=sys.stderr)
     sys.exit(2)
 
 
+# Copied from train_policy_accelerate.py: printable
 def printable(text: str) -> str:
     """Text for one line of a terminal. Newlines, control codes and what its encoding lacks are spelt out."""
     text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
@@ -103,6 +105,7 @@ def printable(text: str) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
+# Copied from train_policy_accelerate.py: flatten
 def flatten(settings: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in settings.items():
         yield from flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else [(f"{prefix}{name}", value)]

@@ -3,15 +3,13 @@
     python benchmark/recipes/quickstart_report.py models/quickstart data/quickstart/test/queries.jsonl
 
 The measurements are kept in report.json beside the models, and are made again only when the models, the queries or
-the count change. Shapes: B responses, Q query tokens, T response tokens, L tokens in all, V vocabulary.
+the count change.
 """
 
 import argparse
 import hashlib
-import itertools
 import json
 import re
-import resource
 import sys
 import tempfile
 import time
@@ -34,23 +32,25 @@ if __name__ == "__main__" and {"-h", "--help"} & set(sys.argv):  # it need not w
     make_parser().parse_args(["--help"])
 
 import torch
-import torch.nn.functional as F
 import transformers
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
-from torch import Tensor, nn
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, StaticCache, pipeline
+from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
+
+from lm_human_preference_details import train_policy_accelerate as trainer
+from lm_human_preference_details.evaluation.measures import distinct_word_pairs
+from lm_human_preference_details.tool_basics import offer_names, printable
+from lm_human_preference_details.train_policy_accelerate import (
+    left_pad,
+    peak_memory_gib,
+    pick,
+    sample,
+    vocabulary_logprobs,
+)
 
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-PAD = -1  # A4, B5: outside every vocabulary, so it is never EOS and no model can sample it
-
-
-def distinct_word_pairs(texts: Sequence[str]) -> float:
-    """Different pairs of neighbouring words, as a share of all pairs in all the texts. Repetition lowers it."""
-    pairs = [pair for text in texts for pair in itertools.pairwise(text.lower().split())]
-    return len(set(pairs)) / max(len(pairs), 1)
 
 
 def commonest_phrase(texts: Sequence[str]) -> tuple[str, float]:
@@ -59,71 +59,6 @@ def commonest_phrase(texts: Sequence[str]) -> tuple[str, float]:
     counts = Counter(phrase for row in words for phrase in set(map(" ".join, zip(row, row[1:], row[2:], strict=False))))
     phrase = max(sorted(counts), key=counts.__getitem__, default="")
     return phrase, counts[phrase] / len(texts)
-
-
-def left_pad(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
-    """B lists of ids -> [B, the longest], with PAD on the left so that every row ends in the last column."""
-    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
-    return nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=PAD, padding_side="left").to(device)
-
-
-def model_inputs(ids: Tensor, start: int = 0) -> dict[str, Tensor]:
-    """A4: pads are hidden from attention and take up no position. ids [B, L]; columns before `start` are cached."""
-    real = ids != PAD
-    positions = real.cumsum(1) - real.long()
-    return {
-        "input_ids": ids.masked_fill(~real, 0)[:, start:],
-        "position_ids": positions[:, start:],
-        "attention_mask": real.long(),
-    }
-
-
-def is_plain(model: PreTrainedModel) -> bool:
-    """Whether this is one of the families whose tokens meet only in attention, and whose logits are a bare product."""
-    families = "gpt2|opt|gpt_neox|bloom|falcon|llama|mistral|qwen2|qwen3"
-    return bool(re.match(rf"transformers\.models\.({families})\.", type(model).__module__))
-
-
-def has_plain_attention(model: PreTrainedModel) -> bool:
-    """Whether, besides, its attention spans the whole row and goes through transformers' common interface."""
-    return is_plain(model) and model.is_backend_compatible() and not getattr(model.config, "sliding_window", None)
-
-
-@torch.no_grad()
-def sample(lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float, eos: int | None = None) -> Tensor:
-    """A5: T tokens from the whole of softmax(logits / τ). B11: given an `eos`, PAD follows it. [B, Q] -> [B, T].
-
-    Not `lm.generate`, which would inherit top-k, penalties and stopping rules from the checkpoint.
-    """
-    ids, cached = F.pad(prompts, (0, length), value=PAD), 0
-    cache = StaticCache(lm.config, ids.shape[1]) if has_plain_attention(lm) else None  # the default is copied to grow
-    going = torch.arange(len(ids), device=ids.device)  # the rows that have not ended
-    for column in range(prompts.shape[1], ids.shape[1]):
-        output = lm(**model_inputs(ids[going, :column], cached), cache=cache, use_cache=True, logits_to_keep=1)
-        cache, cached = output.cache, column
-        cdf = (output.logits[:, -1].float() / temperature).softmax(-1).cumsum_(-1)  # [rows going, V]
-        # Inverting the CDF takes one random number a row, where torch.multinomial draws V of them.
-        draw = (1 - torch.rand(len(ids), 1, device=ids.device)[going]) * cdf[:, -1:]
-        ids[going, column] = tokens = torch.searchsorted(cdf, draw).clamp(max=cdf.shape[1] - 1)[:, 0]
-        if eos is not None and len(kept := (tokens != eos).nonzero()[:, 0]) < len(going):
-            if not len(kept):
-                break
-            going = going[kept]
-            cache.reorder_cache(kept)
-    return ids[:, prompts.shape[1] :]
-
-
-def vocabulary_logprobs(lm: PreTrainedModel, prompts: Tensor, responses: Tensor, temperature: float) -> Tensor:
-    """The log-prob of every token that could fill each response slot. [B, Q], [B, T] -> [B, T, V]."""
-    # A7: slot t is predicted at the position just before it, so the last token is never read.
-    ids = torch.cat([prompts, responses[:, :-1]], dim=1)
-    logits = lm(**model_inputs(ids), use_cache=False, logits_to_keep=responses.shape[1]).logits
-    return logits.float().div_(temperature).log_softmax(-1)  # A6: the distribution that `sample` draws from
-
-
-def pick(logprobs: Tensor, responses: Tensor) -> Tensor:
-    """The log-probs of the tokens that were sampled, and 0 at the pads. [B, T, V], [B, T] -> [B, T]."""
-    return logprobs.gather(-1, responses.clamp(min=0).unsqueeze(-1)).squeeze(-1).masked_fill(responses == PAD, 0)
 
 
 @torch.no_grad()
@@ -164,18 +99,6 @@ def measure(policy: Path, run: dict[str, Any], queries: list[str]) -> dict[str, 
     }
     cost = {"seconds": time.time() - started, "peak_memory_gib": peak_memory_gib()}
     return {**figures, "kl": kl, **cost, "samples": list(zip(queries, texts["before"], texts["after"], strict=True))}
-
-
-def peak_memory_gib() -> float:
-    """The most main memory that this process has held."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
-
-
-def printable(text: str) -> str:
-    """Text for one line of a terminal. Newlines, control codes and what its encoding lacks are spelt out."""
-    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def show(report: dict[str, Any], reward_run: dict[str, Any], policy_run: dict[str, Any]) -> None:
@@ -228,6 +151,8 @@ def main() -> None:
             Path(drafts, path.name).replace(path)
     show(report, *runs)
 
+
+offer_names(globals(), trainer)
 
 if __name__ == "__main__":
     main()

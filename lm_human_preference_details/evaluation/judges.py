@@ -127,7 +127,7 @@ def ask_model(model: "Model", question: str) -> str:
 def open_judge(args: Args) -> "Reward | Replies | None":
     judge = args.judge
     if judge.reward_model:
-        return Reward(RewardSource(judge.reward_model, judge.label), "--judge.reward_model", args)
+        return Reward(RewardSource(judge.reward_model, judge.label), "--judge.reward_model", args)  # type: ignore[arg-type]
     if judge.url:
         identity = f"{judge.model} at {judge.url}"
         replies = Replies(judge.model, identity, functools.partial(ask_endpoint, judge), Path(judge.cache))

@@ -1,5 +1,6 @@
 """The models that are compared, the queries that they answer, and their responses."""
 
+import contextlib
 import functools
 from dataclasses import fields
 from pathlib import Path
@@ -50,7 +51,7 @@ def load_queries(args: Args, tokenizer: Tokenizer) -> tuple[list[str], dict[int,
     for place, row in rows[: args.count]:
         text = query_text(row, place, tokenizer)
         whole = encode(tokenizer, text)
-        if ids := cut_query(whole, task.query_length, start, end, keeps_end(task)):
+        if ids := cut_query(whole, task.query_length, start, end, keeps_end(task)):  # type: ignore[arg-type]
             if (reference := row.get("reference", row.get("response"))) is not None:
                 references[len(queries)] = require_text(reference, place)
             queries.append(text if ids == whole else decode(tokenizer, ids))
@@ -91,7 +92,8 @@ class Model:
         return lm.to(find_device(self.args))
 
     def unload(self) -> None:
-        vars(self).pop("lm", None)
+        with contextlib.suppress(AttributeError):
+            del self.lm
 
 
 def trained_task(model: str) -> Task:

@@ -8,8 +8,7 @@ from unittest import mock
 import pytest
 from support import ppo, read_rows, recipe, report, rm, save_classifier, write_data, write_program
 
-from benchmark.experiments import ablation_report
-from benchmark.experiments import plot
+from benchmark.experiments import ablation_report, plot
 
 CHANGES = {
     "torch_adam": {"use_tensorflow_adam": False},

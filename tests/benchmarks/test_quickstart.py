@@ -13,8 +13,7 @@ from pathlib import Path
 import pytest
 from support import ROOT, call, ppo, rm, run, spy
 
-from benchmark.recipes import fetch_ratings
-from benchmark.recipes import quickstart_report
+from benchmark.recipes import fetch_ratings, quickstart_report
 
 
 def archive_of(name, data):

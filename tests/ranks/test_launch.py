@@ -168,7 +168,10 @@ def test_the_slurm_recipe_joins_a_launcher_on_each_machine():
     write_program("bin/scontrol", "echo 127.0.0.1; echo second")
     write_program("bin/srun", 'shift; SLURM_NODEID=1 "$@" & SLURM_NODEID=0 "$@" && wait $!')
     slurm = {"SLURM_JOB_NODELIST": "two", "SLURM_NNODES": "2", "SLURM_GPUS_ON_NODE": "1", "PYTHON": sys.executable}
-    slurm |= {"PATH": f"{Path('bin').resolve()}:{os.environ['PATH']}", "CONFIG": ROOT / "benchmark/configs/multi_node.yaml"}
+    slurm |= {
+        "PATH": f"{Path('bin').resolve()}:{os.environ['PATH']}",
+        "CONFIG": ROOT / "benchmark/configs/multi_node.yaml",
+    }
     flags = command_line(ppo, "", "--task.query_prefix", "a $(b); c")
     with started("bash", ROOT / "benchmark/recipes/multi_node.slurm", ppo.__file__, *flags, **slurm) as job:
         assert job.wait(LIMIT) == 0

@@ -90,7 +90,7 @@ def snapshot_of(sources):
     """As JSON lines: the module, what it offers, and the arguments or the default."""
     rows = [["commands", name, []] for name in commands()]
     for path in sources:
-        name = f"{path.parent.name}.{path.stem}"
+        name = ".".join(path.relative_to(ROOT).with_suffix("").parts)
         if name != NEEDS_TRL and path.stem != "__init__":
             module = importlib.import_module(name)
             rows += [[name, public, describe(module, public)] for public in public_names(path)]

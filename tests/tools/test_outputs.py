@@ -26,9 +26,9 @@ from support import (
     write_rows,
 )
 
+from benchmark import speed
 from benchmark.experiments import plot
 from benchmark.recipes import quickstart_report
-from benchmark import speed
 from lm_human_preference_details import train_both_accelerate
 
 

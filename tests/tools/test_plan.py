@@ -11,8 +11,7 @@ import pytest
 import torch
 from support import ROOT, call, last_learner, load_lm, open_model, ppo, recipe, rm, run, save_model, sft, spy
 
-from benchmark import measure_memory
-from benchmark import random_model
+from benchmark import measure_memory, random_model
 from lm_human_preference_details import plan_memory
 
 TRAINERS = {"policy": ppo, "reward": rm, "sft": sft}

@@ -1,0 +1,1 @@
+experiments/ablation_report.py

@@ -1,0 +1,1 @@
+recipes/deepspeed_chat.sh

@@ -1,0 +1,1 @@
+recipes/fetch_ratings.py

@@ -1,0 +1,1 @@
+checks/fuzz_readers.py

@@ -1,0 +1,1 @@
+checks/kill_resume.py

@@ -1,0 +1,1 @@
+recipes/multi_node.slurm

@@ -1,0 +1,1 @@
+configs/multi_node.yaml

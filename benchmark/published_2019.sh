@@ -1,0 +1,1 @@
+recipes/published_2019.sh

@@ -1,0 +1,1 @@
+recipes/published_7b.sh

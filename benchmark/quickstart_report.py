@@ -1,0 +1,1 @@
+recipes/quickstart_report.py

@@ -1,0 +1,1 @@
+recipes/sentiment_classifier.sh

@@ -1,0 +1,1 @@
+recipes/summarize_small.sh

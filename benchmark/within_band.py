@@ -1,0 +1,1 @@
+experiments/within_band.py

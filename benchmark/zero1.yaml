@@ -1,0 +1,1 @@
+configs/zero1.yaml

@@ -1,0 +1,1 @@
+configs/zero2_offload.yaml

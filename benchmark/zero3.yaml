@@ -1,0 +1,1 @@
+configs/zero3.yaml

@@ -1,0 +1,1 @@
+configs/zero3_offload.yaml

@@ -1,0 +1,1 @@
+experiments/zero_curves.sh
