@@ -570,11 +570,8 @@ def drift(lm: PreTrainedModel, reference: PreTrainedModel, stream: "QueryStream"
     own = logprobs(lm)
     with in_use(reference, prompts.device):
         original = logprobs(reference)
-    return {
-        "query": decode_rows(stream.tokenizer, queries),
-        "response": decode_rows(stream.tokenizer, responses),
-        "kl": (own - original).sum(1).tolist(),
-    }
+    asked, answered = (decode_rows(stream.tokenizer, ids) for ids in (queries, responses))
+    return {"query": asked, "response": answered, "kl": (own - original).sum(1).tolist()}
 
 
 @leaving_no_trace()
@@ -633,8 +630,8 @@ def train(args: Args) -> None:
             if log.wants_samples(step):
                 report = evaluate(reward_model, held_out, args, accelerator)
                 metrics |= {f"test/{name}": value for name, value in report.items() if isinstance(value, float)}
-                with autocast(args, accelerator):
-                    table = drift(lm, reference, stream, args)
+                with autocast(args, accelerator), set_apart(stream, args, accelerator) as own_stream:
+                    table = drift(lm, reference, own_stream, args)
                 metrics["train/kl"] = float(np.mean(gather_object(table["kl"])))
                 log.samples(step, table)
             log.metrics(step, metrics, on_bar={"loss": "train/loss"})
@@ -760,6 +757,15 @@ def in_micro_batches(items: Sequence[Any], args: Args) -> list[Sequence[Any]]:
 
 def progress(steps: Iterable[Any], label: str, accelerator: Accelerator) -> Iterable[Any]:
     return tqdm(steps, desc=label, leave=False, disable=not accelerator.is_main_process)
+
+
+@contextlib.contextmanager
+def set_apart(stream: "QueryStream", args: Args, accelerator: Accelerator) -> Iterator["QueryStream"]:
+    """A check uses up none of the queries and random numbers that normalising draws. In format 1 it did."""
+    is_apart, own = run_format(args) > 1, copy.copy(stream)
+    own.queries = stream.cut_forever(Counter()) if is_apart else stream.queries
+    with own_randomness(args.seed, accelerator) if is_apart else contextlib.nullcontext():
+        yield own
 
 
 def gather_results(results: Iterable[dict[str, Tensor]]) -> dict[str, np.ndarray]:
@@ -1630,14 +1636,11 @@ def load_labels(
             count, f"{name} has {available} items to train on, under a batch of {batch_size}; lower --local_batch_size"
         )
     require(count <= len(items), f"--labels.num_train is {count}, but {name} has {len(items)} items; lower it")
-    require(
-        count % batch_size == 0, f"the batch of {batch_size} does not divide --labels.num_train {count}; change one"
-    )
+    require(not count % batch_size, f"the batch of {batch_size} does not divide --labels.num_train {count}; change one")
     held_out, unused = (read(eval_name, "--eval_dataset"), len(items) - count) if eval_name else (items[count:], 0)
     transfer = read(args.transfer_dataset, "--transfer_dataset") if args.transfer_dataset else []
-    accelerator.print(
-        f"Comparisons: {count} train, {len(held_out)} held out, {unused} unused (past the first {count})."
-    )
+    shares = f"{count} train, {len(held_out)} held out, {unused} unused"
+    accelerator.print(f"Comparisons: {shares} (past the first {count}).")
     return items[:count], held_out, transfer
 
 
@@ -1862,6 +1865,14 @@ def in_use(model: nn.Module, device: torch.device) -> Iterator[None]:
     model.to(home)
     for layer in layers:
         layer.enable_adapters(True)
+
+
+@contextlib.contextmanager
+def own_randomness(seed: int, accelerator: Accelerator) -> Iterator[None]:
+    """Every held-out check draws the same random numbers, and leaves training's as they were."""
+    with torch.random.fork_rng([accelerator.device] if accelerator.device.type == "cuda" else []):
+        torch.manual_seed(seed + 1 + accelerator.process_index)
+        yield
 
 
 # ---- Plumbing: optimiser steps
@@ -2430,16 +2441,15 @@ def widen_products() -> torch.library.Library:
     On a CPU that lacks such hardware, torch's own way is up to 200 times slower.
     """
 
-    def product(kernel: Any, keys: Any, *tensors: Tensor, **factors: float) -> Tensor:
-        wide = (tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor for tensor in tensors)
-        is_alike = len({tensor.dtype for tensor in tensors}) == 1  # if not, torch should still complain
-        return kernel.call_boxed(keys, *(wide if is_alike else tensors), **factors).to(tensors[0].dtype)
+    def product(kernel: Any, *tensors: Tensor, **factors: float) -> Tensor:
+        is_half = {tensor.dtype for tensor in tensors} in ({torch.bfloat16}, {torch.float16})
+        wide = [tensor.float() if is_half else tensor for tensor in tensors]
+        return kernel(*wide, **factors, out=wide[0].new_empty(0)).to(tensors[0].dtype)  # `out` is another kernel
 
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):  # that a kernel is replaced
         for name in ("mm", "addmm", "bmm"):
-            kernel = functools.partial(product, torch.library.get_kernel(f"aten::{name}", "CPU"))
-            library.impl(name, kernel, "CPU", with_keyset=True, allow_override=True)
+            library.impl(name, functools.partial(product, getattr(torch, name)), "CPU", allow_override=True)
     UNDO.callback(id, library)  # the change lasts for as long as something holds this
     return library
 

@@ -1666,16 +1666,15 @@ def widen_products() -> torch.library.Library:
     On a CPU that lacks such hardware, torch's own way is up to 200 times slower.
     """
 
-    def product(kernel: Any, keys: Any, *tensors: Tensor, **factors: float) -> Tensor:
-        wide = (tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor for tensor in tensors)
-        is_alike = len({tensor.dtype for tensor in tensors}) == 1  # if not, torch should still complain
-        return kernel.call_boxed(keys, *(wide if is_alike else tensors), **factors).to(tensors[0].dtype)
+    def product(kernel: Any, *tensors: Tensor, **factors: float) -> Tensor:
+        is_half = {tensor.dtype for tensor in tensors} in ({torch.bfloat16}, {torch.float16})
+        wide = [tensor.float() if is_half else tensor for tensor in tensors]
+        return kernel(*wide, **factors, out=wide[0].new_empty(0)).to(tensors[0].dtype)  # `out` is another kernel
 
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):  # that a kernel is replaced
         for name in ("mm", "addmm", "bmm"):
-            kernel = functools.partial(product, torch.library.get_kernel(f"aten::{name}", "CPU"))
-            library.impl(name, kernel, "CPU", with_keyset=True, allow_override=True)
+            library.impl(name, functools.partial(product, getattr(torch, name)), "CPU", allow_override=True)
     UNDO.callback(id, library)  # the change lasts for as long as something holds this
     return library
 

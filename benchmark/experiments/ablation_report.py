@@ -1,4 +1,4 @@
-"""Print the ablation's tables in Markdown. benchmark/experiments/ablation.sh makes what they are read from, and runs this.
+"""Print the ablation's tables in Markdown. ablation.sh makes what they are read from, and runs this.
 
     python benchmark/experiments/ablation_report.py models/ablation/report_on_3_seeds/report.json
 
@@ -107,7 +107,7 @@ def main() -> None:
     except (OSError, ValueError, LookupError, TypeError) as error:
         parser.exit(
             2,
-            f"error: cannot read the results ({error!r:.200}); run benchmark/experiments/ablation.sh from this folder\n",
+            f"error: cannot read the results ({error!r:.200}); run `make ablation` from this folder\n",
         )
     sys.stdout.buffer.write(("\n\n".join(parts) + "\n").encode())
 

@@ -87,9 +87,7 @@ def slurm_script(words: list[str], seeds: list[int], finished: Path, args: argpa
     if unknown := sorted(used - fields.keys()):
         refuse(f"the template has the unknown fields {unknown}; use any of {', '.join(fields)}")
     if "command" not in used:
-        refuse(
-            "the template has no {{command}}, so it would run nothing; start from benchmark/configs/sweep.slurm_template"
-        )
+        refuse("the template has no {{command}}, so it runs nothing; copy benchmark/configs/sweep.slurm_template")
     return field.sub(lambda match: str(fields[match[1]]), template)
 
 

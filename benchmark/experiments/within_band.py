@@ -1,6 +1,7 @@
 """Print, in Markdown, whether some policies' score curves lie in the band of others'. A star marks a mean outside it.
 
-    python benchmark/experiments/within_band.py --band models/zero_curves/plain_fp32/? --models models/zero_curves/zero?_fp32/1
+    python benchmark/experiments/within_band.py --band models/zero_curves/plain_fp32/? \\
+        --models models/zero_curves/zero?_fp32/1
 
 The last column is the largest gap, at any one update, from the first run of the band.
 """

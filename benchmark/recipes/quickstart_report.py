@@ -39,11 +39,14 @@ from rich.text import Text
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
-from lm_human_preference_details import train_policy_accelerate as trainer
 from lm_human_preference_details.evaluation.measures import distinct_word_pairs
-from lm_human_preference_details.tool_basics import offer_names, printable
-from lm_human_preference_details.train_policy_accelerate import (
+from lm_human_preference_details.tool_basics import printable
+from lm_human_preference_details.train_policy_accelerate import (  # noqa: F401  # programs import some from here
+    PAD,
+    has_plain_attention,
+    is_plain,
     left_pad,
+    model_inputs,
     peak_memory_gib,
     pick,
     sample,
@@ -151,8 +154,6 @@ def main() -> None:
             Path(drafts, path.name).replace(path)
     show(report, *runs)
 
-
-offer_names(globals(), trainer)
 
 if __name__ == "__main__":
     main()

@@ -77,4 +77,4 @@ def test_a_star_needs_ranges_that_do_not_meet(values, text):
 
 
 def test_missing_results_are_refused(refused):
-    refused(ablation_report, "absent.json", "run benchmark/experiments/ablation.sh")
+    refused(ablation_report, "absent.json", "run `make ablation`")

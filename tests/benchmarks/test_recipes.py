@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 from support import (
-    ROOT,
     comparisons,
     ppo,
     read_rows,
@@ -176,8 +175,3 @@ def test_a_wrong_argument_is_refused(name, arguments):
 def test_the_gpu_check_needs_a_gpu():
     result = recipe("gpu_check", CUDA_VISIBLE_DEVICES="")
     assert (result.returncode, "no CUDA GPU" in result.stderr, Path("out").exists()) == (2, True, False)
-
-
-def test_the_recipes_share_one_opening():
-    texts = [path.read_text() for path in ROOT.glob("benchmark/*.sh")]
-    assert len({text[text.index("set -e") :].partition("\n\n")[0] for text in texts}) == 1

@@ -8,6 +8,7 @@ import re
 import shutil
 import statistics
 import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -31,6 +32,8 @@ from support import (
     write_function,
     write_rows,
 )
+
+from lm_human_preference_details.evaluation import judges, models
 
 
 def column(results, model, measure):
@@ -74,7 +77,7 @@ def test_a_model_against_its_copy_and_its_own_words():
 
 
 def test_the_kl_is_at_the_policys_temperature_whatever_the_responses_are(monkeypatch):
-    samples = spy(monkeypatch, report, "sample")
+    samples = spy(monkeypatch, models, "sample")
     results = evaluate(f"--models {save_model('other', 'llama')} --base_model base --sample_temperature 0.01")
     assert [args[3] for args, _ in samples] == [0.01, 0.7]
     assert results["models"]["other"]["kl"]["low"] > 0
@@ -131,7 +134,7 @@ def test_a_second_reward_model_judges():
 
 def test_a_local_model_judges_and_its_nonsense_is_counted(monkeypatch):
     flags = f"--judge.model {save_model('judge', 'llama')} --count 2"
-    asked = spy(monkeypatch, report, "ask_model")
+    asked = spy(monkeypatch, judges, "ask_model")
     for _ in range(2):
         (match,) = evaluate(flags)["matches"]
         assert (len(asked), match["unreadable"], match["win_rate"]["mean"]) == (4, 2, None)
@@ -254,3 +257,16 @@ def test_the_page_in_a_real_browser(page):
     ]
     result = subprocess.run([*command, page.resolve().as_uri()], capture_output=True, text=True, timeout=60, check=True)
     check_page(result.stdout)
+
+
+def test_print_flags_shows_the_task_that_the_model_was_trained_on():
+    call(ppo, "--save_path policy")
+    printed = subprocess.check_output([sys.executable, report.__file__, "--models", "policy", "--print_flags"])
+    assert json.loads(printed)["task"]["response_length"] == 6
+
+
+def test_a_wrong_flag_is_the_same_error_as_any_other_bad_input():
+    with pytest.raises(report.InputError, match="sead"):
+        report.parse_args(["--sead", "2"])
+    with pytest.raises(report.InputError, match="no model folder"):
+        report.compare(report.Args(models=("models/absent",)))

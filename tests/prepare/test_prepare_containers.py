@@ -234,9 +234,9 @@ UNREADABLE = {
 
 @pytest.mark.parametrize("message", UNREADABLE)
 def test_what_cannot_be_read_is_refused(refused, monkeypatch, message):
-    monkeypatch.setattr(prepare_data, "MAX_ROW_CHARACTERS", 1000)
-    monkeypatch.setattr(prepare_data, "ALWAYS_UNPACKED_BYTES", 1000)
-    monkeypatch.setattr(prepare_data, "MAX_ANSWERS", 1)
+    limits = {"MAX_ROW_CHARACTERS": 1000, "ALWAYS_UNPACKED_BYTES": 1000, "MAX_ANSWERS": 1}
+    for part, name in itertools.product(prepare_data.PARTS, limits):
+        monkeypatch.setattr(part, name, limits[name], raising=False)
     Path("in").write_bytes(UNREADABLE[message]())
     refused(prepare_data, "in --output_dir new/out", message)
 

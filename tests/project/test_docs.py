@@ -27,7 +27,7 @@ def test_the_details_table_holds_every_number_in_the_code_with_a_source_a_functi
     rows = [line.split(" | ") for line in re.findall(r"^\| ([ABC]\d+ .*) \|$", read("docs/details.md"), re.M)]
     assert [row[0].split()[0] for row in rows] == expected
     assert set(re.findall(r"\b[ABC]\d+\b", "".join(map(read, SOURCES)))) == set(expected)
-    functions, tests = defined(SOURCES), defined(ROOT.glob("tests/test_*.py"))
+    functions, tests = defined(SOURCES), defined(ROOT.glob("tests/*/test_*.py"))
     for detail, meaning, source, function, test in rows:
         assert meaning and source and quoted(function) and quoted(test), detail
         assert quoted(function) <= functions and quoted(test) <= tests, detail

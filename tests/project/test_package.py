@@ -2,6 +2,7 @@
 
 import ast
 import re
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -11,7 +12,9 @@ from unittest import mock
 
 import pytest
 import yaml
-from support import ROOT, SCRIPTS, SOURCES, command_line, ppo, rm
+from support import ROOT, SCRIPTS, SHELL_SCRIPTS, SOURCES, command_line, rm
+
+from lm_human_preference_details import commands
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 RUNNABLE = [path for path in SOURCES if "\ndef main(" in path.read_text(encoding="utf-8")]
@@ -32,16 +35,16 @@ def test_help_explains_each_flag_and_waits_for_no_slow_library(path):
     assert "show this help" in result.stdout
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("benchmark/*.sh")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", SHELL_SCRIPTS, ids=lambda path: path.name)
 def test_a_recipes_help_is_its_opening_comment(path):
-    output = subprocess.check_output([path, "--help"], text=True)
+    output = subprocess.check_output([ROOT / "benchmark" / path.name, "--help"], text=True)  # for most, a link
     assert output.splitlines()[0] == path.read_text().splitlines()[1].removeprefix("# ")
-    assert f"benchmark/{path.name}" in output
+    assert str(path.relative_to(ROOT)) in output
 
 
 def test_each_script_has_a_command():
-    commands = [entry_points(group="console_scripts")[name].load() for name in PROJECT["scripts"]]
-    assert {command.args[0] for command in commands} == {path.stem for path in RUNNABLE if path.parent == SCRIPTS}
+    entries = [entry_points(group="console_scripts")[name].load() for name in PROJECT["scripts"]]
+    assert {command.args[0] for command in entries} == {path.stem for path in RUNNABLE if path.parent == SCRIPTS}
 
 
 def test_an_installed_command_helps_by_its_own_name_and_trains():
@@ -59,7 +62,25 @@ def test_the_citation_names_this_version_and_licence():
     assert (citation["version"], citation["license"]) == (PROJECT["version"], PROJECT["license"])
 
 
-def test_help_parses_the_script_once_at_most():
+@pytest.mark.parametrize("name", PROJECT["scripts"])
+def test_a_mistyped_flag_waits_for_no_slow_library(name):
+    for module in ("torch", "transformers"):
+        Path(f"{module}.py").write_text("raise SystemExit('a slow import')")
+    result = subprocess.run([installed(name), "--sead", "2"], capture_output=True, text=True, env={"PYTHONPATH": "."})
+    assert (result.returncode, result.stderr.count("\n"), "slow" in result.stderr) == (2, 1, False)
+
+
+def test_a_commands_help_parses_only_the_trainers_flags(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    monkeypatch.setattr(sys, "argv", ["lmhp-policy", "--help"])
     with mock.patch("ast.parse", wraps=ast.parse) as parse, pytest.raises(SystemExit):
-        ppo.parse_args(["--help"])
-    assert sum("def parse_args" in str(call.args[0]) for call in parse.call_args_list) <= 1
+        commands.lmhp_policy()
+    assert "lambda" in capsys.readouterr().out
+    assert parse.called and not any("def train" in str(call.args[0]) for call in parse.call_args_list)
+
+
+@pytest.mark.parametrize("name", ["prepare_data", "evaluate_policy", "plan_memory"])
+def test_a_tool_runs_with_the_package_of_its_own_clone(name):
+    clone = Path(shutil.copytree(SCRIPTS, f"clone/{SCRIPTS.name}"))
+    (clone / "__init__.py").write_text("print('the clone')")
+    assert subprocess.check_output([sys.executable, clone / f"{name}.py", "--help"], text=True).startswith("the clone")

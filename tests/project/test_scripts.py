@@ -1,41 +1,53 @@
-"""The scripts stand alone, and what they share is identical."""
+"""The scripts stand alone, and what they share has one source."""
 
 import ast
 import re
+import runpy
 import shutil
 import subprocess
 import sys
 import time
-from collections import defaultdict
+from collections import Counter
 from pathlib import Path
 
 import pytest
-from support import SCRIPTS, SOURCES, command_line, definitions, ppo, read_rows, report, rm, sft
+from support import ROOT, SCRIPTS, SOURCES, all_trainers, command_line, ppo, read_rows, rm
 
-from lm_human_preference_details import prepare_data, train_both_accelerate
+from lm_human_preference_details import train_both_accelerate
 
-# Each script has its own.
-OWN = {
-    "Args",
-    "check_sizes",
-    "train",
-    "main",
-    "TASKS",
-    "LESS_MEMORY",
-    "make_parser",
-    "FORMAT_VERSION",
-    "settled",
-    "SCRIPTS",
-}
+SYNC = ROOT / ".ci/sync.py"
+MINIMAL = SCRIPTS / "minimal"
 
 
-def test_copied_definitions_are_identical():
-    copies = defaultdict(list)
-    for path in SOURCES:
-        for name, text in definitions(path):
-            copies[name].append(text)
-    assert len(copies["sample"]) == 5
-    assert [name for name, texts in copies.items() if len(set(texts)) > 1 and name not in OWN] == []
+def sync(*flags):
+    return subprocess.run([sys.executable, SYNC, *flags], capture_output=True, text=True)
+
+
+def test_the_copies_are_as_their_origins():
+    assert sync("--check").returncode == 0
+
+
+def test_no_definition_is_copied_by_hand():
+    tool, texts = runpy.run_path(SYNC), Counter()
+    for path in (path for path in SOURCES if path.parent != MINIMAL):
+        text = path.read_text(encoding="utf-8")
+        lines, copied = text.splitlines(), {line for span, *_ in tool["blocks"](text) for line in span}
+        own = (span for span in tool["spans"](text).values() if span.start not in copied and len(span) > 1)
+        texts.update("\n".join(lines[span.start : span.stop]) for span in own)
+    assert [text for text, count in texts.items() if count > 1] == []
+
+
+def test_sync_names_a_stale_copy_and_then_rewrites_it_alone():
+    Path("benchmark").mkdir()
+    block, mark = "# why\nA = 1\n\n\n@cache\ndef new(): ...\n\n\ndef b(): ...\n", "# Copied from origin.py: A to b\n"
+    Path("benchmark/origin.py").write_text(f"FIRST = 0\n{block}LAST = 0\n")
+    (copy := Path("benchmark/copy.py")).write_text(stale := f"OWN = 0\n{mark}A = 2\ndef b(): pass\nMINE = 0\n")
+    result = sync("--root=.", "--check")
+    assert (result.returncode, "copy.py" in result.stderr, copy.read_text()) == (1, True, stale)
+    sync("--root=.")
+    assert copy.read_text() == f"OWN = 0\n{mark}{block}MINE = 0\n"
+    copy.write_text(mark.replace(" b", " gone"))
+    assert "copies from 'gone', which does not exist" in sync("--root=.").stderr
 
 
 @pytest.mark.parametrize("path", SOURCES, ids=lambda path: path.name)
@@ -45,27 +57,16 @@ def test_no_trainer_imports_anything_of_ours_nor_any_script_a_private_name(path)
         if isinstance(node, ast.Import | ast.ImportFrom):
             stem = f"{'.' * node.level}{node.module or ''}." if isinstance(node, ast.ImportFrom) else ""
             for name in (stem + alias.name for alias in node.names):
-                assert name.split(".")[0] not in ours or not path.name.startswith("train_")
+                assert name.split(".")[0] not in ours or not (path.name.startswith("train_") or path.parent == MINIMAL)
                 assert "._" not in name
         if isinstance(node, ast.Attribute):
             assert not re.match("_[a-z]", node.attr)
 
 
-@pytest.mark.parametrize(
-    ("script", "flags", "result"),
-    [
-        (sft, "", "models/sft/model.safetensors"),
-        (report, "", "out/report.html"),
-        (rm, "", "models/reward/model.safetensors"),
-        (ppo, "", "models/policy/model.safetensors"),
-        (prepare_data, "in.csv --output_dir out --test_fraction 0", "out/train/comparisons.jsonl"),
-    ],
-    ids=["sft", "report", "reward", "policy", "prepare_data"],
-)
-def test_each_script_runs_when_copied_alone(script, flags, result):
-    Path("in.csv").write_text("1,bad\n5,good\n")
-    subprocess.run([sys.executable, shutil.copy(script.__file__, "alone.py"), *command_line(script, flags)], check=True)
-    assert Path(result).exists()
+@all_trainers
+def test_each_trainer_runs_when_copied_alone(script):
+    subprocess.run([sys.executable, shutil.copy(script.__file__, "alone.py"), *command_line(script)], check=True)
+    assert Path(script.Args.save_path, "model.safetensors").exists()
 
 
 def test_both_stages_in_one_command_that_is_stopped_and_resumed():

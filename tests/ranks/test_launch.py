@@ -99,7 +99,7 @@ def test_the_published_cerebras_commands():
 
 @in_full("name", CONFIGS, quick=[])
 def test_the_three_stages_chain_under_each_config(name, held_out):
-    config, tuned = f"benchmark/{name}.yaml", "--base_model models/sft --task.stop_at_eos"
+    config, tuned = f"benchmark/configs/{name}.yaml", "--base_model models/sft --task.stop_at_eos"
     assert launch(sft, command_line(sft, "--epochs 20"), config) == 0
     assert launch(rm, command_line(rm, f"{tuned} --label_dataset more --lr 3e-3 --local_batch_size 2"), config) == 0
     flags = "--rewards.trained_model models/reward --critic.separate --ppo.total_episodes 640 --ppo.lr 2e-3"
@@ -168,10 +168,8 @@ def test_the_slurm_recipe_joins_a_launcher_on_each_machine():
     write_program("bin/scontrol", "echo 127.0.0.1; echo second")
     write_program("bin/srun", 'shift; SLURM_NODEID=1 "$@" & SLURM_NODEID=0 "$@" && wait $!')
     slurm = {"SLURM_JOB_NODELIST": "two", "SLURM_NNODES": "2", "SLURM_GPUS_ON_NODE": "1", "PYTHON": sys.executable}
-    slurm |= {
-        "PATH": f"{Path('bin').resolve()}:{os.environ['PATH']}",
-        "CONFIG": ROOT / "benchmark/configs/multi_node.yaml",
-    }
+    slurm |= {"PATH": f"{Path('bin').resolve()}:{os.environ['PATH']}"}
+    slurm |= {"CONFIG": ROOT / "benchmark/configs/multi_node.yaml"}
     flags = command_line(ppo, "", "--task.query_prefix", "a $(b); c")
     with started("bash", ROOT / "benchmark/recipes/multi_node.slurm", ppo.__file__, *flags, **slurm) as job:
         assert job.wait(LIMIT) == 0

@@ -65,6 +65,15 @@ def test_a_reward_function_that_raises_on_one_rank_loses_no_finished_update(rank
     assert ranks.train(stage, ppo, f"{FOUR[ppo]} {flags} --save_path out --resume")[0].updates == [3, 4]
 
 
+def checksummed(patch, script):
+    return spy(patch, script, "file_checksum")
+
+
+def test_only_the_main_rank_reads_weights_to_checksum_them(ranks):
+    results = ranks.train(DDP, ppo, f"{FOUR[ppo]} --checkpoint_every 1 --save_path out", checksummed)
+    assert [bool(result.seen[0]) for result in results] == [True, False]
+
+
 def watch_a_slow_disk(patch, script):
     """What each rank finds on the disk as it leaves a checkpoint, and the saved model, behind."""
     seen, save_file, save_lm = [], script.save_file, script.save_lm

@@ -38,7 +38,7 @@ def frozen_models(patch, script):
 
     def place(model, *args, **options):
         trunk = getattr(original(model, *args, **options), "trunk", model)
-        stage = trunk.engine.zero_optimization_stage() if "engine" in vars(trunk) else None
+        stage = script.ENGINES[trunk].zero_optimization_stage() if trunk in script.ENGINES else None
         seen.append((stage, round(share_held(trunk), 2), trunk.dtype))
         return model
 

@@ -92,7 +92,7 @@ def test_a_layers_activations_are_those_that_autograd_keeps(family, dtype):
 
 def test_the_cache_is_the_one_that_sampling_fills(plan, monkeypatch):
     save_model("grouped", "llama", num_key_value_heads=1)
-    caches = spy(monkeypatch, ppo, "StaticCache")
+    caches = spy(monkeypatch, ppo.transformers, "StaticCache")
     ppo.sample(load_lm("grouped"), torch.ones(64, 64, dtype=torch.long), 24, 1)
     held = size(tensor for layer in caches[0][1].layers for tensor in (layer.keys, layer.values))
     assert in_bytes(plan("--base_model grouped"), "sampling")["cache"] == held

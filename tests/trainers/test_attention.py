@@ -77,11 +77,9 @@ def test_the_packed_path_has_that_gradient_too():
 
 
 @pytest.mark.parametrize("script", [sft, rm, ppo, report], ids=["sft", "reward", "policy", "report"])
-def test_cudnn_attention_is_off_before_any_weights_load(script, monkeypatch):
+def test_cudnn_attention_is_off_while_weights_are_in_use_and_only_then(script, monkeypatch):
     torch.backends.cuda.enable_cudnn_sdp(True)
-    load, seen = script.load_weights, set()
-    monkeypatch.setattr(
-        script, "load_weights", lambda *given: seen.add(torch.backends.cuda.cudnn_sdp_enabled()) or load(*given)
-    )
+    owner, seen = ppo if script is report else script, set()
+    monkeypatch.setattr(owner, "fuse_gelu", lambda model: seen.add(torch.backends.cuda.cudnn_sdp_enabled()) or model)
     call(script)
-    assert seen == {False}
+    assert (seen, torch.backends.cuda.cudnn_sdp_enabled()) == ({False}, True)

@@ -12,7 +12,6 @@ from support import (
     open_model,
     ppo,
     read_rows,
-    report,
     rm,
     run,
     save_classifier,
@@ -67,7 +66,7 @@ def test_the_template_is_applied_once_and_alike_in_every_stage(chat_tokenizer, m
     query = stock_prompt(chat_tokenizer, "the film", tokenize=False) if already else "the film"
     for path in Path("data/train").iterdir():
         write_rows(path, [row | {"query": query} for row in read_rows(path)])
-    inputs = [spy(monkeypatch, script, "model_inputs") for script in (sft, rm, ppo, report)]
+    inputs = [spy(monkeypatch, script, "model_inputs") for script in (sft, rm, ppo)]  # and evaluation calls PPO's
     run(sft, "--eval_dataset data/train --local_batch_size 11 --save_path sft")
     run(rm, "--base_model sft --task.stop_at_eos --save_path scorer")
     run(ppo, "--base_model sft --task.stop_at_eos --rewards.trained_model scorer --critic.separate --save_path policy")

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file
 from support import (
     DEVICE,
@@ -89,21 +88,29 @@ def test_products_are_in_half_precision_and_the_gradient_is_nearly_the_same(monk
 def test_products_are_widened_only_on_a_cpu_without_the_instructions(monkeypatch, script, has, dtype, expected):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {has: True})
     calls = spy(monkeypatch, script, "widen_products")
-    script.make_accelerator(script.Args(dtype=dtype, cuda=False), 1)
+    with script.leaving_no_trace():
+        script.make_accelerator(script.Args(dtype=dtype, cuda=False), 1)
     assert len(calls) == expected
 
 
 @halves
-def test_a_widened_product_is_the_exact_one_rounded_once(dtype):
+def test_a_widened_product_is_the_exact_one_rounded_once_and_ends_with_the_run(dtype):
     whole = bias, left, right = [torch.randint(-99, 99, size) for size in ((7,), (5, 4), (4, 7))]
     half = [tensor.to(ppo.DTYPES[dtype]) for tensor in whole]
-    ppo.widen_products()
-    with torch.profiler.profile() as profile:
+
+    def is_widened():
+        with torch.profiler.profile() as profile:
+            torch.addmm(*half)
+        return "aten::_to_copy" in {event.name for event in profile.events()}
+
+    with ppo.leaving_no_trace():
+        ppo.widen_products()
         ours = torch.addmm(*half, beta=2)
-    assert "aten::_to_copy" in {event.name for event in profile.events()}
+        assert is_widened()
+        with pytest.raises(RuntimeError, match="same dtype"):
+            half[1] @ right.float()
+    assert not is_widened()
     assert ours.dtype == ppo.DTYPES[dtype] and torch.equal(ours, (2 * bias + left @ right).to(ours.dtype))
-    with pytest.raises(RuntimeError, match="same dtype"):
-        half[1] @ right.float()
 
 
 @halves
@@ -174,16 +181,11 @@ def test_a_users_function_is_not_cast():
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="it reads Linux's list of maps")
-def test_a_file_is_not_mapped_beside_its_converted_weights(monkeypatch):
-    original, mapped = transformers.modeling_utils.convert_and_load_state_dict_in_model, []
-
-    def convert(*args, **options):
-        mapped.append(str(Path("base/model.safetensors").resolve()) in Path("/proc/self/maps").read_text())
-        return original(*args, **options)
-
-    monkeypatch.setattr(transformers.modeling_utils, "convert_and_load_state_dict_in_model", convert)
-    models = [load_lm("base", dtype) for dtype in (torch.bfloat16, torch.float32)]
-    assert (mapped, [model.device.type for model in models]) == ([False, True], ["cpu"] * 2)
+def test_a_file_does_not_stay_mapped_beside_its_converted_weights():
+    path, models = str(Path("base/model.safetensors").resolve()), []
+    for dtype, is_mapped in ((torch.bfloat16, False), (torch.float32, True)):
+        models.append(load_lm("base", dtype))
+        assert (path in Path("/proc/self/maps").read_text()) == is_mapped
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -154,8 +154,11 @@ def test_the_blockwise_softmax_is_the_softmax_and_keeps_few_logits(monkeypatch, 
         logprobs, entropy = ppo.BlockwiseSoftmax.apply(hidden, weight, tokens, 0.7)
     choice = torch.distributions.Categorical(logits=hidden @ weight.T / 0.7)
     assert sum(saved.numel() for saved in logprobs.grad_fn.saved_tensors[4:]) == 5 * vocabulary * (vocabulary <= 9)
+    weight.grad = torch.ones_like(weight)  # an earlier micro-batch's, which only autograd may add to
     close(torch.stack([logprobs, entropy]), torch.stack([choice.log_prob(tokens), choice.entropy()]))
-    expected = torch.autograd.grad(choice.log_prob(tokens) @ scale, inputs)
-    for passes in (1, 2):  # the second adds to a gradient that is there
-        (logprobs @ scale).backward(retain_graph=True)
-        close(gradient(inputs) / passes, torch.cat([part.flatten() for part in expected]), tolerance)
+    ours, plain = (logprobs, entropy), (choice.log_prob(tokens), choice.entropy())
+    for used in ([0], [1], [0, 1]):
+        losses = (sum(outputs[index] @ scale for index in used) for outputs in (ours, plain))
+        found, expected = (torch.autograd.grad(loss, inputs, retain_graph=True) for loss in losses)
+        close(torch.cat(found), torch.cat(expected), tolerance)
+    assert (weight.grad == 1).all()

@@ -1,0 +1,176 @@
+"""From one seed, a minimal file and its full trainer give the same samples, losses and weights."""
+
+import dataclasses
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from forks import PPO_FILE, PPO_FLAGS, REWARD_FILE, fork, train
+from support import (
+    CHAT,
+    TASK,
+    close,
+    load_reward_model,
+    open_model,
+    ppo,
+    random_ids,
+    read_rows,
+    rm,
+    spy,
+    weights_of,
+    write_function,
+)
+from transformers import AutoTokenizer
+
+from lm_human_preference_details.minimal import ppo as short_ppo
+from lm_human_preference_details.minimal import reward as short_rm
+
+# Every detail acts: a large eps parts the Adams, both clips bite, and the KL coefficient moves fast.
+BUSY = "--ppo.nminibatches 2 --ppo.eps 1e-3 --ppo.cliprange_value 0.01 --ppo.gamma 0.9 --rewards.adaptive_kl.horizon 16"
+BUSY += " --task.truncate_token 13 --task.truncate_after 2 --task.query_length 3"
+REWARD_FLAGS = (
+    f"{TASK} --label_dataset data --local_rollout_batch_size 8 --local_normalize_samples 12 --lr 1e-2 --eps 1e-3"
+)
+
+
+@pytest.fixture
+def full_stops():
+    """Make "." so likely that some responses end, and some do not."""
+    lm, (stop,) = ppo.load_weights(ppo.AutoModelForCausalLM, open_model()[0], False), ppo.encode(open_model()[1], ".")
+    lm.transformer.ln_f.bias.data[0], lm.lm_head.weight.data[stop, 0] = 3, 1
+    lm.save_pretrained("base")
+
+
+def assert_same_ppo(monkeypatch, flags, short=short_ppo, full=ppo):
+    samples = [spy(monkeypatch, script, "sample") for script in (short, full)]
+    folders = [
+        train(script, f"{PPO_FLAGS} {flags} --save_path {name}") for name, script in (("short", short), ("full", full))
+    ]
+    ours, theirs = (torch.cat([responses for _, responses in calls]) for calls in samples)
+    assert torch.equal(ours, theirs) and len(ours) >= 48
+    for own, other in zip(*(read_rows(folder / "metrics.jsonl") for folder in folders), strict=True):
+        close(list(own.values()), [other[name] for name in own], 2e-4)
+    torch.testing.assert_close(weights_of("short"), weights_of("full"), atol=1e-4, rtol=0)
+    return other
+
+
+def assert_same_reward(monkeypatch, capsys, flags="", short=short_rm, full=rm):
+    samples = [spy(monkeypatch, script, "sample") for script in (short, full)]
+    capsys.readouterr()
+    train(short, f"{REWARD_FLAGS} {flags} --save_path short")
+    printed = capsys.readouterr().out
+    rows = read_rows(train(full, f"{REWARD_FLAGS} {flags} --save_path full") / "metrics.jsonl")
+    ours, theirs = (torch.cat([ids[:, -6:] for _, ids in calls if len(ids) == 8]) for calls in samples)
+    assert torch.equal(ours, theirs) and len(ours) == 32
+    close([float(loss) for loss in re.findall(r"loss (.*)", printed)], [row["train/loss"] for row in rows], 2e-4)
+    assert f"accuracy: {rows[-1]['test/accuracy']:.1%}" in printed
+    ids = random_ids([3, 9, 6])  # scores, since the full trainer folds its offset into the weights
+    close(load_reward_model("short")(ids), load_reward_model("full")(ids), 1e-3)
+    for name, weight in weights_of("short").items():
+        if weight.ndim == 2:
+            close(weight, weights_of("full")[name][: len(weight)], 2e-4)
+
+
+def test_ppo_is_the_same_with_every_detail_at_work(monkeypatch, full_stops):
+    last = assert_same_ppo(monkeypatch, BUSY)
+    assert all(0 < last[name] < 1 for name in ("objective/ended", "ppo/policy/clipfrac_avg", "ppo/val/clipfrac_avg"))
+
+
+def test_both_stages_are_the_same_on_each_architecture(monkeypatch, capsys, family):
+    assert_same_reward(monkeypatch, capsys, f"--base_model {family}")
+    Path("short").rename("scorer"), shutil.rmtree("full")
+    assert_same_ppo(monkeypatch, f"--base_model {family} --rewards.trained_model scorer --ppo.eps 1e-3")
+
+
+@pytest.mark.parametrize("form", [{"chat_template": CHAT}, {"bos_token": "<|endoftext|>"}], ids=["chat", "BOS"])
+def test_both_stages_read_a_query_in_the_models_own_form(monkeypatch, capsys, held_out, form):
+    tokenizer = AutoTokenizer.from_pretrained("base", **form)
+    tokenizer.add_bos_token = "bos_token" in form
+    tokenizer.save_pretrained("base")
+    assert_same_reward(monkeypatch, capsys)
+    Path("short").rename("scorer"), shutil.rmtree("full"), shutil.rmtree("data/test")
+    assert_same_ppo(monkeypatch, "--rewards.trained_model scorer --ppo.eps 1e-3")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--ppo.gradient_accumulation_steps 4 --ppo.no_whiten_rewards --seed 2 --task.no_keep_end",
+        "--ppo.local_batch_size 80 --ppo.total_episodes 81 --rewards.adaptive_kl.target None --task.temperature 1.3",
+        "--task.penalty_reward_value None --rewards.trained_model= --rewards.function reward.py:score",
+    ],
+)
+def test_ppo_is_the_same_under_other_flags(monkeypatch, full_stops, flags):
+    write_function("return [len(query) / 5 - len(response) / 9 for query, response in zip(queries, responses)]")
+    assert_same_ppo(monkeypatch, f"{BUSY} {flags}")
+
+
+def test_ppo_is_the_same_for_a_reward_model_that_reads_eos(monkeypatch):
+    train(rm, f"{REWARD_FLAGS} --task.stop_at_eos --save_path scorer")
+    assert_same_ppo(monkeypatch, "--rewards.trained_model scorer --ppo.eps 1e-3")
+
+
+# A detail: the text that carries it out in the minimal file and in the full one, and what is left without it.
+PPO_DETAILS = {
+    "A6 temperature": [
+        ("output.logits / self.temperature", "output.logits"),
+        ("head.weight, tokens, temperature", "head.weight, tokens, 1"),
+    ],
+    "A8 no dropout": [
+        ("model.to(device).eval()", "model.to(device).train()"),
+        ("    dropout: float | None = 0  #", "    dropout: float | None = None  #"),
+    ],
+    "A14 zero values": [("nn.init.zeros_(self.value_head.weight)", "pass")] * 2,
+    "A15 truncation": [
+        ("reward(queries, cut)", "reward(queries, rows)"),
+        ("responses.masked_fill(past_the_end, PAD)", "responses"),
+    ],
+    "A16 penalty": [
+        ("penalty_reward_value is None:", "temperature:"),
+        ("penalty_reward_value is not None:", "temperature < 0:"),
+    ],
+    "A18 kept mean": [(" + earned.mean()", ""), ("keep_mean=True", "keep_mean=False")],
+    "A21 policy clip": [("ratio.clamp(1 - cliprange, 1 + cliprange)", "ratio")] * 2,
+    "A22 value clip": [("values.clamp(old_values - cliprange, old_values + cliprange)", "values")] * 2,
+    "A24 adaptive KL": [("error * episodes / horizon", "0")] * 2,
+    "A25 falling rate": [(" * (1 - update / updates)", ""), ('"linear": 1 - progress', '"linear": 1')],
+    "A27 Adam": [(" / math.sqrt(1 - 0.999**self.steps)", ""), ("if args.use_tensorflow_adam:", "if False:")],
+}
+REWARD_DETAILS = {
+    "A9 head": [("self.head.in_features + 1", "self.head.in_features")] * 2,
+    "A12 falling rate": [(" * (1 - step / len(batches))", ""), PPO_DETAILS["A25 falling rate"][1]],
+    "A13 deviation": [
+        ("/ model.gain, correction=0)", "/ model.gain)"),
+        ("std_mean(scores, correction=0)", "std_mean(scores)"),
+    ],
+    "A27 Adam": [(" / math.sqrt(1 - 0.999 ** (step + 1))", ""), PPO_DETAILS["A27 Adam"][1]],
+}
+either_side = pytest.mark.parametrize("side", ["short", "full"])
+
+
+def without(edits, side, short, full):
+    return {side: fork(short, edits[0]) if side == "short" else fork(full.__file__, edits[1])}
+
+
+@either_side
+@pytest.mark.parametrize("detail", PPO_DETAILS)
+def test_ppo_differs_without_a_detail(monkeypatch, full_stops, detail, side):
+    edited = without(PPO_DETAILS[detail], side, PPO_FILE, ppo)
+    with pytest.raises(AssertionError):
+        assert_same_ppo(monkeypatch, BUSY, **edited)
+
+
+@either_side
+@pytest.mark.parametrize("detail", REWARD_DETAILS)
+def test_the_reward_model_differs_without_a_detail(monkeypatch, capsys, detail, side):
+    edited = without(REWARD_DETAILS[detail], side, REWARD_FILE, rm)
+    with pytest.raises(AssertionError):
+        assert_same_reward(monkeypatch, capsys, **edited)
+
+
+@pytest.mark.parametrize(("short", "full"), [(short_ppo, ppo), (short_rm, rm)], ids=["policy", "reward"])
+def test_the_flags_and_their_defaults_are_the_full_trainers(short, full):
+    own, all_flags = (dict(ppo.flatten(dataclasses.asdict(script.Args()))) for script in (short, full))
+    assert own.items() <= all_flags.items()
