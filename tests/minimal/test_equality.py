@@ -3,7 +3,6 @@
 import dataclasses
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -22,7 +21,7 @@ from support import (
     weights_of,
     write_function,
 )
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lm_human_preference_details.minimal import ppo as short_ppo
 from lm_human_preference_details.minimal import reward as short_rm
@@ -38,7 +37,7 @@ REWARD_FLAGS = (
 @pytest.fixture
 def full_stops():
     """Make "." so likely that some responses end, and some do not."""
-    lm, (stop,) = ppo.load_weights(ppo.AutoModelForCausalLM, open_model()[0], False), ppo.encode(open_model()[1], ".")
+    lm, (stop,) = AutoModelForCausalLM.from_pretrained("base"), ppo.encode(open_model()[1], ".")
     lm.transformer.ln_f.bias.data[0], lm.lm_head.weight.data[stop, 0] = 3, 1
     lm.save_pretrained("base")
 
@@ -50,37 +49,37 @@ def assert_same_ppo(monkeypatch, flags, short=short_ppo, full=ppo):
     ]
     ours, theirs = (torch.cat([responses for _, responses in calls]) for calls in samples)
     assert torch.equal(ours, theirs) and len(ours) >= 48
-    for own, other in zip(*(read_rows(folder / "metrics.jsonl") for folder in folders), strict=True):
+    own_rows, rows = (read_rows(folder / "metrics.jsonl") for folder in folders)
+    for own, other in zip(own_rows, rows, strict=True):
         close(list(own.values()), [other[name] for name in own], 2e-4)
     torch.testing.assert_close(weights_of("short"), weights_of("full"), atol=1e-4, rtol=0)
-    return other
+    return rows
 
 
 def assert_same_reward(monkeypatch, capsys, flags="", short=short_rm, full=rm):
     samples = [spy(monkeypatch, script, "sample") for script in (short, full)]
     capsys.readouterr()
-    train(short, f"{REWARD_FLAGS} {flags} --save_path short")
+    train(short, f"{REWARD_FLAGS} {flags} --save_path scorer")
     printed = capsys.readouterr().out
-    rows = read_rows(train(full, f"{REWARD_FLAGS} {flags} --save_path full") / "metrics.jsonl")
+    rows = read_rows(train(full, f"{REWARD_FLAGS} {flags} --save_path full_scorer") / "metrics.jsonl")
     ours, theirs = (torch.cat([ids[:, -6:] for _, ids in calls if len(ids) == 8]) for calls in samples)
     assert torch.equal(ours, theirs) and len(ours) == 32
     close([float(loss) for loss in re.findall(r"loss (.*)", printed)], [row["train/loss"] for row in rows], 2e-4)
     assert f"accuracy: {rows[-1]['test/accuracy']:.1%}" in printed
     ids = random_ids([3, 9, 6])  # scores, since the full trainer folds its offset into the weights
-    close(load_reward_model("short")(ids), load_reward_model("full")(ids), 1e-3)
-    for name, weight in weights_of("short").items():
+    close(load_reward_model("scorer")(ids), load_reward_model("full_scorer")(ids), 1e-3)
+    for name, weight in weights_of("scorer").items():
         if weight.ndim == 2:
-            close(weight, weights_of("full")[name][: len(weight)], 2e-4)
+            close(weight, weights_of("full_scorer")[name][: len(weight)], 2e-4)
 
 
 def test_ppo_is_the_same_with_every_detail_at_work(monkeypatch, full_stops):
-    last = assert_same_ppo(monkeypatch, BUSY)
-    assert all(0 < last[name] < 1 for name in ("objective/ended", "ppo/policy/clipfrac_avg", "ppo/val/clipfrac_avg"))
+    first, *_ = assert_same_ppo(monkeypatch, BUSY)
+    assert all(0 < first[name] < 1 for name in ("objective/ended", "ppo/policy/clipfrac_avg", "ppo/val/clipfrac_avg"))
 
 
 def test_both_stages_are_the_same_on_each_architecture(monkeypatch, capsys, family):
     assert_same_reward(monkeypatch, capsys, f"--base_model {family}")
-    Path("short").rename("scorer"), shutil.rmtree("full")
     assert_same_ppo(monkeypatch, f"--base_model {family} --rewards.trained_model scorer --ppo.eps 1e-3")
 
 
@@ -90,7 +89,7 @@ def test_both_stages_read_a_query_in_the_models_own_form(monkeypatch, capsys, he
     tokenizer.add_bos_token = "bos_token" in form
     tokenizer.save_pretrained("base")
     assert_same_reward(monkeypatch, capsys)
-    Path("short").rename("scorer"), shutil.rmtree("full"), shutil.rmtree("data/test")
+    shutil.rmtree("data/test")  # or the full trainer would sample on it too
     assert_same_ppo(monkeypatch, "--rewards.trained_model scorer --ppo.eps 1e-3")
 
 
@@ -139,7 +138,7 @@ PPO_DETAILS = {
     "A27 Adam": [(" / math.sqrt(1 - 0.999**self.steps)", ""), ("if args.use_tensorflow_adam:", "if False:")],
 }
 REWARD_DETAILS = {
-    "A9 head": [("self.head.in_features + 1", "self.head.in_features")] * 2,
+    "A9 head": [("nn.init.normal_(self.head.weight, std=", "dict(std=")] * 2,
     "A12 falling rate": [(" * (1 - step / len(batches))", ""), PPO_DETAILS["A25 falling rate"][1]],
     "A13 deviation": [
         ("/ model.gain, correction=0)", "/ model.gain)"),

@@ -21,7 +21,7 @@ RESPONSES = torch.tensor(list(itertools.product(range(7), repeat=4)))
 FLAGS = (
     "--base_model letters --task.query_dataset queries.jsonl --task.query_length 1 --task.response_length 4 "
     f"--task.temperature 1 --task.truncate_token None --rewards.kl_coef {BETA} --rewards.adaptive_kl.target None "
-    "--ppo.local_batch_size 256 --ppo.total_episodes 30720 --ppo.noptepochs 2 --ppo.lr 3e-3 --save_path tuned"
+    "--ppo.local_batch_size 256 --ppo.total_episodes 51200 --ppo.noptepochs 2 --ppo.lr 3e-3 --save_path tuned"
 )
 
 

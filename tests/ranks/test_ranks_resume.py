@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from launching import DDP, all_modes, all_stages, allow_fp16, assert_same_weights, at_each_update, in_full
 from safetensors.torch import load_file
-from support import close, load_lm, load_reward_model, ppo, random_ids, rm, sft, write_function
+from support import close, load_lm, load_reward_model, ppo, random_ids, rm, sft, spy, write_function
 
 # Four updates each.
 FOUR = {
