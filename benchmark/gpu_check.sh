@@ -25,7 +25,8 @@ export HF_HUB_OFFLINE=1 WANDB_MODE=offline MASTER_ADDR=127.0.0.1 GLOO_SOCKET_IFN
 small_model() { [ -d "$scratch/model" ] || "$PYTHON" "$root/benchmark/random_model.py" distilbert/distilgpt2 "$scratch/model"; }
 run_step() {
     case $1 in
-        tests) cd "$root" && TEST_DEVICE=cuda "$PYTHON" -m pytest tests/trainers/test_precision.py tests/trainers/test_memory.py ;;
+        tests) cd "$root" && TEST_DEVICE=cuda "$PYTHON" -m pytest tests/trainers/test_{precision,memory}.py \
+            tests/minimal/test_reading.py ;;
         zero?) small_model && cd "$scratch" &&
             "$PYTHON" -m accelerate.commands.launch --use_deepspeed --zero_stage "${1#zero}" --num_processes 1 \
                 --main_process_ip 127.0.0.1 "$scripts/train_policy_accelerate.py" --base_model model --dtype bf16 \

@@ -159,7 +159,7 @@ class Bench:
         print(f"{label}: " + ", ".join(f"{name} {value:.2f}" for name, value in figures.items()), file=sys.stderr)
         return figures
 
-    def ours(self, label: str) -> Figures:
+    def ours(self, label: str, clone: Path = SCRIPTS.parent) -> Figures:
         lengths, response_length, epochs, micro_batch = self.workload
         parts = 1 if DEVICE == "cuda" else self.batch // micro_batch
         if epochs:
@@ -180,7 +180,7 @@ class Bench:
         flags += " --task.no_chat_template --print_sample_output_freq 0 --save_path="
         if "bf16" in label:
             flags += " --dtype bf16"
-        command = [str(SCRIPTS / script), *flags.split(), "--base_model", self.model]
+        command = [str(clone / SCRIPTS.name / script), *flags.split(), "--base_model", self.model]
         return self.run(label, command, self.steps)
 
     def trl(self, micro_batch: int, steps: int) -> Figures:

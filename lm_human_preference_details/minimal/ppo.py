@@ -30,9 +30,10 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, set_seed
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
-PAD = -1  # A4: outside every vocabulary, so no model can sample it
+PAD = -1  # A4: outside every vocabulary
 ENDS = {13: ".", 198: "\n"}  # the flag's ids are GPT-2's, and mean other text to other models
 Rows = list[list[int]]
+Reward = Callable[[Rows, Rows], Any]  # the ids of B queries and of B responses -> B scores
 
 
 @dataclass
@@ -89,22 +90,15 @@ class Args:
     ppo: PPO = field(default_factory=PPO)
 
 
-def require(condition: object, message: str) -> None:
-    if not condition:
-        print(f"error: {ascii(message)[1:-1]}", file=sys.stderr)
-        sys.exit(2)
-
-
 # ---- The algorithm
 
 
 @torch.no_grad()
-def score(reward: Any, queries: Rows, responses: Tensor, end: int | None, task: Task) -> Tensor:
+def score(reward: Reward, queries: Rows, responses: Tensor, end: int | None, task: Task) -> Tensor:
     """A15: a response [B, T] is scored up to its first `end` that counts. A16: without one it is penalised. -> [B]."""
     rows, after = responses.tolist(), task.truncate_after
     cut = [row[: row.index(end, after) + 1] if end in row[after:] else row for row in rows]
     scores = torch.as_tensor(reward(queries, cut), dtype=torch.float32, device=responses.device)
-    require(scores.shape == (len(rows),) and scores.isfinite().all(), "a score is missing or NaN; mend the reward")
     if end is None or task.penalty_reward_value is None:
         return scores
     return torch.where((responses[:, after:] == end).any(1), scores, task.penalty_reward_value)
@@ -161,7 +155,7 @@ class TensorFlowAdam(torch.optim.Adam):
         self.zero_grad()
 
 
-# ---- The models
+# ---- The models, and one update
 
 
 def left_pad(rows: Rows, device: str) -> Tensor:
@@ -209,9 +203,6 @@ class Policy(nn.Module):
         return choice.log_prob(responses), choice.entropy(), values
 
 
-# ---- One update
-
-
 class Rollout(NamedTuple):
     prompts: Tensor  # [B, Q]
     responses: Tensor  # [B, T]
@@ -225,10 +216,10 @@ class Rollout(NamedTuple):
 
 @torch.no_grad()
 def collect_rollout(policy: Policy, reference: Policy, prompts: Tensor, length: int) -> Rollout:
+    """Sample, 64 rows at a time to bound the cache, and then measure the samples."""
     responses = torch.cat([sample(policy.lm, some, length, policy.temperature) for some in prompts.split(64)])
     logprobs, _, values = policy(prompts, responses)
-    reference_logprobs, _, _ = reference(prompts, responses)
-    return Rollout(prompts, responses, logprobs, values, logprobs - reference_logprobs)
+    return Rollout(prompts, responses, logprobs, values, kl=logprobs - reference(prompts, responses)[0])
 
 
 def ppo_loss(policy: Policy, batch: Rollout, advantages: Tensor, returns: Tensor, ppo: PPO) -> dict[str, Tensor]:
@@ -263,7 +254,13 @@ def run_epochs(policy: Policy, adam: TensorFlowAdam, lr: float, rollout: Rollout
     return {f"ppo/{name}_avg": np.mean([row[name] for row in stats]) for name in stats[0]}
 
 
-# ---- Text and files
+# ---- Text, files and flags, and then the loop
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        print(f"error: {ascii(message)[1:-1]}", file=sys.stderr)
+        sys.exit(2)
 
 
 @contextlib.contextmanager
@@ -286,18 +283,22 @@ def as_prompt(tokenizer: Tokenizer, query: list[int]) -> list[int]:
     """A3: in the model's chat template if it has one, or else after any BOS."""
     if not tokenizer.chat_template:
         return [token for token in tokenizer.encode("")[:1] if token == tokenizer.bos_token_id] + query
-    turn = {"role": "user", "content": decode(tokenizer, query)}
-    return tokenizer.apply_chat_template([turn], add_generation_prompt=True).input_ids
+    text = decode(tokenizer, query)
+    require(not any(mark in text for mark in tokenizer.all_special_tokens), f"{text} spells a special token; mend it")
+    return tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True).input_ids
 
 
 def load(kind: Any, name: str, device: str) -> tuple[Any, Tokenizer]:
     """A8: it stays in eval mode, and so has no dropout. Fused attention would give Pythia a false gradient."""
     with using(name, "give a model's folder or Hub id"):
         model = kind.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
-        return model.to(device).eval(), AutoTokenizer.from_pretrained(name)
+        tokenizer = AutoTokenizer.from_pretrained(name)
+    if not getattr(model.config, "reads_bos", not hasattr(model.config, "reward_model")):  # it trained without BOS
+        tokenizer.add_bos_token = False
+    return model.to(device).eval(), tokenizer
 
 
-def load_queries(task: Task, tokenizer: Tokenizer, seed: int) -> Iterator[list[int]]:
+def load_queries(task: Task, tokenizer: Tokenizer, config: Any, seed: int) -> Iterator[list[int]]:
     """A1, A28: cut to Q tokens, and shuffled anew for each pass, without end."""
     path, rng = Path(task.query_dataset), np.random.default_rng(seed)
     with using("--task.query_dataset", "give JSON lines in UTF-8 that each hold a `query`, as lmhp-prepare writes"):
@@ -305,21 +306,32 @@ def load_queries(task: Task, tokenizer: Tokenizer, seed: int) -> Iterator[list[i
         whole = [encode(tokenizer, json.loads(line)["query"]) for line in lines if line.strip()]
     require(whole and all(whole), f"{path} is empty, or has an empty query; fill it in")
     queries = [ids[-task.query_length :] if task.keep_end else ids[: task.query_length] for ids in whole]
+    longest = max(len(as_prompt(tokenizer, query)) for query in queries) + task.response_length
+    require(longest <= getattr(config, "max_position_embeddings", longest), "texts outgrow the model; lower a length")
     return (queries[index] for _ in itertools.count() for index in rng.permutation(len(queries)))
 
 
-def load_reward(source: Rewards, tokenizer: Tokenizer, device: str) -> Callable[[Rows, Rows], Any]:
-    """A function from B queries and B responses, in the policy's ids, to their scores."""
+def load_function(source: str, tokenizer: Tokenizer) -> Reward:
+    with using("--rewards.function", "give FILE.py:NAME"):
+        file, name = source.rsplit(":", 1)
+        function = runpy.run_path(file)[name]
+
+    def reward(*sides: Rows) -> np.ndarray:
+        with using(source, "make it return one finite number for each response"):
+            scores = function(*([decode(tokenizer, ids) for ids in side] for side in sides))
+            return np.asarray_chkfinite(scores, float).reshape(len(sides[0]))
+
+    return reward
+
+
+def load_reward(source: Rewards, tokenizer: Tokenizer, device: str) -> Reward:
     if source.function:
         require(source.trained_model in ("", Rewards.trained_model), "there are two rewards; drop one")
-        with using("--rewards.function", "give FILE.py:NAME"):
-            file, name = source.function.rsplit(":", 1)
-            function = runpy.run_path(file)[name]
-        return lambda *sides: function(*([decode(tokenizer, ids) for ids in side] for side in sides))
+        return load_function(source.function, tokenizer)
     name = source.trained_model.removesuffix("/pytorch_model.bin")
     model, own = load(AutoModelForSequenceClassification, name, device)
     saved = getattr(model.config, "reward_model", {})
-    fits = "eos" in saved and tokenizer.get_vocab().items() <= own.get_vocab().items()
+    fits = saved.get("format_version") in (1, 2) and tokenizer.get_vocab().items() <= own.get_vocab().items()
     require(fits, f"{name} is no reward model of ours with the policy's ids; call it in a --rewards.function")
 
     def reward(queries: Rows, responses: Rows) -> Tensor:
@@ -331,32 +343,18 @@ def load_reward(source: Rewards, tokenizer: Tokenizer, device: str) -> Callable[
     return reward
 
 
-def save(path: Path, *parts: Any) -> None:
-    """The folder appears whole, or not at all."""
-    with tempfile.TemporaryDirectory(dir=path.parent) as drafts:
-        for part in parts:
-            part.save_pretrained(Path(drafts, "model"))
-        Path(drafts, "model").rename(path)
-
-
 def check(args: Args) -> None:
     task, ppo = args.task, args.ppo
     sizes = ppo.total_episodes, ppo.local_batch_size, ppo.nminibatches, ppo.noptepochs, ppo.gradient_accumulation_steps
     require(min(*sizes, task.query_length, task.response_length, task.temperature) > 0, "a size is 0 or less; raise it")
     parts = ppo.nminibatches * ppo.gradient_accumulation_steps
     require(ppo.local_batch_size % parts == 0, f"the batch has no {parts} equal parts; change --ppo.local_batch_size")
-    can_end = task.truncate_token is None or (
-        task.truncate_token in ENDS and task.truncate_after < task.response_length
-    )
-    require(
-        can_end, "no response could end; give --task.truncate_token 13, 198 or None, or lower --task.truncate_after"
-    )
+    require(task.truncate_token in (None, *ENDS), "--task.truncate_token is unknown; give 13, 198 or None")
+    is_late = task.truncate_token and task.truncate_after >= task.response_length
+    require(not is_late, "no response could end; lower --task.truncate_after, or pass --task.truncate_token None")
     require(not args.save_path or not Path(args.save_path).exists(), "--save_path already exists; choose another")
     with using("--save_path", "choose another"):
         Path(args.save_path).parent.mkdir(parents=True, exist_ok=True)
-
-
-# ---- The loop
 
 
 def train(args: Args) -> None:
@@ -364,7 +362,7 @@ def train(args: Args) -> None:
     task, ppo, adaptive_kl, kl_coef = args.task, args.ppo, args.rewards.adaptive_kl, args.rewards.kl_coef
     device = "cuda" if args.cuda and torch.cuda.is_available() else "cpu"
     lm, tokenizer = load(AutoModelForCausalLM, args.base_model, device)
-    stream, reward = load_queries(task, tokenizer, args.seed), load_reward(args.rewards, tokenizer, device)
+    stream, reward = load_queries(task, tokenizer, lm.config, args.seed), load_reward(args.rewards, tokenizer, device)
     end = None if task.truncate_token is None else encode(tokenizer, "a" + ENDS[task.truncate_token])[-1]
     policy, reference = Policy(lm, task.temperature), Policy(copy.deepcopy(lm), task.temperature)
     adam = TensorFlowAdam(policy.parameters(), eps=ppo.eps)
@@ -391,7 +389,10 @@ def train(args: Args) -> None:
             kl_coef = adapt_kl_coef(kl_coef, kl, adaptive_kl.target, ppo.local_batch_size, adaptive_kl.horizon)
 
     if args.save_path:
-        save(Path(args.save_path), lm, tokenizer)
+        with tempfile.TemporaryDirectory(dir=Path(args.save_path).parent) as drafts:  # it appears whole, or not at all
+            lm.save_pretrained(draft := Path(drafts, "model"))
+            tokenizer.save_pretrained(draft)
+            draft.rename(args.save_path)
 
 
 if __name__ == "__main__":

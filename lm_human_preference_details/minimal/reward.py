@@ -1,7 +1,6 @@
 """Fit a reward model to human comparisons, as in Ziegler et al. (2019). Copy this file, and change it.
 
-    python reward.py --base_model distilbert/distilgpt2 --label_dataset data/quickstart \\
-        --task.query_dataset data/quickstart
+    python reward.py --base_model distilbert/distilgpt2 --label_dataset data/mine --task.query_dataset data/mine
 
 From one seed it trains the same weights as train_reward_accelerate.py, which is faster and has more flags.
 Shapes: B items, N responses an item, L tokens, V vocabulary. Numbers such as A13 are the details in docs/details.md.
@@ -141,8 +140,9 @@ def as_prompt(tokenizer: Any, query: list[int]) -> list[int]:
     """A3: in the model's chat template if it has one, or else after any BOS."""
     if not tokenizer.chat_template:
         return [token for token in tokenizer.encode("")[:1] if token == tokenizer.bos_token_id] + query
-    turn = {"role": "user", "content": tokenizer.decode(query, clean_up_tokenization_spaces=False)}
-    return tokenizer.apply_chat_template([turn], add_generation_prompt=True).input_ids
+    text = tokenizer.decode(query, clean_up_tokenization_spaces=False)
+    require(not any(mark in text for mark in tokenizer.all_special_tokens), f"{text} spells a special token")
+    return tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True).input_ids
 
 
 def read_rows(path: Path, in_folder: str) -> list[dict[str, Any]]:
@@ -154,7 +154,9 @@ def read_item(row: dict[str, Any], tokenizer: Any) -> Item:
     prompt = as_prompt(tokenizer, encode(tokenizer, row["query"]))
     texts = [text.removeprefix(" ") if tokenizer.chat_template else text for text in row["responses"]]
     require(len(texts) > 1 and row["best"] in range(len(texts)), f"`best` picks none of two or more in {row}")
-    return [prompt + encode(tokenizer, text) for text in texts], int(row["best"])
+    rows = [prompt + encode(tokenizer, text) for text in texts]
+    require(all(0 < len(ids) <= tokenizer.model_max_length for ids in rows), f"a text is empty or too long in {row}")
+    return rows, int(row["best"])
 
 
 def load_items(path: Path, tokenizer: Any, batch_size: int) -> tuple[list[Item], list[Item]]:
@@ -172,8 +174,8 @@ def load_prompts(task: Task, tokenizer: Any, seed: int) -> Iterator[list[int]]:
     whole = [encode(tokenizer, row["query"]) for row in read_rows(Path(task.query_dataset), "train/queries.jsonl")]
     cut = [ids[-task.query_length :] if task.keep_end else ids[: task.query_length] for ids in whole]
     require(cut and all(cut) and task.temperature > 0, "a query is empty, or the temperature is not above 0")
-    rng = np.random.default_rng(seed)
-    return (as_prompt(tokenizer, cut[index]) for _ in itertools.count() for index in rng.permutation(len(cut)))
+    prompts, rng = [as_prompt(tokenizer, query) for query in cut], np.random.default_rng(seed)
+    return (prompts[index] for _ in itertools.count() for index in rng.permutation(len(prompts)))
 
 
 def save(model: RewardModel, tokenizer: Any, args: Args) -> None:
@@ -191,6 +193,7 @@ def save(model: RewardModel, tokenizer: Any, args: Args) -> None:
 def train(args: Args) -> None:
     try:
         require(not args.save_path or not Path(args.save_path).exists(), "--save_path already exists")
+        Path(args.save_path).parent.mkdir(parents=True, exist_ok=True)
         tokenizer = AutoTokenizer.from_pretrained(args.base_model)
         items, held_out = load_items(Path(args.label_dataset), tokenizer, args.local_batch_size)
         prompts = load_prompts(args.task, tokenizer, args.seed)
@@ -203,7 +206,6 @@ def train(args: Args) -> None:
     lm = AutoModelForCausalLM.from_pretrained(args.base_model, dtype=torch.float32, attn_implementation="eager")
     set_seed(args.seed)
     model, reference = RewardModel(lm).to(device), copy.deepcopy(lm).to(device)
-
     set_seed(args.seed)
     normalize(model, reference, prompts, args)
     fit(model, items, args)

@@ -1,4 +1,4 @@
-"""Running a copy of a script, alone and perhaps edited, and comparing what two runs left."""
+"""Running a copy of a script, alone and perhaps edited."""
 
 import importlib.util
 import sys
@@ -11,6 +11,9 @@ from support import DEVICE, SCRIPTS, TASK
 PPO_FILE, REWARD_FILE = SCRIPTS / "minimal/ppo.py", SCRIPTS / "minimal/reward.py"
 PPO_FLAGS = f"{TASK} --rewards.trained_model reward --task.truncate_token None --ppo.local_batch_size 16"
 PPO_FLAGS += " --ppo.total_episodes 48 --ppo.noptepochs 2 --ppo.lr 1e-2"
+REWARD_FLAGS = (
+    f"{TASK} --label_dataset data --local_rollout_batch_size 8 --local_normalize_samples 12 --lr 1e-2 --eps 1e-3"
+)
 
 
 def fork(path, *edits):

@@ -6,10 +6,9 @@ import shutil
 
 import pytest
 import torch
-from forks import PPO_FILE, PPO_FLAGS, REWARD_FILE, fork, train
+from forks import PPO_FILE, PPO_FLAGS, REWARD_FILE, REWARD_FLAGS, fork, train
 from support import (
     CHAT,
-    TASK,
     close,
     load_reward_model,
     open_model,
@@ -29,9 +28,6 @@ from lm_human_preference_details.minimal import reward as short_rm
 # Every detail acts: a large eps parts the Adams, both clips bite, and the KL coefficient moves fast.
 BUSY = "--ppo.nminibatches 2 --ppo.eps 1e-3 --ppo.cliprange_value 0.01 --ppo.gamma 0.9 --rewards.adaptive_kl.horizon 16"
 BUSY += " --task.truncate_token 13 --task.truncate_after 2 --task.query_length 3"
-REWARD_FLAGS = (
-    f"{TASK} --label_dataset data --local_rollout_batch_size 8 --local_normalize_samples 12 --lr 1e-2 --eps 1e-3"
-)
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import re
 import shlex
 
 import pytest
-from support import ROOT, SOURCES, definitions, ppo, prepare_data, report, rm, sft
+from support import ROOT, SCRIPTS, SOURCES, definitions, ppo, prepare_data, report, rm, sft
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -35,7 +35,7 @@ def test_the_details_table_holds_every_number_in_the_code_with_a_source_a_functi
 
 def test_the_guided_read_names_real_functions_and_its_example_holds():
     page = read("docs/ppo.md")
-    assert quoted(page) - defined([ROOT / ppo.__file__, ROOT / "tests/trainers/test_policy.py"]) == set()
+    assert quoted(page) - defined([SCRIPTS / "minimal/ppo.py"]) == set()
     exec(re.search("```python(.*?)```", page, re.S)[1], {})
 
 
