@@ -89,7 +89,7 @@ def prepare_model(name: str, folder: Path) -> dict[str, Any]:
     torch.manual_seed(1)
     tokenizer = AutoTokenizer.from_pretrained(name)
     scorer = AutoModelForSequenceClassification.from_pretrained(name, num_labels=1, use_safetensors=True)
-    scorer.config.reward_model = {"format_version": 2}
+    scorer.config.reward_model = {"format_version": 1}  # which every release reads
     scorer.config.reads_bos = bool(tokenizer.encode(""))
     scorer.save_pretrained(folder / "scorer")
     tokenizer.save_pretrained(folder / "scorer")

@@ -1,7 +1,9 @@
 """Time this clone's trainers against another's, such as a release's, in turns and on the workloads of speed.py.
 
-git worktree add ../release COMMIT
-python benchmark/checks/speed_against.py ../release
+    git worktree add ../release COMMIT
+    python benchmark/checks/speed_against.py ../release
+
+Each figure is the median of the turns' ratios.
 """
 
 import argparse
