@@ -898,6 +898,8 @@ class BlockwiseSoftmax(torch.autograd.Function):
         scale = torch.zeros_like(total) if to_logprobs is None else to_logprobs / ctx.temperature
         to_hidden = scale[:, None] * weight[tokens]
         to_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        if to_weight is not None and weight.is_cpu:  # numpy asks for huge pages, which spares a page fault every 4 KiB
+            to_weight = torch.from_numpy(np.empty(weight.nbytes, np.uint8)).view(weight.dtype).view_as(weight)
         for start in range(0, len(weight), size):
             block = weight[start : start + size].to(hidden.dtype)
             logprobs = (kept[start // size] if kept else fp32_product(block, hidden).div_(ctx.temperature)) - total
