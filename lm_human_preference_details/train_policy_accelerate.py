@@ -514,9 +514,11 @@ def read_responses(lm: PreTrainedModel, prompts: Tensor, responses: Tensor, temp
     """Each slot's log-prob [B, T], which is 0 at a pad, its entropy [B, T], and the trunk's output [B, T, d]."""
     head = lm.get_output_embeddings()
     if is_plain(lm) and type(head) in (nn.Linear, Vocabulary) and head.bias is None:  # as below, with less work
+        # An alias made before the trunk's pass gets its gradient last, and a tied embedding's is added to it in place.
+        weight = head.weight if is_split(head.weight) else head.weight[...]
         hidden, real = hidden_states(lm.base_model, *before_each_slot(prompts, responses)), responses != PAD
         tokens = responses[real]
-        results = as_pass_of(head, lambda x: BlockwiseSoftmax.apply(x, head.weight, tokens, temperature), hidden[real])
+        results = as_pass_of(head, lambda x: BlockwiseSoftmax.apply(x, weight, tokens, temperature), hidden[real])
         return *(result.new_zeros(real.shape).masked_scatter(real, result) for result in results), hidden
     states: list[Tensor] = []  # asking the model for its hidden states would keep every layer's
     with head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])):
@@ -898,8 +900,8 @@ class BlockwiseSoftmax(torch.autograd.Function):
         scale = torch.zeros_like(total) if to_logprobs is None else to_logprobs / ctx.temperature
         to_hidden = scale[:, None] * weight[tokens]
         to_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        if to_weight is not None and weight.is_cpu:  # numpy asks for huge pages, which spares a page fault every 4 KiB
-            to_weight = torch.from_numpy(np.empty(weight.nbytes, np.uint8)).view(weight.dtype).view_as(weight)
+        if to_weight is not None and weight.is_cpu and weight.dtype == torch.float32:
+            to_weight = torch.from_numpy(np.empty(weight.shape, np.float32))  # in huge pages, so with few page faults
         for start in range(0, len(weight), size):
             block = weight[start : start + size].to(hidden.dtype)
             logprobs = (kept[start // size] if kept else fp32_product(block, hidden).div_(ctx.temperature)) - total

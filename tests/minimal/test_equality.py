@@ -111,7 +111,7 @@ def test_ppo_is_the_same_for_a_reward_model_that_reads_eos(monkeypatch):
 PPO_DETAILS = {
     "A6 temperature": [
         ("output.logits / self.temperature", "output.logits"),
-        ("head.weight, tokens, temperature", "head.weight, tokens, 1"),
+        ("x, weight, tokens, temperature", "x, weight, tokens, 1"),
     ],
     "A8 no dropout": [
         ("model.to(device).eval()", "model.to(device).train()"),
