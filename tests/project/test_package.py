@@ -37,7 +37,8 @@ def test_help_explains_each_flag_and_waits_for_no_slow_library(path):
 
 @pytest.mark.parametrize("path", SHELL_SCRIPTS, ids=lambda path: path.name)
 def test_a_recipes_help_is_its_opening_comment(path):
-    output = subprocess.check_output([ROOT / "benchmark" / path.name, "--help"], text=True)  # for most, a link
+    link = ROOT / "benchmark" / path.name  # its released path, if it has one
+    output = subprocess.check_output([link if link.exists() else path, "--help"], text=True)
     assert output.splitlines()[0] == path.read_text().splitlines()[1].removeprefix("# ")
     assert str(path.relative_to(ROOT)) in output
 
