@@ -1,1 +1,1 @@
-"""Self-contained RLHF scripts. None of them imports another."""
+"""Self-contained RLHF trainers, and the tools round them. Start reading in minimal/."""
