@@ -3,7 +3,7 @@
     python ppo.py --base_model distilbert/distilgpt2 --rewards.trained_model models/quickstart/reward \\
         --task.query_dataset data/quickstart --ppo.total_episodes 1024
 
-From one seed it trains the same weights as train_policy_accelerate.py, which is faster and has more flags.
+From one seed it does what train_policy_accelerate.py does, within rounding. That file is faster, and has more flags.
 Shapes: B responses, Q query tokens, T response tokens, L tokens in all, V vocabulary. A score is one number a
 response, and rewards are one a token. Numbers such as A17 are the details in docs/details.md.
 """

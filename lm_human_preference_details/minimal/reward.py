@@ -2,7 +2,7 @@
 
     python reward.py --base_model distilbert/distilgpt2 --label_dataset data/mine --task.query_dataset data/mine
 
-From one seed it trains the same weights as train_reward_accelerate.py, which is faster and has more flags.
+From one seed it does what train_reward_accelerate.py does, within rounding. That file is faster, and has more flags.
 Shapes: B items, N responses an item, L tokens, V vocabulary. Numbers such as A13 are the details in docs/details.md.
 """
 
