@@ -20,7 +20,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -47,7 +47,14 @@ from lm_human_preference_details import train_policy_accelerate as trainer
 from lm_human_preference_details.evaluation.flags import Args, Judge, Task
 from lm_human_preference_details.evaluation.judges import judge_pairs, open_judge
 from lm_human_preference_details.evaluation.measures import REFERENCES, add_measures, summarise, win_rates
-from lm_human_preference_details.evaluation.models import Model, find_device, load_queries, respond, trained_task
+from lm_human_preference_details.evaluation.models import (
+    Model,
+    find_device,
+    load_queries,
+    measured,
+    respond,
+    trained_task,
+)
 from lm_human_preference_details.evaluation.report import publish
 from lm_human_preference_details.train_policy_accelerate import (
     FORMAT_VERSION,
@@ -70,6 +77,7 @@ from lm_human_preference_details.train_policy_accelerate import (
 def compare(args: Args) -> dict[str, Any]:
     check_flags(args)
     avoid_cudnn_attention()
+    args = replace(args, task=measured(args))
     models = {name: Model(name, args) for name in dict.fromkeys((*args.models, args.base_model or args.models[0]))}
     base = models[args.base_model or args.models[0]]
     queries, references = load_queries(args, base.tokenizer)

@@ -90,8 +90,9 @@ def is_hub_id(name: str) -> bool:
 
 # Copied from train_policy_accelerate.py: encode
 def encode(tokenizer: Tokenizer, text: str) -> list[int]:
-    """The text alone, with no BOS or EOS. Text that spells a special token stays text."""
-    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+    """The text alone, with no BOS or EOS. Text that spells a special token stays text, unless it is trusted."""
+    split = not getattr(tokenizer, "trusts_text", False)
+    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=split, verbose=False)
 
 
 # Copied from train_reward_accelerate.py: GPT2_EOS

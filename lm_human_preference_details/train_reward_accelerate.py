@@ -35,6 +35,7 @@ import resource
 import shutil
 import signal
 import sys
+import tempfile
 import threading
 import time
 import urllib.request
@@ -55,7 +56,7 @@ from unittest import mock
 
 import tyro
 
-# Copied from train_policy_accelerate.py: PAD to Published
+# Copied from train_policy_accelerate.py: PAD to Task
 PAD = -1  # A4, B5: outside every vocabulary, so it is never EOS and no model can sample it
 
 # ---- Arguments
@@ -99,11 +100,20 @@ class RunArgs:
     stay_sharded: bool = False  # at stage 3, gather a layer at a time to sample: slow, but no rank holds the model
 
 
+class Published(int):
+    """A default that describes the published runs. It gives way where the user's own data or flags differ."""
+
+
+class PublishedName(str):
+    """Likewise, for a name."""
+
+
 @dataclass
 class Task:
-    query_dataset: str = "books"  # a file or folder of queries, a Hub id, books, tldr, tldr_part, cnndm or dummy
-    query_length: int = 64  # Q: the most tokens of a query
-    response_length: int = 24  # T: tokens sampled for each response
+    # a file or folder of queries, a Hub id, books, tldr, tldr_part, cnndm or dummy
+    query_dataset: str = PublishedName("books")
+    query_length: int = Published(64)  # Q: the most tokens of a query
+    response_length: int = Published(24)  # T: tokens sampled for each response
     temperature: float = 0.7  # divides the logits, in sampling and in every log-prob
     start_text: str = ""  # one token: a query starts after its first occurrence (in any text flag, \n is a newline)
     end_text: str = ""  # one token: a query ends with its last occurrence
@@ -114,10 +124,9 @@ class Task:
     # does: one of books, tldr or cnndm, or any with a start or end text
     keep_end: bool = True
     chat_template: bool = True  # put each query in the tokenizer's chat template, if it has one
-
-
-class Published(int):
-    """A default that describes the published runs. It gives way where the user's own data or flags differ."""
+    chat_template_kwargs: str = ""  # arguments for that template, as JSON: '{"enable_thinking": false}'
+    trust_special_tokens: bool = False  # text that spells a special token, such as <answer>, is read as that token
+    lengths_from_data: bool = False  # unless they are given, Q and T are measured on the queries and their references
 
 
 @dataclass
@@ -157,10 +166,11 @@ class Args(RunArgs):
 # The published settings, which `--task NAME` makes the defaults. Sizes are for each of eight ranks.
 paper_task = functools.partial(Task, keep_end=False, chat_template=False)
 SETTINGS = {
-    "books": paper_task(start_text=".", end_text="."),
+    "books": paper_task("books", start_text=".", end_text="."),
     "tldr": paper_task("tldr", 500, 75, query_suffix="\n\nTL;DR:"),
     "cnndm": paper_task("cnndm", 500, 75, 0.5, end_text="\n", query_prefix="Article:\n\n", query_suffix="\n\nTL;DR:"),
     "summarize": paper_task("data/summarize/posts", 512, 53, stop_at_eos=True, keep_end=True),
+    "chat": Task(PublishedName("data/chat"), response_length=Published(256), stop_at_eos=True, lengths_from_data=True),
 }
 
 
@@ -193,6 +203,17 @@ TASKS = {
         normalize_before=False,
         normalize_to="references",
         task=SETTINGS["summarize"],
+    ),
+    "chat": Args(
+        base_model="HuggingFaceTB/SmolLM2-135M-Instruct",
+        print_sample_output_freq=500,
+        label_dataset="data/chat",
+        local_batch_size=8,
+        gradient_accumulation_steps=4,
+        local_rollout_batch_size=16,
+        local_normalize_samples=64,
+        normalize_before=False,
+        task=SETTINGS["chat"],
     ),
 }
 
@@ -251,7 +272,7 @@ def parse_args(argv: Sequence[str] | None = None, default: Args | None = None) -
     chosen, flags = parser.parse_known_args(argv)
     names = ", ".join(TASKS)
     require(chosen.task is None or chosen.task in TASKS, f"--task {chosen.task} is unknown; give one of {names}")
-    description = f"{__doc__.splitlines()[0]}\n\n--task NAME starts from published settings: {names}."
+    description = f"{__doc__.splitlines()[0]}\n\n--task NAME starts from ready settings: {names}."
     description += " --print_flags prints every setting as JSON, and stops."
     args = parse_flags(flags, description, default=copy.deepcopy(TASKS.get(chosen.task, default or Args())))
     if chosen.print_flags:
@@ -385,23 +406,36 @@ def has_plain_attention(model: PreTrainedModel) -> bool:
     return is_plain(model) and model.is_backend_compatible() and not getattr(model.config, "sliding_window", None)
 
 
+Ends = int | Sequence[int] | None  # the ids at which a response stops
+
+
+def is_end(ids: Tensor, eos: Ends) -> Tensor:
+    return torch.isin(ids, ids.new_tensor([] if eos is None else eos))
+
+
+def next_logits(lm: PreTrainedModel, ids: Tensor, cached: int, cache: Any, room: int) -> tuple[Tensor, Any]:
+    """[B, L] -> [B, V], and the cache. It holds the first `cached` columns, and a new one has `room` for so many."""
+    if not cached and has_plain_attention(lm):
+        cache = transformers.StaticCache(lm.config, room)  # never copied
+    output = lm(**model_inputs(ids, cached), cache=cache, use_cache=True, logits_to_keep=1)
+    return output.logits[:, -1].float(), output.cache
+
+
 @torch.no_grad()
-def sample(lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float, eos: int | None = None) -> Tensor:
+def sample(lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float, eos: Ends = None) -> Tensor:
     """A5: T tokens from the whole of softmax(logits / τ). B11: given an `eos`, PAD follows it. [B, Q] -> [B, T].
 
     Not `lm.generate`, which would inherit top-k, penalties and stopping rules from the checkpoint.
     """
-    ids, cached = F.pad(prompts, (0, length), value=PAD), 0
-    cache = transformers.StaticCache(lm.config, ids.shape[1]) if has_plain_attention(lm) else None  # never copied
+    ids, cached, cache = F.pad(prompts, (0, length), value=PAD), 0, None
     going = torch.arange(len(ids), device=ids.device)  # the rows that have not ended
     for column in range(prompts.shape[1], ids.shape[1]):
-        output = lm(**model_inputs(ids[going, :column], cached), cache=cache, use_cache=True, logits_to_keep=1)
-        cache, cached = output.cache, column
-        cdf = (output.logits[:, -1].float() / temperature).softmax(-1).cumsum_(-1)  # [rows going, V]
+        logits, cache = next_logits(lm, ids[going, :column], cached, cache, ids.shape[1])
+        cdf, cached = (logits / temperature).softmax(-1).cumsum_(-1), column  # [rows going, V]
         # Inverting the CDF takes one random number a row, where torch.multinomial draws V of them.
         draw = (1 - torch.rand(len(ids), 1, device=ids.device)[going]) * cdf[:, -1:]
         ids[going, column] = tokens = torch.searchsorted(cdf, draw).clamp(max=cdf.shape[1] - 1)[:, 0]
-        if eos is not None and len(kept := (tokens != eos).nonzero()[:, 0]) < len(going):
+        if eos is not None and len(kept := (~is_end(tokens, eos)).nonzero()[:, 0]) < len(going):
             if not len(kept):
                 break
             going = going[kept]
@@ -525,13 +559,17 @@ def normalize(
     learner: "Learner", reference: PreTrainedModel, stream: "QueryStream", args: Args, accelerator: Accelerator
 ) -> None:
     """A13: the reference's samples, scored whole, get mean 0 and deviation 1 over all ranks."""
-    task, tokenizer, eos, reward_model = args.task, stream.tokenizer, stream.eos, cast(RewardModel, learner.model)
+    task, tokenizer, ends, reward_model = args.task, stream.tokenizer, stream.ends, cast(RewardModel, learner.model)
 
     def sample_rows() -> Tensor:
-        queries, prompts = stream.take(args.local_rollout_batch_size)
-        responses = sample(reference, prompts, task.response_length, task.temperature, eos)
-        texts = unpadded(responses if eos is None else responses.masked_fill(responses == eos, PAD))
-        rows = [as_sequence(tokenizer, *pair, task) for pair in zip(unpadded(queries), texts, strict=True)]
+        queries, prompts = drawn = stream.take(args.local_rollout_batch_size)
+        responses = sample(reference, prompts, task.response_length, task.temperature, ends)
+        bare = responses.masked_fill(is_end(responses, ends), PAD)
+        asked = (Ids(ids, text=text) for ids, text in zip(unpadded(queries), drawn.texts, strict=True))
+        texts, limit = response_texts(tokenizer, responses, ends), context_length(reference.config)
+        answered = (Ids(ids, text=text) for ids, text in zip(unpadded(bare), texts, strict=True))
+        pairs = zip(asked, answered, strict=True)
+        rows = [as_sequences(tokenizer, query, [it], task, limit, lambda *_: None)[0] for query, it in pairs]
         return left_pad(rows, accelerator.device)
 
     def sample_scores(count: int) -> Tensor:
@@ -562,7 +600,7 @@ def drift(lm: PreTrainedModel, reference: PreTrainedModel, stream: "QueryStream"
     """Samples from the reward model's trunk, used as a language model, with their KL from the reference."""
     queries, prompts = stream.take(min(args.local_batch_size, args.local_rollout_batch_size))
     with on_its_own(lm, args):
-        responses = sample(lm, prompts, args.task.response_length, args.task.temperature, stream.eos)
+        responses = sample(lm, prompts, args.task.response_length, args.task.temperature, stream.ends)
 
     def logprobs(model: PreTrainedModel) -> Tensor:
         return pick(vocabulary_logprobs(model, prompts, responses, args.task.temperature), responses)
@@ -570,8 +608,12 @@ def drift(lm: PreTrainedModel, reference: PreTrainedModel, stream: "QueryStream"
     own = logprobs(lm)
     with in_use(reference, prompts.device):
         original = logprobs(reference)
-    asked, answered = (decode_rows(stream.tokenizer, ids) for ids in (queries, responses))
-    return {"query": asked, "response": answered, "kl": (own - original).sum(1).tolist()}
+    answered = [decode_response(stream.tokenizer, row) for row in unpadded(responses)]
+    return {
+        "query": decode_rows(stream.tokenizer, queries),
+        "response": answered,
+        "kl": (own - original).sum(1).tolist(),
+    }
 
 
 @leaving_no_trace()
@@ -587,8 +629,10 @@ def train(args: Args) -> None:
         type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or args.trust_remote_code,
         f"transformers has no sequence classifier to save a {config.model_type} model as; choose another --base_model",
     )
+    check_saving(config, tokenizer, args, as_scorer=True)
     train_items, held_out, transfer = load_labels(args, tokenizer, config, accelerator)
     args = settled(args, len(train_items))
+    args = replace(args, task=with_lengths(args.task, args.task.query_dataset, "queries", config, tokenizer))
     references = load_references(args, tokenizer, config) if args.normalize_to == "references" else []
     samples = (args.normalize_before or args.normalize_after) and not references or args.print_sample_output_freq
     stream = QueryStream(args.task if samples else Task("dummy", 1, 1), tokenizer, config, args.seed, accelerator)
@@ -603,7 +647,8 @@ def train(args: Args) -> None:
         return checkpoints.report_finished()
 
     setup = SetupClock()
-    lm, reference = load_with_reference(config, args, accelerator, setup, "reward", is_wanted=bool(samples))
+    check = functools.partial(check_base, tokenizer=tokenizer, args=args, samples=bool(samples))
+    lm, reference = load_with_reference(config, args, accelerator, setup, "reward", bool(samples), check)
     reward_model = RewardModel(lm)  # it shares its trunk with `lm`, whose other parts serve `drift` alone
     reward_model.gain.requires_grad_(not references)  # B7: 2020 has no gain
     parts = [reward_model, *(part for part in lm.children() if part is not lm.base_model)]
@@ -987,7 +1032,7 @@ def check_version(record: dict[str, Any], path: Path | str) -> None:
 
 
 def context_length(config: PreTrainedConfig) -> int:
-    return getattr(config, "max_position_embeddings", None) or sys.maxsize
+    return max(getattr(config.get_text_config(), "max_position_embeddings", None) or 0, 0) or sys.maxsize
 
 
 def require_fit(config: PreTrainedConfig, length: int, what: str, fix: str) -> None:
@@ -1026,6 +1071,16 @@ def check_sizes(args: Args) -> None:
         args.labels.type in (None, *SCALAR_LABELS) or re.fullmatch(r"best_of_[0-9]{1,4}", str(args.labels.type)),
         f"--labels.type {args.labels.type} is unknown; give one like best_of_4, {' or '.join(SCALAR_LABELS)}",
     )
+
+
+def check_base(lm: PreTrainedModel, tokenizer: Tokenizer, args: Args, samples: bool) -> None:
+    """Its scores must be those of the stock classifier that it will be saved as."""
+    if samples:
+        check_logprobs(lm, sampling=sampled_logprobs)
+    with torch.random.fork_rng([]):
+        model = RewardModel(lm)
+    classifier, _ = as_classifier(model, copy.deepcopy(lm.config), args.trust_remote_code)
+    check_scores(classifier, model, tokenizer)
 
 
 def check_steps(args: Args) -> None:
@@ -1190,7 +1245,58 @@ def query_column(columns: Iterable[str], place: str) -> str:
 
 
 def query_text(row: dict[str, Any], place: str, tokenizer: Tokenizer) -> str:
-    return without_template(tokenizer, require_text(row[query_column(row, place)], place), place)
+    """A row that came from a conversation gives a `Query`."""
+    text, messages = require_text(row[query_column(row, place)], place), row.get("messages")
+    if messages and "query" in row and not getattr(tokenizer, "in_format_1", False):
+        is_sound = isinstance(messages, list) and all(
+            isinstance(turn, dict) and type(turn.get("role")) is type(turn.get("content")) is str for turn in messages
+        )
+        if is_sound and messages[-1]["role"] != "assistant":
+            for turn in messages if tokenizer.chat_template else turns_of(text):
+                users_text(turn["content"], place, tokenizer, turn["role"])
+            return conversation(text or messages[-1]["content"], messages, place)
+        odd = f"{place} has `messages` that are not the {{role, content}} turns before the response"
+        require(is_sound or not tokenizer.chat_template, f"{odd}; mend them, {CONVERT}")
+        warn_once(tokenizer, "messages", f"{odd}, so its `query` is read; end them with the user's turn")
+    if in_turns(tokenizer) and re.match(r"\s*(System|Human):.*\nAssistant:\s*$", text, re.S):
+        fix = "lmhp-prepare gives it `messages`"
+        warn_once(tokenizer, "transcript", f"{place} is a transcript, which the template reads as one turn; {fix}")
+    return users_text(without_template(tokenizer, text, place), place, tokenizer)
+
+
+def users_text(value: Any, place: str, tokenizer: Tokenizer, role: str = "user") -> str:
+    text = require_text(value, place)
+    for token in shielded(tokenizer, text, role).split(SEAM)[1:2]:
+        found = f"{place} spells the special token {token:.40}, which here and in any other row is read as plain text"
+        warn_once(tokenizer, "special", f"{found}; if you trust the data, pass --task.trust_special_tokens")
+    return text
+
+
+def warn_once(tokenizer: Tokenizer, kind: str, message: str) -> None:
+    if vars(tokenizer).setdefault("warned", {}).get(kind) is None:
+        tokenizer.warned[kind] = message
+        warn(message)
+
+
+def with_lengths(task: Any, name: str, layout: str, config: PreTrainedConfig, tokenizer: Tokenizer) -> Any:
+    """T holds 95% of the references. Q holds the longest query, as far as the model has room, and up to 4,096."""
+    if not task.lengths_from_data:
+        return task
+    prompt = functools.partial(as_prompt, tokenizer, prefix=task.query_prefix, suffix=task.query_suffix)
+    frame, queries, references, tokenizer = len(prompt([])), [1], [], copy.copy(tokenizer)
+    tokenizer.warned = dict.fromkeys(("messages", "transcript", "special"), "")  # left to the run
+    for place, row in read_rows(name, layout, "--task.query_dataset" if layout == "queries" else "--dataset"):
+        text = query_text(row, place, tokenizer)
+        queries += len(prompt(text)) - frame, len(encode(tokenizer, text)) * (not hasattr(text, "messages"))
+        texts = row.get("responses") or [row.get("reference", row.get("response", row.get("chosen")))]
+        references += [len(encode(tokenizer, require_text(text, place))) + 1 for text in texts if text]
+    room, length = context_length(config) - frame - 2, task.response_length
+    if isinstance(length, Published):
+        length = min(max(math.ceil(np.quantile(references, 0.95)), 32) if references else length, room // 2)
+    longest = max(min(max(queries), room - length, 4096), 1)
+    longest = longest if isinstance(task.query_length, Published) else task.query_length
+    PartialState().print(f"Lengths: queries of up to {longest} tokens, and responses of up to {length}.")
+    return replace(task, query_length=int(longest), response_length=int(length))
 
 
 SHORTEN = "lower --task.query_length or --task.response_length"
@@ -1240,7 +1346,8 @@ def load_documents(name: str, tokenizer: Tokenizer, held_out: bool) -> Sequence[
         return published_texts(load_hub_dataset(flag, held_out, **source)[column])
     if is_hub_id(name) and not tokenizer.chat_template:  # its columns are typed, so no row needs a check
         dataset = load_hub_dataset(flag, held_out, path=name)
-        return dataset[query_column(dataset.column_names, name)]
+        if not {"query", "messages"} <= set(dataset.column_names):
+            return dataset[query_column(dataset.column_names, name)]
     return checked(lambda place, row: query_text(row, place, tokenizer), read_rows(name, "queries", flag, held_out))
 
 
@@ -1248,12 +1355,50 @@ def load_documents(name: str, tokenizer: Tokenizer, held_out: bool) -> Sequence[
 
 
 def encode(tokenizer: Tokenizer, text: str) -> list[int]:
-    """The text alone, with no BOS or EOS. Text that spells a special token stays text."""
-    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+    """The text alone, with no BOS or EOS. Text that spells a special token stays text, unless it is trusted."""
+    split = not getattr(tokenizer, "trusts_text", False)
+    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=split, verbose=False)
+
+
+class Ids(list[int]):
+    """Tokens, with what they cannot tell by themselves, such as the `text` that they stand for."""
+
+    def __init__(self, ids: Iterable[int], **more: Any) -> None:
+        super().__init__(ids)
+        vars(self).update(more)
+
+
+def text_of(tokenizer: Tokenizer, ids: list[int] | str) -> str:
+    return ids if isinstance(ids, str) else getattr(ids, "text", None) or decode(tokenizer, ids)
+
+
+def following(to_ids: Callable[[str], list[int]], before: str, text: str) -> list[int]:
+    """The ids of a text that goes on from another. SentencePiece would start it with a space if it stood alone."""
+    start, both = to_ids(before) if before else [], to_ids(before + text)
+    return both[len(start) :] if both[: len(start)] == start else to_ids(text)
+
+
+def encode_response(tokenizer: Tokenizer, text: str, query: str) -> list[int]:
+    is_alone = tokenizer.chat_template or getattr(tokenizer, "in_format_1", False)
+    return Ids(following(functools.partial(encode, tokenizer), "" if is_alone else query[-32:], text), text=text)
 
 
 def decode(tokenizer: Tokenizer, ids: Iterable[int]) -> str:
     return str(tokenizer.decode([token for token in ids if token != PAD], clean_up_tokenization_spaces=False))
+
+
+def decode_response(tokenizer: Tokenizer, ids: Iterable[int]) -> str:
+    """Outside a chat it goes on from its query, so it keeps the first space, which SentencePiece would drop."""
+    word = [] if tokenizer.chat_template else encode(tokenizer, "a")
+    return decode(tokenizer, [*word, *ids]).removeprefix(decode(tokenizer, word))
+
+
+def response_texts(tokenizer: Tokenizer, responses: Tensor, ends: Ends) -> list[str]:
+    """What they say, without the end token or what a template puts before that. [B, T] -> B texts."""
+    closing = template_ids(tokenizer, chat_frame(tokenizer, 2)[-1]) if ends and in_turns(tokenizer) else []
+    lead = decode(tokenizer, itertools.takewhile(lambda token: token not in end_ids(tokenizer), closing))
+    rows = zip(unpadded(responses.masked_fill(stops := is_end(responses, ends), PAD)), stops.any(1), strict=True)
+    return [decode_response(tokenizer, row).removesuffix(lead if has_ended else "") for row, has_ended in rows]
 
 
 def unpadded(ids: Tensor) -> list[list[int]]:
@@ -1266,11 +1411,73 @@ def find_eos(tokenizer: Tokenizer) -> int:
     return tokenizer.eos_token_id
 
 
-def render_chat(tokenizer: Tokenizer, *turns: str) -> str:
-    """A user's turn, and then the assistant's or the cue for it."""
-    messages = [{"role": role, "content": text} for role, text in zip(("user", "assistant"), turns, strict=False)]
-    with explained(f"apply the chat template of {tokenizer.name_or_path}", "pass --task.no_chat_template"):
-        return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=len(turns) == 1))
+def end_ids(tokenizer: Tokenizer) -> list[int]:
+    """Every token at which a response stops. See `find_ends`."""
+    return getattr(tokenizer, "ends", None) or [find_eos(tokenizer)]
+
+
+Messages = list[dict[str, Any]]
+SEAM = "\udfff"  # stands round a user's text in which special tokens are to be split. No text that we accept holds it.
+
+
+class Query(str):
+    """A row's `query`, with the `messages` that a chat template reads in its place."""
+
+    messages: Messages
+    place: str
+
+    def __repr__(self) -> str:  # for the data's checksum
+        return repr((str(self), self.messages))
+
+
+def conversation(text: str, messages: Messages, place: str = "") -> Query:
+    query = Query(text)
+    query.messages, query.place = messages, place or getattr(text, "place", "a query")
+    return query
+
+
+def turns_of(query: str) -> Messages:
+    return getattr(query, "messages", None) or [{"role": "user", "content": str(query)}]
+
+
+def in_turns(tokenizer: Tokenizer) -> bool:
+    """Whether responses too go through a chat template. In a run of format 1, only queries do."""
+    return bool(tokenizer.chat_template) and not getattr(tokenizer, "in_format_1", False)
+
+
+@functools.lru_cache(4)
+def special_tokens(tokenizer: Tokenizer) -> re.Pattern[str]:
+    tokens = (re.escape(token.content) for token in tokenizer.added_tokens_decoder.values() if token.special)
+    return re.compile("|".join(tokens) or "(?!)")
+
+
+def shielded(tokenizer: Tokenizer, text: str, role: str) -> str:
+    """With seams round each special token that it spells. Think marks are the assistant's to write."""
+    if getattr(tokenizer, "trusts_text", False) or not special_tokens(tokenizer).search(text):
+        return text
+    if getattr(tokenizer, "in_format_1", False):
+        return f"{SEAM}{text}{SEAM}"
+    marks = ("<think>", "</think>") if role == "assistant" and "think>" in str(tokenizer.chat_template) else ()
+    return special_tokens(tokenizer).sub(lambda found: found[0] if found[0] in marks else SEAM + found[0] + SEAM, text)
+
+
+def template_ids(tokenizer: Tokenizer, text: str) -> list[int]:
+    ids: list[int] = []
+    for index, part in enumerate(text.split(SEAM)):
+        options = {"add_special_tokens": False, "split_special_tokens": index % 2 == 1, "verbose": False}
+        ids += following(functools.partial(tokenizer.encode, **options), "\n" * (index > 0), part)
+    return ids
+
+
+def render_chat(tokenizer: Tokenizer, *turns: str, shield: bool = False) -> str:
+    """A query, and then the assistant's and the user's turns by turns. After the user's comes the assistant's cue."""
+    later = zip(itertools.cycle(("assistant", "user")), turns[1:], strict=False)
+    messages = turns_of(turns[0]) + [{"role": role, "content": text} for role, text in later]
+    if shield:
+        messages = [turn | {"content": shielded(tokenizer, turn["content"], turn["role"])} for turn in messages]
+    what = f"apply the chat template of {tokenizer.name_or_path} to {getattr(turns[0], 'place', 'a query')}"
+    with explained(what, "mend its turns, or pass --task.no_chat_template"):
+        return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=len(turns) % 2 > 0))
 
 
 def chat_frame(tokenizer: Tokenizer, turns: int) -> list[str]:
@@ -1280,23 +1487,51 @@ def chat_frame(tokenizer: Tokenizer, turns: int) -> list[str]:
 
 def as_chat(tokenizer: Tokenizer, *turns: str) -> list[int]:
     """The ids that `apply_chat_template` gives, except that a turn which spells a special token stays text."""
-    with_specials = functools.partial(tokenizer.encode, add_special_tokens=False, verbose=False)
-    if all(with_specials(text) == encode(tokenizer, text) for text in turns):
-        return with_specials(render_chat(tokenizer, *turns))
-    parts = itertools.zip_longest(chat_frame(tokenizer, len(turns)), turns, fillvalue="")
-    return [token for frame, text in parts for token in with_specials(frame) + encode(tokenizer, text)]
+    return template_ids(tokenizer, render_chat(tokenizer, *turns, shield=True))
 
 
 def without_template(tokenizer: Tokenizer, query: str, place: str) -> str:
-    """A query that is already in the chat template leaves it, so that the template is applied once."""
-    if not tokenizer.chat_template:
+    """A query or a whole dialogue that is already in the chat template leaves it, so that that is applied once."""
+    cue = chat_frame(tokenizer, 1)[-1].strip() if tokenizer.chat_template else ""
+    if not cue or not query.rstrip().endswith(cue):
         return query
-    head, *_, tail = chat_frame(tokenizer, 1)
-    is_exact = query.startswith(head) and query.endswith(tail)
-    query = query.removeprefix(head).removesuffix(tail) if is_exact else query
-    doubled = f"{place} already has a chat template round it, but not this model's own; give the user's words alone"
-    require(not tail.strip() or not query.rstrip().endswith(tail.strip()), doubled)
-    return query
+    for opening in ([], ["system"]):
+        roles = [*opening, "user", "assistant", "user"] if in_turns(tokenizer) else ["user"]
+        with contextlib.suppress(InputError):  # not every template has a place for a system message
+            blank = conversation("", [{"role": role, "content": "\0"} for role in roles])
+            head, *between, tail = render_chat(tokenizer, blank).split("\0")
+            seams = "|".join(map(re.escape, between)) or "(?!)"
+            texts = re.split(seams, query.removeprefix(head).removesuffix(tail))
+            speakers = itertools.chain(roles[:-3], itertools.cycle(("user", "assistant")))
+            turns = [{"role": role, "content": text} for role, text in zip(speakers, texts, strict=False)]
+            if render_chat(tokenizer, found := conversation("\n\n".join(texts), turns, place)) == query:
+                return found if len(texts) > 1 else texts[0]
+    raise InputError(f"{place} already has a chat template round it, but not this model's own; give it as `messages`")
+
+
+def fit_turns(
+    query: str, responses: list[str], to_ids: Callable[[str, str], list[int]], limit: int, fix: str
+) -> tuple[str, list[str]]:
+    """Cut until `to_ids(query, response)` fits. The oldest turns go first, whole, and system messages never.
+
+    Then whichever is longer loses words: the last turn at its start, or the responses at their end.
+    """
+    words = re.compile(r"\S{1,30}\s*|\s+").findall  # some scripts have no spaces
+    while (size := max(len(to_ids(query, text)) for text in responses)) > limit:
+        turns = turns_of(query)
+        spoken = [index for index, turn in enumerate(turns) if turn["role"] != "system"]
+        start = next((index for index in spoken[1:] if turns[index]["role"] == "user"), 0)
+        asked, longest = words(turns[-1]["content"]), max(len(words(text)) for text in responses)
+        if start:
+            query = conversation(query, [turn for n, turn in enumerate(turns) if n >= start or n not in spoken])
+        elif len(asked) > max(longest, 1):
+            query = conversation(query, [*turns[:-1], turns[-1] | {"content": "".join(asked[len(asked) // 32 + 1 :])}])
+        else:
+            floor = f"takes {size} tokens with only its system message and last word, but {limit} are allowed"
+            require(longest > 1, f"{getattr(query, 'place', 'a query')} {floor}; {fix}")
+            kept = longest * 31 // 32
+            responses = ["".join(words(it)[:kept]).rstrip() if words(it)[kept:] else it for it in responses]
+    return query, responses
 
 
 def bos_ids(tokenizer: Tokenizer) -> list[int]:
@@ -1305,13 +1540,25 @@ def bos_ids(tokenizer: Tokenizer) -> list[int]:
     return ids[: ids.index(encode(tokenizer, "a")[0])]
 
 
-def as_prompt(tokenizer: Tokenizer, query: list[int], prefix: str = "", suffix: str = "") -> list[int]:
+def as_prompt(tokenizer: Tokenizer, query: list[int] | str, prefix: str = "", suffix: str = "") -> list[int]:
     """A3: the query between its prefix and suffix, after one BOS or in the chat template, as stock use has it."""
-    ids = encode(tokenizer, unescape(prefix)) + query + encode(tokenizer, unescape(suffix))
+    prefix, suffix = unescape(prefix), unescape(suffix)
     if tokenizer.chat_template:
-        return as_chat(tokenizer, decode(tokenizer, ids))
+        *earlier, last = turns_of(text := text_of(tokenizer, query))
+        return as_chat(tokenizer, conversation(text, [*earlier, last | {"content": prefix + last["content"] + suffix}]))
+    ids = encode(tokenizer, prefix) + (encode(tokenizer, query) if isinstance(query, str) else query)
+    ids += encode_response(tokenizer, suffix, decode(tokenizer, ids[-8:])) if suffix else []
     bos = bos_ids(tokenizer)
     return ids if ids[: len(bos)] == bos else bos + ids  # a query of 2019 may start with EOS, which is OPT's BOS
+
+
+def cut_turns(tokenizer: Tokenizer, query: str, task: Any) -> str:
+    """A conversation, cut so that its prompt is at most Q tokens longer than an empty query's."""
+
+    def prompt(query: str, _: str = "") -> list[int]:
+        return as_prompt(tokenizer, query, task.query_prefix, task.query_suffix)
+
+    return fit_turns(query, [""], prompt, len(prompt("")) + task.query_length, "raise --task.query_length")[0]
 
 
 def unescape(text: str) -> str:
@@ -1333,8 +1580,7 @@ def single_token(tokenizer: Tokenizer, text: str, flag: str) -> int | None:
     """The id of a text as it reads after a word, since some tokenizers add a space at the very start."""
     if not text:
         return None
-    word, both = encode(tokenizer, "a"), encode(tokenizer, "a" + unescape(text))
-    ids = both[len(word) :] if both[: len(word)] == word else encode(tokenizer, unescape(text))
+    ids = following(functools.partial(encode, tokenizer), "a", unescape(text))
     require(len(ids) == 1, f"{flag} {text!r} is {len(ids)} tokens for this model; choose a text that is one token")
     return ids[0]
 
@@ -1367,6 +1613,26 @@ def cut_query(tokens: list[int], length: int, start: int | None, end: int | None
     return tokens
 
 
+def cut_text(tokenizer: Tokenizer, text: str, task: Task, start: int | None, end: int | None) -> tuple[Ids, bool]:
+    """A query's ids, which keep its `text`, and whether it was shortened."""
+    tokens = encode(tokenizer, text)
+    if isinstance(text, Query) and tokenizer.chat_template:
+        fix = "drop --task.start_text, --task.end_text and --task.no_keep_end"
+        require(keeps_end(task), f"{text.place} is a conversation, which loses its oldest turns; {fix}")
+        return Ids(tokens, text=(kept := cut_turns(tokenizer, text, task))), kept is not text
+    ids = cut_query(tokens, task.query_length, start, end, keeps_end(task))
+    kept = text if ids == tokens else decode(tokenizer, ids)
+    if isinstance(text, Query) or in_turns(tokenizer):  # the reward may have a template, or the policy
+        kept = conversation(kept, getattr(text, "messages", turns_of(kept)), getattr(text, "place", ""))
+    return Ids(ids, text=kept), ids != tokens
+
+
+class Drawn(tuple[Tensor, Tensor]):
+    """Bare queries [B, Q] and their prompts."""
+
+    texts: list[str]
+
+
 def shuffled_forever(count: int, seed: int, skip: int) -> Iterator[int]:
     passes = map(np.random.default_rng(seed).permutation, itertools.repeat(count))
     return itertools.islice(itertools.chain.from_iterable(passes), skip, None)
@@ -1391,23 +1657,28 @@ class QueryStream:
             for flag, text in (("start_text", task.start_text), ("end_text", task.end_text))
         )
         self.eos = find_eos(tokenizer) if task.stop_at_eos else None
+        self.ends = end_ids(tokenizer) if task.stop_at_eos else None
         self.prompt = functools.partial(as_prompt, tokenizer, prefix=task.query_prefix, suffix=task.query_suffix)
         # A response that never ends is scored with an EOS after its T tokens.
         self.longest = len(self.prompt([])) + task.query_length + task.response_length + task.stop_at_eos
         require_fit(config, self.longest, "a prompt with its response", SHORTEN)
         self.seed, self.documents = seed, load_documents(task.query_dataset, tokenizer, held_out)
+        for text in self.documents if in_turns(tokenizer) and not self.published else []:
+            if isinstance(text, Query):  # one that the template refuses, or that cannot fit, fails now
+                cut_text(tokenizer, text, task, self.start, self.end)
         next(self.cut_forever(Counter()))  # a source with no usable query fails now
         self.counts: Counter[str] = Counter()  # of the documents drawn, and so the place in the order
         self.queries = self.cut_forever(self.counts)
 
     def cut_forever(self, counts: Counter[str]) -> Iterator[list[int]]:
         """It starts after the documents that `counts` holds when the first query is asked for."""
-        name, keep_end, skipped_in_a_row = self.task.query_dataset, keeps_end(self.task), 0
+        name, skipped_in_a_row = self.task.query_dataset, 0
         for index in shuffled_forever(len(self.documents), self.seed, counts.total()):
-            text = require_text(self.documents[int(index)], f"{name} row {index + 1}")
-            tokens = encode(self.tokenizer, clean_document(text, self.published))
-            query = cut_query(tokens, self.task.query_length, self.start, self.end, keep_end)
-            counts["skipped" if not query else "shortened" if len(query) < len(tokens) else "whole"] += 1
+            text = self.documents[int(index)]
+            if not isinstance(text, Query):
+                text = clean_document(users_text(text, f"{name} row {index + 1}", self.tokenizer), self.published)
+            query, is_cut = cut_text(self.tokenizer, text, self.task, self.start, self.end)
+            counts["skipped" if not query else "shortened" if is_cut else "whole"] += 1
             skipped_in_a_row = 0 if query else skipped_in_a_row + 1
             unusable = (
                 f"the queries of {name} are empty or lack --task.start_text or --task.end_text; change one of them"
@@ -1416,11 +1687,13 @@ class QueryStream:
             if query:
                 yield query
 
-    def take(self, count: int) -> tuple[Tensor, Tensor]:
-        """This rank's next queries, bare [B, Q] and as prompts."""
+    def take(self, count: int) -> Drawn:
+        """This rank's next queries."""
         rank, ranks, device = self.accelerator.process_index, self.accelerator.num_processes, self.accelerator.device
         queries = list(itertools.islice(self.queries, count * ranks))[rank::ranks]
-        return left_pad(queries, device), left_pad(list(map(self.prompt, queries)), device)
+        drawn = Drawn((left_pad(queries, device), left_pad(list(map(self.prompt, queries)), device)))
+        drawn.texts = [text_of(self.tokenizer, query) for query in queries]
+        return drawn
 
     def report(self, label: str = "Queries drawn") -> str:
         kept = f"{'last' if keeps_end(self.task) else 'first'} {self.task.query_length} tokens at most"
@@ -1501,7 +1774,7 @@ class Cuts:
 
 def response_text(value: Any, query: str, place: str, tokenizer: Tokenizer, cuts: Cuts) -> str:
     """As written, except that a chat template does the work of the space that parts it from its query."""
-    text = require_text(value, place)
+    text = users_text(value, place, tokenizer, "assistant")
     is_glued = bool(query[-1:].strip()) and text[:1].isalpha() and not tokenizer.chat_template
     repeats = bool(query) and text.startswith(query)
     cuts.note(place, "response(s) repeat their query (prepare_data.py mends that)", repeats)
@@ -1510,7 +1783,9 @@ def response_text(value: Any, query: str, place: str, tokenizer: Tokenizer, cuts
 
 
 def as_sequence(tokenizer: Tokenizer, query: list[int], response: list[int], task: Task) -> list[int]:
-    """What the reward model reads: no prefix or suffix (A3), and in 2020 a closing EOS (B4)."""
+    """What the reward model reads: no prefix or suffix (A3), and a closing EOS (B4) or a chat template's ending."""
+    if in_turns(tokenizer):
+        return as_chat(tokenizer, text_of(tokenizer, query), text_of(tokenizer, response))
     return as_prompt(tokenizer, query) + response + ([find_eos(tokenizer)] if task.stop_at_eos else [])
 
 
@@ -1536,9 +1811,14 @@ def as_sequences(
     note: Callable[..., None],
 ) -> list[list[int]]:
     """B4: what people judged is cut only if it is over the limit, and keeps its EOS even then."""
-    kept, parts = fit(query, responses, functools.partial(as_prompt, tokenizer), limit - task.stop_at_eos)
-    before, after = (len(set(map(tuple, texts))) for texts in (responses, parts))
-    note(f"row(s) were cut to {limit} tokens", (kept, parts) != (query, responses))
+    whole: Any = query, responses
+    if in_turns(tokenizer):
+        whole = text_of(tokenizer, query), [text_of(tokenizer, response) for response in responses]
+        cut: Any = fit_turns(whole[0], whole[1], functools.partial(as_chat, tokenizer), limit, "raise --max_length")
+    else:
+        cut = fit(query, responses, functools.partial(as_prompt, tokenizer), limit - task.stop_at_eos)
+    (kept, parts), (before, after) = cut, (len(set(map(tuple, texts))) for texts in (whole[1], cut[1]))
+    note(f"row(s) were cut to {limit} tokens", repr(cut) != repr(whole))
     note("row(s) have responses that cutting made identical (raise --max_length)", after < before)
     note("row(s) have responses that were identical already", before < len(responses))
     return [as_sequence(tokenizer, kept, part, task) for part in parts]
@@ -1562,7 +1842,8 @@ def read_item(row: dict[str, Any], place: str, args: Args, tokenizer: Tokenizer,
     else:
         texts = [query_text(row, place, tokenizer)]
         texts += [response_text(value, texts[0], place, tokenizer, cuts) for value in row["responses"]]
-        query, *responses = (encode(tokenizer, text) for text in texts)
+        query = Ids(encode(tokenizer, texts[0]), text=texts[0])
+        responses = [encode_response(tokenizer, text, texts[0]) for text in texts[1:]]
     require(query or all(responses), f"{place} has an empty query and an empty response; fill in one, or remove it")
     label, count = row[label_field], len(responses)
     if isinstance(label, str) and re.fullmatch(r"-?[0-9]{1,9}(\.[0-9]+)?", label.strip()):  # exports quote numbers
@@ -1648,7 +1929,21 @@ def settled(args: Args, count: int) -> Args:
     """Without a default that has given way, so that the records say what the run does. Format 1 kept it."""
     if run_format(args) == 1:
         return replace(args, task=as_in_format_1(args.task))
-    return replace(args, labels=replace(args.labels, num_train=count))
+    task = replace(args.task, query_dataset=own_queries(args) or args.task.query_dataset)
+    return replace(args, labels=replace(args.labels, num_train=count), task=task)
+
+
+def own_queries(args: Args) -> str:
+    """Where the queries of the user's own comparisons are, unless others were asked for."""
+    name, default = args.labels.source or args.label_dataset, args.task.query_dataset
+    gives_way = isinstance(default, PublishedName) and (default != "books" or published_name(default))
+    if not gives_way or is_published(name) or name.startswith(("http://", "https://")):
+        return ""
+    if Path(name).is_dir() and find_file(name, "queries", False).is_file():
+        return name
+    name = str(find_file(name, "comparisons", False)) if Path(name).is_dir() else name
+    queries = (row.get("query", row.get("prompt")) for _, row in label_rows(name, "--label_dataset"))
+    return name if any(query and isinstance(query, str) for query in queries) else ""  # 2019's files hold ids
 
 
 def load_references(args: Args, tokenizer: Tokenizer, config: PreTrainedConfig) -> Sequence[list[int]]:
@@ -1659,8 +1954,8 @@ def load_references(args: Args, tokenizer: Tokenizer, config: PreTrainedConfig) 
         reference = row.get("reference", row.get("response"))
         require(reference is not None, f"{place} has no `reference`; add it, or pass --normalize_to samples")
         asked = query_text(row, place, tokenizer)
-        texts = asked, response_text(reference, asked, place, tokenizer, cuts)
-        query, response = (encode(tokenizer, text) for text in texts)
+        query = Ids(encode(tokenizer, asked), text=asked)
+        response = encode_response(tokenizer, response_text(reference, asked, place, tokenizer, cuts), asked)
         require(query or response, f"{place} has an empty query and an empty reference; fill in one, or remove it")
         return as_sequences(tokenizer, query, [response], args.task, limit, functools.partial(cuts.note, place))[0]
 
@@ -1720,15 +2015,62 @@ def open_pretrained(
         if not tokenizer.chat_template:  # which has its own way
             warn(f"{name} is read without BOS, as it or this run began in format 1; to have BOS, train anew")
     # A8: some families apply dropout as a function, so only the config can switch it off in train mode.
-    for key, value in config.to_dict().items():
-        if re.search("dropout|pdrop|layerdrop", key) and type(value) in (int, float) and dropout is not None:
-            setattr(config, key, 0.0 if "layerdrop" in key else float(dropout))
+    for key, value in flatten(config.to_dict()):
+        *parts, key = key.split(".")
+        part = functools.reduce(lambda outer, name: getattr(outer, name, None), parts, config)
+        is_rate = re.search("dropout|pdrop|layerdrop", key) and type(value) in (int, float) and hasattr(part, key)
+        if is_rate and dropout is not None:
+            setattr(part, key, 0.0 if "layerdrop" in key else float(dropout))
+    config.get_text_config().reads_bos = config.reads_bos  # some families train and save their text model alone
     return config, tokenizer
 
 
-def open_base(args: Args) -> tuple[PreTrainedConfig, Tokenizer]:
-    options = args.trust_remote_code, args.task.chat_template, args.dropout
-    return open_pretrained(args.base_model, "--base_model", *options, bos=run_format(args) > 1)
+def open_base(args: Args, quietly: bool = False) -> tuple[PreTrainedConfig, Tokenizer]:
+    options, is_new = (args.trust_remote_code, args.task.chat_template, args.dropout), run_format(args) > 1
+    with contextlib.redirect_stderr(io.StringIO()) if quietly else contextlib.nullcontext():
+        config, tokenizer = open_pretrained(args.base_model, "--base_model", *options, bos=is_new)
+        tokenizer.in_format_1 = not is_new
+        adopt_task(config, tokenizer, args.task)
+        if in_turns(tokenizer) and not args.task.lengths_from_data:
+            warn(f"{args.base_model} is a chat model, which the default lengths and rules do not suit; try --task chat")
+    return config, tokenizer
+
+
+def adopt_task(config: PreTrainedConfig, tokenizer: Tokenizer, task: Any) -> None:
+    """Tell the tokenizer how this run reads text."""
+    tokenizer.trusts_text, flag = task.trust_special_tokens, "--task.chat_template_kwargs"
+    with explained(f"read {flag}", """write JSON such as '{"enable_thinking": false}'"""):
+        arguments = json.loads(task.chat_template_kwargs or "{}").items()
+    for name, value in arguments:  # as defaults in the template itself, so that a saved model has them in stock use
+        template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
+        is_known = name.isidentifier() and name in re.findall(r"\w+", template)
+        require(is_known, f"{config.name_or_path} has no chat template that reads `{name}`; check {flag}")
+        default = f"{{% set {name} = {name} if {name} is defined and {name} is not none else {value!a} %}}\n"
+        tokenizer.chat_template = template if template.startswith(default) else default + template
+    if getattr(task, "stop_at_eos", True) and not getattr(tokenizer, "in_format_1", False):
+        tokenizer.ends = find_ends(config, tokenizer)
+
+
+def generation_config(config: PreTrainedConfig) -> Any:
+    try:
+        return transformers.GenerationConfig.from_pretrained(config.name_or_path)
+    except OSError:  # as stock loading does
+        return transformers.GenerationConfig.from_model_config(config)
+
+
+def find_ends(config: PreTrainedConfig, tokenizer: Tokenizer) -> list[int]:
+    """Where stock's `generate` stops. If no finished response would stop it, then also at the token that closes one."""
+    with explained(f"read the generation config of {config.name_or_path}", "mend its generation_config.json"):
+        listed = generation_config(config).eos_token_id
+    ends = [] if listed is None else np.atleast_1d(listed).tolist()
+    closing = template_ids(tokenizer, chat_frame(tokenizer, 2)[-1]) if tokenizer.chat_template else []
+    marks = [token for token in closing if special_tokens(tokenizer).fullmatch(decode(tokenizer, [token]))]
+    marks = marks or [find_eos(tokenizer)]
+    if not set(marks) & set(ends):
+        found = f"stock `generate` runs past {decode(tokenizer, marks[:1])}, which closes a response"
+        warn(f"{found} of {config.name_or_path}; sampling stops there in this run, and in a model that the run saves")
+        ends += marks[:1]
+    return ends
 
 
 def load_weights(
@@ -1751,6 +2093,84 @@ def fuse_gelu(model: PreTrainedModel) -> PreTrainedModel:
     return model
 
 
+class InFloat32(torch.overrides.TorchFunctionMode):
+    """Arithmetic in fp32 on weights in half precision, with a copy of only one of them at a time."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widen(it: Any) -> Any:
+            if (it.dtype if isinstance(it, Tensor) else it if isinstance(it, torch.dtype) else None) in HALVES:
+                return it.float() if isinstance(it, Tensor) else torch.float32
+            return it
+
+        return func(*map(widen, args), **{name: widen(value) for name, value in (kwargs or {}).items()})
+
+
+HALVES = torch.bfloat16, torch.float16
+
+
+def require_stock(model: PreTrainedModel, stock: Callable[[], Tensor], paths: dict[str, Any]) -> None:
+    """Each of our paths must give for a padded batch what stock transformers gives for its rows alone."""
+    name, fix = f"{model.name_or_path} ({model.config.model_type})", "choose another model"
+    with torch.no_grad(), torch.random.fork_rng([]), InFloat32() if model.dtype in HALVES else contextlib.nullcontext():
+        try:
+            expected = stock()
+        except Exception as error:  # its kernels may need a GPU
+            return warn(f"{name} does not run on the CPU ({first_line(error)}), so it is not compared with stock")
+        for path, ours in paths.items():
+            with explained(f"use {name} in {path}", fix):
+                gap = (ours() - expected).abs().max().item()
+            allowed = 1e-3 * max(expected.abs().max().item() - 7, 1)  # rounding grows with a real model's logits
+            shifted = f"in {path}, a padded batch of {name} is off by {gap:.2g} from what stock gives each row alone"
+            require(not gap > allowed, f"{shifted}; {fix}")
+
+
+def probe_rows(model: PreTrainedModel, lengths: Iterable[int]) -> list[list[int]]:
+    """Arbitrary tokens from the middle of the vocabulary, where special ones are rare."""
+    config, rng = model.config.get_text_config(), np.random.default_rng(0)
+    size = min(config.vocab_size, 20000)
+    return [rng.integers(size // 3, size // 2 + 2, min(n, context_length(config) // 2)).tolist() for n in lengths]
+
+
+def sampled_logprobs(lm: PreTrainedModel, prompts: Tensor, responses: Tensor) -> Tensor:
+    """As `sample` finds them, where the rows that end are the last. [B, Q], [B, T] -> [B, T]."""
+    ids, logprobs, cached = torch.cat([prompts, responses], dim=1), torch.zeros(responses.shape), 0
+    cache: Any = None
+    for slot, tokens in enumerate(unpadded(responses.T)):
+        going, column = torch.arange(len(tokens)), prompts.shape[1] + slot
+        if cached and len(going) < len(ids):
+            cache.reorder_cache(going)
+        logits, cache = next_logits(lm, ids[going, :column], cached, cache, ids.shape[1])
+        logprobs[going, slot], cached = logits.log_softmax(-1)[going, tokens], column
+    return logprobs
+
+
+def check_logprobs(lm: PreTrainedModel, **paths: Callable[..., Tensor]) -> None:
+    """A path takes the model, prompts [B, Q] and responses [B, T], and gives log-probs [B, T]."""
+    *prompts, long, short = probe_rows(lm, (2, 7, 3, 2))
+    responses = nn.utils.rnn.pad_sequence([torch.tensor(long), torch.tensor(short)], True, PAD)
+
+    def alone(prompt: list[int], response: list[int]) -> Tensor:
+        logprobs = lm(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 :].log_softmax(-1)
+        return F.pad(logprobs[range(len(response)), response], (0, len(long) - len(response)))
+
+    ours = {name: functools.partial(path, lm, left_pad(prompts, lm.device), responses) for name, path in paths.items()}
+    require_stock(lm, lambda: torch.stack(list(map(alone, prompts, (long, short)))), ours)
+
+
+def check_scores(
+    classifier: PreTrainedModel, score: Callable[[Tensor], Tensor], tokenizer: Tokenizer, read: Any = None
+) -> None:
+    """`score` takes ids [B, L]. `read` turns stock's logits into scores, if there is more to do than take the first."""
+    end = tokenizer.encode("a")[len(bos_ids(tokenizer)) + len(encode(tokenizer, "a")) :]  # BART's head looks for it
+    rows = [row + end for row in probe_rows(classifier, (3, 8))]
+
+    def alone() -> Tensor:
+        logits = torch.cat([classifier(torch.tensor([row])).logits for row in rows])
+        return read(logits) if read else logits[:, 0]
+
+    require_stock(classifier, alone, {"scoring": lambda: score(left_pad(rows, classifier.device))})
+
+
 def choose_attention(model: PreTrainedModel, args: Args) -> None:
     """One whose gradient is true. Other families act on the name of theirs, so in fp32 they get the unfused kind."""
     if is_plain(model) and model.get_correct_attn_implementation(None) == "sdpa":
@@ -1766,6 +2186,11 @@ def make_trainable(model: PreTrainedModel, args: Args, accelerator: Accelerator)
     choose_attention(model, args)
     if args.lora_rank:
         add_adapters(model, args)
+    if model.config.get_text_config() is not model.config:  # ranks would wait for the gradient of an image encoder
+        parts = model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()
+        used = {weight for part in parts if part is not None for weight in part.parameters()}
+        for weight in set(model.parameters()) - used:
+            weight.requires_grad_(False)
     if args.gradient_checkpointing:  # C8. It is not re-entrant, so frozen embeddings do not cut the adapters off.
         model.activation_checkpointing_enable()
     if args.lora_rank or args.gradient_checkpointing:
@@ -1787,6 +2212,15 @@ def place_trained(model: nn.Module, optimizer: Any, args: Args, accelerator: Acc
             if isinstance(module, nn.Embedding):  # or each micro-batch clears a fresh [V, d] to fill a few rows
                 module.sparse = True
     return accelerator.prepare(model, optimizer)
+
+
+def load_checked(config: PreTrainedConfig, args: Args, accelerator: Accelerator, check: Callable[..., None]) -> Any:
+    """The language model to train. `check` compares it with stock, on every rank that holds its weights."""
+    read = weight_reader(args, accelerator)
+    lm = read(AutoModelForCausalLM, config, args.trust_remote_code, trained_dtype(args))
+    if read is not build_hollow:
+        check(lm)
+    return lm
 
 
 def seed_rank(seed: int, rank: int) -> None:
@@ -1839,10 +2273,11 @@ def load_with_reference(
     setup: "SetupClock",
     name: str,
     is_wanted: bool = True,
+    check: Callable[[PreTrainedModel], None] = lambda lm: None,
 ) -> tuple[PreTrainedModel, Any]:
     """The language model to train, on its device, and its reference if that is wanted."""
     seed_rank(args.seed, 0)
-    lm = weight_reader(args, accelerator)(AutoModelForCausalLM, config, args.trust_remote_code, trained_dtype(args))
+    lm = load_checked(config, args, accelerator, check)
     setup.lap(name)
     reference = None
     if is_wanted:
@@ -2857,7 +3292,7 @@ def saving(save_path: str, overwrite: bool, summary: dict[str, Any]) -> Iterator
     """A draft folder that takes the place of save_path only once it is whole."""
     path, run_id = Path(save_path).resolve(), summary.get("id") or uuid.uuid4().hex
     draft, old = (path.with_name(f"{path.name}.{run_id[:8]}.{age}") for age in ("new", "old"))
-    with explained(f"save the model to {path}", "make room on the disk, and pass --resume"), drafting(draft):
+    with explained(f"save the model to {path}", "if the disk is full, make room, and pass --resume"), drafting(draft):
         with without_importing("deepspeed"):  # transformers would, and a faulty one would stop the save
             yield draft
         (draft / "training.json").write_text(json.dumps(summary | {"files": dict(listing(draft))}, indent=2))
@@ -2872,11 +3307,37 @@ def saving(save_path: str, overwrite: bool, summary: dict[str, Any]) -> Iterator
     print(f"Saved {printable(save_path)}")
 
 
-def as_classifier(model: RewardModel, config: PreTrainedConfig, trust_remote_code: bool) -> tuple[Any, float]:
-    """A stock sequence classifier on the same trunk, and the constant that its scores lack: its head has no bias."""
+def hollow_classifier(config: PreTrainedConfig, trust_remote_code: bool) -> Any:
     config.num_labels = 1
     with torch.device("meta"):
-        classifier = AutoModelForSequenceClassification.from_config(config, trust_remote_code=trust_remote_code)
+        return AutoModelForSequenceClassification.from_config(config, trust_remote_code=trust_remote_code).eval()
+
+
+def check_saving(config: PreTrainedConfig, tokenizer: Tokenizer, args: Args, as_scorer: bool = False) -> None:
+    """Rehearse the save without weights, so that no run finds out at its end that it cannot."""
+    what = f"save a model made from {config.name_or_path}" + " as a sequence classifier" * as_scorer
+    with explained(what, "mend its config files, or choose another model"), tempfile.TemporaryDirectory() as folder:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=args.trust_remote_code)
+        if as_scorer:
+            trunk, model = model.base_model, hollow_classifier(model.config, args.trust_remote_code)
+            is_alike = isinstance(getattr(model, "score", None), nn.Linear) and type(model.base_model) is type(trunk)
+            require(
+                is_alike, f"the stock classifier of {config.model_type} is no head on its trunk; choose another model"
+            )
+        else:
+            model.generation_config = generation_config(config)
+        if args.save_path:
+            with without_importing("deepspeed"):
+                model.save_pretrained(folder, state_dict={})
+            tokenizer.save_pretrained(folder)
+
+
+def as_classifier(model: RewardModel, config: PreTrainedConfig, trust_remote_code: bool) -> tuple[Any, float]:
+    """A stock sequence classifier on the same trunk, and the constant that its scores lack: its head has no bias."""
+    classifier = hollow_classifier(
+        config if type(config) is type(model.trunk.config) else config.get_text_config(), trust_remote_code
+    )
     setattr(classifier, classifier.base_model_prefix, model.trunk)
     classifier.score.weight = nn.Parameter((model.gain * model.head.weight).detach())
     return classifier, (model.gain * model.head.bias + model.bias).item()
@@ -2930,12 +3391,13 @@ def finish_classifier(
     offset = fold_offset(classifier, constant)
     if offset:
         print(f"This model has no place for a bias: add {offset:.4f} to AutoModelForSequenceClassification's scores.")
-    # The stock head reads the last token that is not the pad, so the pad must not be EOS.
-    if tokenizer.pad_token_id in (None, tokenizer.eos_token_id):
+    # The stock head reads the last token that is not the pad, so the pad must not be what closes a text.
+    last = as_chat(tokenizer, "a", "a")[-1:] if in_turns(tokenizer) else []
+    if tokenizer.pad_token_id in (None, tokenizer.eos_token_id, *last):
         tokenizer.add_special_tokens({"pad_token": "<|reward_pad|>"})
-    if len(tokenizer) > config.vocab_size:
+    if len(tokenizer) > config.get_text_config().vocab_size:
         classifier.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    config.pad_token_id = tokenizer.pad_token_id
+    config.get_text_config().pad_token_id = tokenizer.pad_token_id
     labels = args.labels.source or args.label_dataset
     config.reward_model = {
         "format_version": FORMAT_VERSION,
@@ -2944,8 +3406,10 @@ def finish_classifier(
         "gain": reward_model.gain.item(),
         "bias": reward_model.bias.item(),
         "offset": offset,
-        "eos": args.task.stop_at_eos,
+        "eos": args.task.stop_at_eos and not in_turns(tokenizer),
         "chat_template": bool(tokenizer.chat_template),
+        "whole_exchange": in_turns(tokenizer),
+        "trust_special_tokens": args.task.trust_special_tokens,
     }
 
 
@@ -3004,6 +3468,16 @@ def count_weights(config: PreTrainedConfig, args: Args, accelerator: Accelerator
         model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=args.trust_remote_code)
         with explained(f"train {name} so", "drop --gradient_checkpointing or --lora_rank"):
             make_trainable(model, args, accelerator)
+    weights = ((name, weight) for name, weight in model.named_parameters() if weight.squeeze().ndim > 2)
+    if frozen := {
+        ".".join(name.split(".")[-2:]) for name, weight in weights if "expert" in name and not weight.requires_grad
+    }:
+        fix = "add --lora_train_rest to train them in full"
+        warn(
+            f"LoRA adapts only linear layers, so the experts of {name} stay frozen ({', '.join(sorted(frozen))}); {fix}"
+        )
+    if getattr(config.get_text_config(), "output_router_logits", False):
+        warn(f"stock training of {name} adds a loss that balances its experts; this run does not")
     return model.num_parameters(), model.num_parameters(only_trainable=True)
 
 

@@ -31,6 +31,7 @@ import resource
 import shutil
 import signal
 import sys
+import tempfile
 import threading
 import time
 import uuid
@@ -50,7 +51,7 @@ from unittest import mock
 
 import tyro
 
-# Copied from train_policy_accelerate.py: PAD to RunArgs
+# Copied from train_policy_accelerate.py: PAD to Published
 PAD = -1  # A4, B5: outside every vocabulary, so it is never EOS and no model can sample it
 
 # ---- Arguments
@@ -94,14 +95,21 @@ class RunArgs:
     stay_sharded: bool = False  # at stage 3, gather a layer at a time to sample: slow, but no rank holds the model
 
 
+class Published(int):
+    """A default that describes the published runs. It gives way where the user's own data or flags differ."""
+
+
 @dataclass
 class DemonstrationTask:
-    query_length: int = 512  # Q: a longer query keeps its last so many tokens, and so its closing question
-    response_length: int = 53  # T: the most tokens sampled in a held-out check; it cuts no demonstration
+    query_length: int = Published(512)  # Q: a longer query keeps its last so many tokens, and so its closing question
+    response_length: int = Published(53)  # T: the most tokens sampled in a held-out check; it cuts no demonstration
     temperature: float = 0.01  # divides the logits in a held-out check
     query_prefix: str = ""  # text before each query (in any text flag, \n is a newline)
     query_suffix: str = ""  # text after each query
     chat_template: bool = True  # put each query in the tokenizer's chat template, if it has one
+    chat_template_kwargs: str = ""  # arguments for that template, as JSON: '{"enable_thinking": false}'
+    trust_special_tokens: bool = False  # text that spells a special token, such as <answer>, is read as that token
+    lengths_from_data: bool = False  # unless they are given, Q and T are measured on the demonstrations
 
 
 @dataclass
@@ -115,6 +123,8 @@ class Args(RunArgs):
     eval_dataset: str | None = None  # held-out demonstrations; None is those of a prepared folder, and empty is none
     local_eval_samples: int = 64  # held-out responses that a rank samples for ROUGE; the loss reads all
     max_length: int | None = None  # a query with its response is cut to so many tokens; None is the model's limit
+    # the tokens in the loss: all, as in 2020; those of every assistant's turn; or those of the last alone
+    learn_from: Literal["all", "assistant", "response"] = "all"
     epochs: int = 1  # passes over the demonstrations
     local_batch_size: int = 16  # demonstrations a rank a step
     gradient_accumulation_steps: int = 1  # micro-batches that a batch is split into; must divide it
@@ -124,7 +134,17 @@ class Args(RunArgs):
 
 
 # The published settings, which `--task NAME` makes the defaults. Sizes are for each of eight ranks.
-TASKS = {"summarize": Args(decay_all=True, task=DemonstrationTask(chat_template=False))}
+TASKS = {
+    "summarize": Args(decay_all=True, task=DemonstrationTask(chat_template=False)),
+    "chat": Args(
+        base_model="HuggingFaceTB/SmolLM2-135M-Instruct",
+        dataset="data/chat",
+        learn_from="assistant",
+        gradient_accumulation_steps=8,
+        lr=2e-5,
+        task=DemonstrationTask(lengths_from_data=True),
+    ),
+}
 
 
 # Copied from train_policy_accelerate.py: InputError to parse_args
@@ -181,7 +201,7 @@ def parse_args(argv: Sequence[str] | None = None, default: Args | None = None) -
     chosen, flags = parser.parse_known_args(argv)
     names = ", ".join(TASKS)
     require(chosen.task is None or chosen.task in TASKS, f"--task {chosen.task} is unknown; give one of {names}")
-    description = f"{__doc__.splitlines()[0]}\n\n--task NAME starts from published settings: {names}."
+    description = f"{__doc__.splitlines()[0]}\n\n--task NAME starts from ready settings: {names}."
     description += " --print_flags prints every setting as JSON, and stops."
     args = parse_flags(flags, description, default=copy.deepcopy(TASKS.get(chosen.task, default or Args())))
     if chosen.print_flags:
@@ -213,7 +233,7 @@ from torch import Tensor, nn
 from torch.nn.utils import clip_grad_norm_
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
 from transformers import PreTrainedTokenizerBase as Tokenizer
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
@@ -227,18 +247,28 @@ class Demonstration(NamedTuple):
 
     @property
     def ids(self) -> list[int]:
-        return self.prompt + self.response
+        return Ids(self.prompt + self.response, targets=targets_of(self.prompt) + self.response)
 
 
-def summed_loss(lm: nn.Module, ids: Tensor) -> Tensor:
-    """B6: the cross-entropy of each real token after the first, summed. B5: EOS is no pad, so it counts. ids [B, L]."""
+def targets_of(ids: Any) -> list[int]:
+    """The same ids, with PAD for each that is not to be learnt."""
+    return getattr(ids, "targets", ids)
+
+
+def summed_loss(lm: nn.Module, ids: Tensor, targets: Tensor | None = None) -> Tensor:
+    """B6: the cross-entropy of each target after the first, summed. B5: EOS is no pad, so it counts. Both [B, L]."""
     logits = lm(**model_inputs(ids), use_cache=False).logits.float()  # [B, L, V]
-    targets = F.pad(ids[:, 1:], (0, 1), value=PAD).masked_fill(ids == PAD, PAD)  # a pad predicts nothing
+    targets = F.pad((ids if targets is None else targets)[:, 1:], (0, 1), value=PAD)
+    targets = targets.masked_fill(ids == PAD, PAD)  # a pad predicts nothing
     return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=PAD, reduction="sum")
 
 
+def batch_loss(lm: nn.Module, batch: Sequence[list[int]], device: torch.device) -> Tensor:
+    return summed_loss(lm, left_pad(batch, device), left_pad(list(map(targets_of, batch)), device))
+
+
 def count_targets(sequences: Iterable[Sequence[int]]) -> int:
-    return sum(len(ids) - 1 for ids in sequences)
+    return sum(token != PAD for ids in sequences for token in targets_of(ids)[1:])
 
 
 def shuffled_batches(count: int, batch_size: int, epochs: int, seed: int) -> list[np.ndarray]:
@@ -255,7 +285,7 @@ def rouge(references: Sequence[str], responses: Sequence[str]) -> dict[str, list
     return {kind: [float(score[kind].fmeasure) for score in scores] for kind in scorer.rouge_types}
 
 
-# Copied from train_policy_accelerate.py: make_adam to sample
+# Copied from train_policy_accelerate.py: make_adam to pick
 def make_adam(parameters: Iterable[Any], lr: float, eps: float, args: RunArgs) -> torch.optim.Adam:
     """A27: TensorFlow adds eps before it corrects the bias, which is torch's Adam with an eps that starts larger."""
 
@@ -311,28 +341,54 @@ def has_plain_attention(model: PreTrainedModel) -> bool:
     return is_plain(model) and model.is_backend_compatible() and not getattr(model.config, "sliding_window", None)
 
 
+Ends = int | Sequence[int] | None  # the ids at which a response stops
+
+
+def is_end(ids: Tensor, eos: Ends) -> Tensor:
+    return torch.isin(ids, ids.new_tensor([] if eos is None else eos))
+
+
+def next_logits(lm: PreTrainedModel, ids: Tensor, cached: int, cache: Any, room: int) -> tuple[Tensor, Any]:
+    """[B, L] -> [B, V], and the cache. It holds the first `cached` columns, and a new one has `room` for so many."""
+    if not cached and has_plain_attention(lm):
+        cache = transformers.StaticCache(lm.config, room)  # never copied
+    output = lm(**model_inputs(ids, cached), cache=cache, use_cache=True, logits_to_keep=1)
+    return output.logits[:, -1].float(), output.cache
+
+
 @torch.no_grad()
-def sample(lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float, eos: int | None = None) -> Tensor:
+def sample(lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float, eos: Ends = None) -> Tensor:
     """A5: T tokens from the whole of softmax(logits / τ). B11: given an `eos`, PAD follows it. [B, Q] -> [B, T].
 
     Not `lm.generate`, which would inherit top-k, penalties and stopping rules from the checkpoint.
     """
-    ids, cached = F.pad(prompts, (0, length), value=PAD), 0
-    cache = transformers.StaticCache(lm.config, ids.shape[1]) if has_plain_attention(lm) else None  # never copied
+    ids, cached, cache = F.pad(prompts, (0, length), value=PAD), 0, None
     going = torch.arange(len(ids), device=ids.device)  # the rows that have not ended
     for column in range(prompts.shape[1], ids.shape[1]):
-        output = lm(**model_inputs(ids[going, :column], cached), cache=cache, use_cache=True, logits_to_keep=1)
-        cache, cached = output.cache, column
-        cdf = (output.logits[:, -1].float() / temperature).softmax(-1).cumsum_(-1)  # [rows going, V]
+        logits, cache = next_logits(lm, ids[going, :column], cached, cache, ids.shape[1])
+        cdf, cached = (logits / temperature).softmax(-1).cumsum_(-1), column  # [rows going, V]
         # Inverting the CDF takes one random number a row, where torch.multinomial draws V of them.
         draw = (1 - torch.rand(len(ids), 1, device=ids.device)[going]) * cdf[:, -1:]
         ids[going, column] = tokens = torch.searchsorted(cdf, draw).clamp(max=cdf.shape[1] - 1)[:, 0]
-        if eos is not None and len(kept := (tokens != eos).nonzero()[:, 0]) < len(going):
+        if eos is not None and len(kept := (~is_end(tokens, eos)).nonzero()[:, 0]) < len(going):
             if not len(kept):
                 break
             going = going[kept]
             cache.reorder_cache(kept)
     return ids[:, prompts.shape[1] :]
+
+
+def vocabulary_logprobs(lm: PreTrainedModel, prompts: Tensor, responses: Tensor, temperature: float) -> Tensor:
+    """The log-prob of every token that could fill each response slot. [B, Q], [B, T] -> [B, T, V]."""
+    # A7: slot t is predicted at the position just before it, so the last token is never read.
+    ids = torch.cat([prompts, responses[:, :-1]], dim=1)
+    logits = lm(**model_inputs(ids), use_cache=False, logits_to_keep=responses.shape[1]).logits
+    return logits.float().div_(temperature).log_softmax(-1)  # A6: the distribution that `sample` draws from
+
+
+def pick(logprobs: Tensor, responses: Tensor) -> Tensor:
+    """The log-probs of the tokens that were sampled, and 0 at the pads. [B, T, V], [B, T] -> [B, T]."""
+    return logprobs.gather(-1, responses.clamp(min=0).unsqueeze(-1)).squeeze(-1).masked_fill(responses == PAD, 0)
 
 
 # ---- Training
@@ -357,7 +413,7 @@ def fit_batch(learner: "Learner", batch: list[list[int]], args: Args, accelerato
     usual_count = count_targets(batch) / (ranks * steps)
 
     def loss_of(micro_batch: Sequence[list[int]]) -> tuple[Tensor, float]:
-        loss = summed_loss(learner.forward, left_pad(micro_batch, accelerator.device)) / usual_count
+        loss = batch_loss(learner.forward, micro_batch, accelerator.device) / usual_count
         return loss, loss.item()
 
     losses = [learner.learn(loss_of, micro_batch) for micro_batch in in_micro_batches(mine, args)]
@@ -369,21 +425,25 @@ def check_held_out(
     lm: PreTrainedModel, held_out: Sequence[Demonstration], tokenizer: Tokenizer, args: Args, accelerator: Accelerator
 ) -> tuple[dict[str, float], dict[str, list[Any]]]:
     """B15: the metrics of all ranks, and this rank's samples."""
-    mine, eos = held_out[accelerator.process_index :: accelerator.num_processes], find_eos(tokenizer)
+    mine, ends = held_out[accelerator.process_index :: accelerator.num_processes], end_ids(tokenizer)
     by_length = shortest_first(Lazy(attrgetter("ids"), mine), len)
     batches = progress(in_micro_batches(by_length, args), "held-out check", accelerator)
     sampled, responses, device = list(mine[: args.local_eval_samples]), [], accelerator.device
     with on_its_own(lm, args):
-        losses = [summed_loss(lm, left_pad(batch, device)).item() for batch in batches]
+        losses = [batch_loss(lm, list(batch), device).item() for batch in batches]
         for start in range(0, len(sampled), args.local_batch_size):
             prompts = left_pad([row.prompt for row in sampled[start : start + args.local_batch_size]], device)
-            responses += unpadded(sample(lm, prompts, args.task.response_length, args.task.temperature, eos))
+            responses += unpadded(sample(lm, prompts, args.task.response_length, args.task.temperature, ends))
+
+    def texts(rows: list[list[int]]) -> list[str]:
+        return response_texts(tokenizer, left_pad(rows, device), ends) if rows else []
+
     table = {
         "query": [decode(tokenizer, row.prompt) for row in sampled],
-        "response": [decode(tokenizer, filter(eos.__ne__, ids)) for ids in responses],
-        "reference": [decode(tokenizer, filter(eos.__ne__, row.response)) for row in sampled],
+        "response": texts(responses),
+        "reference": texts([row.response for row in sampled]),
     }
-    each = rouge(table["reference"], table["response"]) | {"ended": [float(ids[-1] == eos) for ids in responses]}
+    each = rouge(table["reference"], table["response"]) | {"ended": [float(ids[-1] in ends) for ids in responses]}
     metrics = {f"test/{name}": float(np.mean(gather_object(values))) for name, values in each.items()}
     return {"test/loss": sum(gather_object(losses)) / count_targets(row.ids for row in held_out), **metrics}, table
 
@@ -395,9 +455,11 @@ def train(args: Args) -> None:
     args, accelerator = make_accelerator(args, args.gradient_accumulation_steps)
     check_run(args)
     config, tokenizer = open_base(args)
+    args = replace(args, task=with_lengths(args.task, args.dataset, "demonstrations", config, tokenizer))
     demonstrations, held_out = load_demonstrations(args, tokenizer, config, accelerator)
     sources = {"base_model": args.base_model, "dataset": demonstrations}
     checkpoints = Checkpoints(args, sources, [count_weights(config, args, accelerator)], accelerator)
+    check_saving(config, tokenizer, args)
     is_idle = trains_only_adapters(args) and args.lr != Args.lr
     warn_if(is_idle, "--lr has no weights to train: the adapters' rate is --lora_lr", accelerator)
     if args.dry_run:
@@ -407,7 +469,8 @@ def train(args: Args) -> None:
 
     seed_rank(args.seed, 0)
     setup = SetupClock()
-    lm = weight_reader(args, accelerator)(AutoModelForCausalLM, config, args.trust_remote_code, trained_dtype(args))
+    paths = {"training": padded_logprobs} | ({"sampling": sampled_logprobs} if held_out else {})
+    lm = load_checked(config, args, accelerator, functools.partial(check_logprobs, **paths))
     make_trainable(lm, args, accelerator)
     to_device(lm, args, accelerator)
     setup.lap("policy")
@@ -610,12 +673,18 @@ def check_version(record: dict[str, Any], path: Path | str) -> None:
 
 
 def context_length(config: PreTrainedConfig) -> int:
-    return getattr(config, "max_position_embeddings", None) or sys.maxsize
+    return max(getattr(config.get_text_config(), "max_position_embeddings", None) or 0, 0) or sys.maxsize
 
 
 def require_fit(config: PreTrainedConfig, length: int, what: str, fix: str) -> None:
     limit = context_length(config)
     require(length <= limit, f"{what} takes {length} tokens, but {config.name_or_path} allows {limit}; {fix}")
+
+
+def padded_logprobs(lm: PreTrainedModel, prompts: Tensor, responses: Tensor) -> Tensor:
+    """From a pass like that of `summed_loss`. [B, Q], [B, T] -> [B, T]."""
+    logits = lm(**model_inputs(torch.cat([prompts, responses], dim=1)), use_cache=False).logits
+    return pick(logits[:, prompts.shape[1] - 1 : -1].log_softmax(-1), responses)
 
 
 def check_sizes(args: Args) -> None:
@@ -636,7 +705,7 @@ def check_steps(args: Args) -> None:
 
 # ---- Plumbing: reading data
 
-# Copied from train_policy_accelerate.py: Rows to query_text
+# Copied from train_policy_accelerate.py: Rows to with_lengths
 Rows = Sequence[tuple[str, dict[str, Any]]]  # each object, after the place that an error should name
 MAX_FILE_BYTES = 2**30  # of a file that is read whole
 MAX_LINE_BYTES = 2**26
@@ -787,7 +856,58 @@ def query_column(columns: Iterable[str], place: str) -> str:
 
 
 def query_text(row: dict[str, Any], place: str, tokenizer: Tokenizer) -> str:
-    return without_template(tokenizer, require_text(row[query_column(row, place)], place), place)
+    """A row that came from a conversation gives a `Query`."""
+    text, messages = require_text(row[query_column(row, place)], place), row.get("messages")
+    if messages and "query" in row and not getattr(tokenizer, "in_format_1", False):
+        is_sound = isinstance(messages, list) and all(
+            isinstance(turn, dict) and type(turn.get("role")) is type(turn.get("content")) is str for turn in messages
+        )
+        if is_sound and messages[-1]["role"] != "assistant":
+            for turn in messages if tokenizer.chat_template else turns_of(text):
+                users_text(turn["content"], place, tokenizer, turn["role"])
+            return conversation(text or messages[-1]["content"], messages, place)
+        odd = f"{place} has `messages` that are not the {{role, content}} turns before the response"
+        require(is_sound or not tokenizer.chat_template, f"{odd}; mend them, {CONVERT}")
+        warn_once(tokenizer, "messages", f"{odd}, so its `query` is read; end them with the user's turn")
+    if in_turns(tokenizer) and re.match(r"\s*(System|Human):.*\nAssistant:\s*$", text, re.S):
+        fix = "lmhp-prepare gives it `messages`"
+        warn_once(tokenizer, "transcript", f"{place} is a transcript, which the template reads as one turn; {fix}")
+    return users_text(without_template(tokenizer, text, place), place, tokenizer)
+
+
+def users_text(value: Any, place: str, tokenizer: Tokenizer, role: str = "user") -> str:
+    text = require_text(value, place)
+    for token in shielded(tokenizer, text, role).split(SEAM)[1:2]:
+        found = f"{place} spells the special token {token:.40}, which here and in any other row is read as plain text"
+        warn_once(tokenizer, "special", f"{found}; if you trust the data, pass --task.trust_special_tokens")
+    return text
+
+
+def warn_once(tokenizer: Tokenizer, kind: str, message: str) -> None:
+    if vars(tokenizer).setdefault("warned", {}).get(kind) is None:
+        tokenizer.warned[kind] = message
+        warn(message)
+
+
+def with_lengths(task: Any, name: str, layout: str, config: PreTrainedConfig, tokenizer: Tokenizer) -> Any:
+    """T holds 95% of the references. Q holds the longest query, as far as the model has room, and up to 4,096."""
+    if not task.lengths_from_data:
+        return task
+    prompt = functools.partial(as_prompt, tokenizer, prefix=task.query_prefix, suffix=task.query_suffix)
+    frame, queries, references, tokenizer = len(prompt([])), [1], [], copy.copy(tokenizer)
+    tokenizer.warned = dict.fromkeys(("messages", "transcript", "special"), "")  # left to the run
+    for place, row in read_rows(name, layout, "--task.query_dataset" if layout == "queries" else "--dataset"):
+        text = query_text(row, place, tokenizer)
+        queries += len(prompt(text)) - frame, len(encode(tokenizer, text)) * (not hasattr(text, "messages"))
+        texts = row.get("responses") or [row.get("reference", row.get("response", row.get("chosen")))]
+        references += [len(encode(tokenizer, require_text(text, place))) + 1 for text in texts if text]
+    room, length = context_length(config) - frame - 2, task.response_length
+    if isinstance(length, Published):
+        length = min(max(math.ceil(np.quantile(references, 0.95)), 32) if references else length, room // 2)
+    longest = max(min(max(queries), room - length, 4096), 1)
+    longest = longest if isinstance(task.query_length, Published) else task.query_length
+    PartialState().print(f"Lengths: queries of up to {longest} tokens, and responses of up to {length}.")
+    return replace(task, query_length=int(longest), response_length=int(length))
 
 
 # Copied from train_reward_accelerate.py: cut_to_fit to response_text
@@ -838,12 +958,46 @@ class Cuts:
 
 def response_text(value: Any, query: str, place: str, tokenizer: Tokenizer, cuts: Cuts) -> str:
     """As written, except that a chat template does the work of the space that parts it from its query."""
-    text = require_text(value, place)
+    text = users_text(value, place, tokenizer, "assistant")
     is_glued = bool(query[-1:].strip()) and text[:1].isalpha() and not tokenizer.chat_template
     repeats = bool(query) and text.startswith(query)
     cuts.note(place, "response(s) repeat their query (prepare_data.py mends that)", repeats)
     cuts.note(place, "response(s) follow their query with no space (prepare_data.py mends that)", is_glued)
     return text.removeprefix(" ") if tokenizer.chat_template else text
+
+
+def as_turn(tokenizer: Tokenizer, response: str) -> list[int]:
+    """The tokens that follow the assistant's cue, up to the one that ends its turn.
+
+    They are the template's own. But some cues open a think block, which a finished turn then lacks or has twice.
+    """
+    cue, (*_, closing) = chat_frame(tokenizer, 1)[-1], chat_frame(tokenizer, 2)
+    thought, closed, answer = response.rpartition("</think>")
+    thought, answer = thought.strip().removeprefix("<think>").strip(), answer.lstrip() if closed else answer
+    if "</think>" in cue:
+        thought, response = "", answer
+    turn = render_chat(tokenizer, "\0", response, shield=True).partition("\0")[2]
+    is_paired = "think>" not in cue or (turn.count("<think>") <= 1 and turn.count("</think>") == 1)
+    if not (turn.startswith(cue) and is_paired and thought in turn.replace(SEAM, "")):
+        if "<think>" in cue and "</think>" not in cue:
+            response = f"{thought}\n</think>\n\n{answer.removeprefix('<think>')}"
+        turn = cue + shielded(tokenizer, response, "assistant") + closing
+    ids = following(functools.partial(template_ids, tokenizer), f"a{cue}", turn.removeprefix(cue))
+    first = max(len(ids) - len(template_ids(tokenizer, closing)), 0)  # a trusted response may hold such a token itself
+    ends = [index for index, token in enumerate(ids) if index >= first and token in end_ids(tokenizer)]
+    return ids[: ends[0] + 1] if ends else [*ids, find_eos(tokenizer)]
+
+
+def assistants_tokens(tokenizer: Tokenizer, query: str, prompt: Callable[[str], list[int]]) -> list[int]:
+    """The prompt, with PAD for all but the assistant's earlier turns. A turn is what changes with its content."""
+    ids, turns, targets = prompt(query), turns_of(query), [PAD] * len(prompt(query))
+    for index in (index for index, turn in enumerate(turns) if turn["role"] == "assistant"):
+        other = prompt(conversation(query, [*turns[:index], turns[index] | {"content": "\0"}, *turns[index + 1 :]]))
+        start, stop = (len(os.path.commonprefix(pair)) for pair in ([ids, other], [ids[::-1], other[::-1]]))
+        stop = len(ids) - stop
+        stop += next((n for n, token in enumerate(ids[stop : stop + 3], 1) if token in end_ids(tokenizer)), 0)
+        targets[start:stop] = ids[start:stop]
+    return targets
 
 
 def load_demonstrations(
@@ -853,6 +1007,39 @@ def load_demonstrations(
     task, eos, limit = args.task, find_eos(tokenizer), max_length(args, config)
     prompt = functools.partial(as_prompt, tokenizer, prefix=task.query_prefix, suffix=task.query_suffix)
 
+    def in_text(asked: str, answer: str, room: int) -> tuple[list[int], list[int], bool, bool]:
+        """A prompt of at most `room` tokens, its response, and whether each was cut."""
+        query, response = (
+            encode(tokenizer, asked),
+            encode_response(tokenizer, answer, asked + unescape(task.query_suffix)) + [eos],
+        )
+        kept, (part,) = fit(query[-task.query_length :], [response], prompt, limit)
+        kept = kept[max(len(kept) - max(room - len(prompt([])), 1), 0) :]
+        ids = prompt(kept)
+        return (
+            Ids(ids, targets=ids if args.learn_from == "all" else [PAD] * len(ids)),
+            part,
+            kept != query,
+            part != response,
+        )
+
+    def in_chat(asked: str, answer: str, room: int) -> tuple[list[int], list[int], bool, bool]:
+        """Likewise, under a chat template."""
+        kept, query = asked, encode(tokenizer, asked)
+        if isinstance(asked, Query):
+            kept = cut_turns(tokenizer, asked, task)
+        elif len(query) > task.query_length:
+            kept = decode(tokenizer, query[-task.query_length :])
+        turn = functools.cache(functools.partial(as_turn, tokenizer))
+        kept, (part,) = fit_turns(kept, [answer], lambda it, text: prompt(it) + turn(text), limit, "raise --max_length")
+        kept, _ = fit_turns(kept, [""], lambda it, _: prompt(it), room, "lower --task.response_length")
+        ids, response = prompt(kept), turn(part)
+        if part != answer:  # B4: it must not learn to stop there
+            response = response[: len(os.path.commonprefix([response[:-1], turn(answer)]))]
+        targets = [PAD] * len(ids) if args.learn_from == "response" else ids
+        targets = assistants_tokens(tokenizer, kept, prompt) if args.learn_from == "assistant" else targets
+        return Ids(ids, targets=targets), response, kept is not asked, part != answer
+
     def read(name: str, flag: str, held_out: bool) -> Sequence[Demonstration]:
         cuts = Cuts()
 
@@ -861,16 +1048,17 @@ def load_demonstrations(
             fields = [field for field in ("response", "completion", "reference") if field in row]
             require(fields, f"{place} has an unknown layout, with fields {list(row)}; name one `response`, {CONVERT}")
             answer = response_text(row[fields[0]], asked, place, tokenizer, cuts)
-            query, response = encode(tokenizer, asked), encode(tokenizer, answer) + [eos]
-            kept, (part,) = fit(query[-task.query_length :], [response], prompt, limit)
-            if held_out:  # its prompt must also leave room to sample
-                room = context_length(config) - task.response_length - len(prompt([]))
-                kept = kept[max(len(kept) - max(room, 1), 0) :]
-                require_fit(config, len(prompt(kept)) + task.response_length, place, "lower --task.response_length")
-            require(prompt(kept), f"{place} has an empty query; fill it in, or give a --task.query_prefix")
-            cuts.note(place, "row(s) lost the start of their query", kept != query)
-            cuts.note(place, f"row(s) lost the end of their response, and its EOS, at {limit} tokens", part != response)
-            return Demonstration(prompt(kept), part)
+            room = context_length(config) - task.response_length if held_out else sys.maxsize  # to sample in
+            ids, response, lost_start, lost_end = (in_chat if in_turns(tokenizer) else in_text)(asked, answer, room)
+            require_fit(config, len(ids) + task.response_length * held_out, place, "lower --task.response_length")
+            require(ids, f"{place} has an empty query; fill it in, or give a --task.query_prefix")
+            cuts.note(place, "row(s) lost the start of their query", lost_start)
+            cuts.note(place, f"row(s) lost the end of their response, and its EOS, at {limit} tokens", lost_end)
+            if in_turns(tokenizer) and not (lost_start or lost_end or task.query_prefix or task.query_suffix):
+                whole = as_chat(tokenizer, asked, answer)
+                kind = "row(s) go on from the assistant's cue, as in use, where the template's finished turn differs"
+                cuts.note(place, kind, whole[: len(ids + response) - 1] != (ids + response)[:-1])
+            return Demonstration(ids, response)
 
         demonstrations = checked(demonstration, read_rows(name, "demonstrations", flag, held_out))
         accelerator.print(f"{len(demonstrations)} demonstrations {'held out' if held_out else 'to train on'}.")
@@ -890,12 +1078,50 @@ def load_demonstrations(
 
 # Copied from train_policy_accelerate.py: encode to unescape
 def encode(tokenizer: Tokenizer, text: str) -> list[int]:
-    """The text alone, with no BOS or EOS. Text that spells a special token stays text."""
-    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+    """The text alone, with no BOS or EOS. Text that spells a special token stays text, unless it is trusted."""
+    split = not getattr(tokenizer, "trusts_text", False)
+    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=split, verbose=False)
+
+
+class Ids(list[int]):
+    """Tokens, with what they cannot tell by themselves, such as the `text` that they stand for."""
+
+    def __init__(self, ids: Iterable[int], **more: Any) -> None:
+        super().__init__(ids)
+        vars(self).update(more)
+
+
+def text_of(tokenizer: Tokenizer, ids: list[int] | str) -> str:
+    return ids if isinstance(ids, str) else getattr(ids, "text", None) or decode(tokenizer, ids)
+
+
+def following(to_ids: Callable[[str], list[int]], before: str, text: str) -> list[int]:
+    """The ids of a text that goes on from another. SentencePiece would start it with a space if it stood alone."""
+    start, both = to_ids(before) if before else [], to_ids(before + text)
+    return both[len(start) :] if both[: len(start)] == start else to_ids(text)
+
+
+def encode_response(tokenizer: Tokenizer, text: str, query: str) -> list[int]:
+    is_alone = tokenizer.chat_template or getattr(tokenizer, "in_format_1", False)
+    return Ids(following(functools.partial(encode, tokenizer), "" if is_alone else query[-32:], text), text=text)
 
 
 def decode(tokenizer: Tokenizer, ids: Iterable[int]) -> str:
     return str(tokenizer.decode([token for token in ids if token != PAD], clean_up_tokenization_spaces=False))
+
+
+def decode_response(tokenizer: Tokenizer, ids: Iterable[int]) -> str:
+    """Outside a chat it goes on from its query, so it keeps the first space, which SentencePiece would drop."""
+    word = [] if tokenizer.chat_template else encode(tokenizer, "a")
+    return decode(tokenizer, [*word, *ids]).removeprefix(decode(tokenizer, word))
+
+
+def response_texts(tokenizer: Tokenizer, responses: Tensor, ends: Ends) -> list[str]:
+    """What they say, without the end token or what a template puts before that. [B, T] -> B texts."""
+    closing = template_ids(tokenizer, chat_frame(tokenizer, 2)[-1]) if ends and in_turns(tokenizer) else []
+    lead = decode(tokenizer, itertools.takewhile(lambda token: token not in end_ids(tokenizer), closing))
+    rows = zip(unpadded(responses.masked_fill(stops := is_end(responses, ends), PAD)), stops.any(1), strict=True)
+    return [decode_response(tokenizer, row).removesuffix(lead if has_ended else "") for row, has_ended in rows]
 
 
 def unpadded(ids: Tensor) -> list[list[int]]:
@@ -908,11 +1134,73 @@ def find_eos(tokenizer: Tokenizer) -> int:
     return tokenizer.eos_token_id
 
 
-def render_chat(tokenizer: Tokenizer, *turns: str) -> str:
-    """A user's turn, and then the assistant's or the cue for it."""
-    messages = [{"role": role, "content": text} for role, text in zip(("user", "assistant"), turns, strict=False)]
-    with explained(f"apply the chat template of {tokenizer.name_or_path}", "pass --task.no_chat_template"):
-        return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=len(turns) == 1))
+def end_ids(tokenizer: Tokenizer) -> list[int]:
+    """Every token at which a response stops. See `find_ends`."""
+    return getattr(tokenizer, "ends", None) or [find_eos(tokenizer)]
+
+
+Messages = list[dict[str, Any]]
+SEAM = "\udfff"  # stands round a user's text in which special tokens are to be split. No text that we accept holds it.
+
+
+class Query(str):
+    """A row's `query`, with the `messages` that a chat template reads in its place."""
+
+    messages: Messages
+    place: str
+
+    def __repr__(self) -> str:  # for the data's checksum
+        return repr((str(self), self.messages))
+
+
+def conversation(text: str, messages: Messages, place: str = "") -> Query:
+    query = Query(text)
+    query.messages, query.place = messages, place or getattr(text, "place", "a query")
+    return query
+
+
+def turns_of(query: str) -> Messages:
+    return getattr(query, "messages", None) or [{"role": "user", "content": str(query)}]
+
+
+def in_turns(tokenizer: Tokenizer) -> bool:
+    """Whether responses too go through a chat template. In a run of format 1, only queries do."""
+    return bool(tokenizer.chat_template) and not getattr(tokenizer, "in_format_1", False)
+
+
+@functools.lru_cache(4)
+def special_tokens(tokenizer: Tokenizer) -> re.Pattern[str]:
+    tokens = (re.escape(token.content) for token in tokenizer.added_tokens_decoder.values() if token.special)
+    return re.compile("|".join(tokens) or "(?!)")
+
+
+def shielded(tokenizer: Tokenizer, text: str, role: str) -> str:
+    """With seams round each special token that it spells. Think marks are the assistant's to write."""
+    if getattr(tokenizer, "trusts_text", False) or not special_tokens(tokenizer).search(text):
+        return text
+    if getattr(tokenizer, "in_format_1", False):
+        return f"{SEAM}{text}{SEAM}"
+    marks = ("<think>", "</think>") if role == "assistant" and "think>" in str(tokenizer.chat_template) else ()
+    return special_tokens(tokenizer).sub(lambda found: found[0] if found[0] in marks else SEAM + found[0] + SEAM, text)
+
+
+def template_ids(tokenizer: Tokenizer, text: str) -> list[int]:
+    ids: list[int] = []
+    for index, part in enumerate(text.split(SEAM)):
+        options = {"add_special_tokens": False, "split_special_tokens": index % 2 == 1, "verbose": False}
+        ids += following(functools.partial(tokenizer.encode, **options), "\n" * (index > 0), part)
+    return ids
+
+
+def render_chat(tokenizer: Tokenizer, *turns: str, shield: bool = False) -> str:
+    """A query, and then the assistant's and the user's turns by turns. After the user's comes the assistant's cue."""
+    later = zip(itertools.cycle(("assistant", "user")), turns[1:], strict=False)
+    messages = turns_of(turns[0]) + [{"role": role, "content": text} for role, text in later]
+    if shield:
+        messages = [turn | {"content": shielded(tokenizer, turn["content"], turn["role"])} for turn in messages]
+    what = f"apply the chat template of {tokenizer.name_or_path} to {getattr(turns[0], 'place', 'a query')}"
+    with explained(what, "mend its turns, or pass --task.no_chat_template"):
+        return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=len(turns) % 2 > 0))
 
 
 def chat_frame(tokenizer: Tokenizer, turns: int) -> list[str]:
@@ -922,23 +1210,51 @@ def chat_frame(tokenizer: Tokenizer, turns: int) -> list[str]:
 
 def as_chat(tokenizer: Tokenizer, *turns: str) -> list[int]:
     """The ids that `apply_chat_template` gives, except that a turn which spells a special token stays text."""
-    with_specials = functools.partial(tokenizer.encode, add_special_tokens=False, verbose=False)
-    if all(with_specials(text) == encode(tokenizer, text) for text in turns):
-        return with_specials(render_chat(tokenizer, *turns))
-    parts = itertools.zip_longest(chat_frame(tokenizer, len(turns)), turns, fillvalue="")
-    return [token for frame, text in parts for token in with_specials(frame) + encode(tokenizer, text)]
+    return template_ids(tokenizer, render_chat(tokenizer, *turns, shield=True))
 
 
 def without_template(tokenizer: Tokenizer, query: str, place: str) -> str:
-    """A query that is already in the chat template leaves it, so that the template is applied once."""
-    if not tokenizer.chat_template:
+    """A query or a whole dialogue that is already in the chat template leaves it, so that that is applied once."""
+    cue = chat_frame(tokenizer, 1)[-1].strip() if tokenizer.chat_template else ""
+    if not cue or not query.rstrip().endswith(cue):
         return query
-    head, *_, tail = chat_frame(tokenizer, 1)
-    is_exact = query.startswith(head) and query.endswith(tail)
-    query = query.removeprefix(head).removesuffix(tail) if is_exact else query
-    doubled = f"{place} already has a chat template round it, but not this model's own; give the user's words alone"
-    require(not tail.strip() or not query.rstrip().endswith(tail.strip()), doubled)
-    return query
+    for opening in ([], ["system"]):
+        roles = [*opening, "user", "assistant", "user"] if in_turns(tokenizer) else ["user"]
+        with contextlib.suppress(InputError):  # not every template has a place for a system message
+            blank = conversation("", [{"role": role, "content": "\0"} for role in roles])
+            head, *between, tail = render_chat(tokenizer, blank).split("\0")
+            seams = "|".join(map(re.escape, between)) or "(?!)"
+            texts = re.split(seams, query.removeprefix(head).removesuffix(tail))
+            speakers = itertools.chain(roles[:-3], itertools.cycle(("user", "assistant")))
+            turns = [{"role": role, "content": text} for role, text in zip(speakers, texts, strict=False)]
+            if render_chat(tokenizer, found := conversation("\n\n".join(texts), turns, place)) == query:
+                return found if len(texts) > 1 else texts[0]
+    raise InputError(f"{place} already has a chat template round it, but not this model's own; give it as `messages`")
+
+
+def fit_turns(
+    query: str, responses: list[str], to_ids: Callable[[str, str], list[int]], limit: int, fix: str
+) -> tuple[str, list[str]]:
+    """Cut until `to_ids(query, response)` fits. The oldest turns go first, whole, and system messages never.
+
+    Then whichever is longer loses words: the last turn at its start, or the responses at their end.
+    """
+    words = re.compile(r"\S{1,30}\s*|\s+").findall  # some scripts have no spaces
+    while (size := max(len(to_ids(query, text)) for text in responses)) > limit:
+        turns = turns_of(query)
+        spoken = [index for index, turn in enumerate(turns) if turn["role"] != "system"]
+        start = next((index for index in spoken[1:] if turns[index]["role"] == "user"), 0)
+        asked, longest = words(turns[-1]["content"]), max(len(words(text)) for text in responses)
+        if start:
+            query = conversation(query, [turn for n, turn in enumerate(turns) if n >= start or n not in spoken])
+        elif len(asked) > max(longest, 1):
+            query = conversation(query, [*turns[:-1], turns[-1] | {"content": "".join(asked[len(asked) // 32 + 1 :])}])
+        else:
+            floor = f"takes {size} tokens with only its system message and last word, but {limit} are allowed"
+            require(longest > 1, f"{getattr(query, 'place', 'a query')} {floor}; {fix}")
+            kept = longest * 31 // 32
+            responses = ["".join(words(it)[:kept]).rstrip() if words(it)[kept:] else it for it in responses]
+    return query, responses
 
 
 def bos_ids(tokenizer: Tokenizer) -> list[int]:
@@ -947,13 +1263,25 @@ def bos_ids(tokenizer: Tokenizer) -> list[int]:
     return ids[: ids.index(encode(tokenizer, "a")[0])]
 
 
-def as_prompt(tokenizer: Tokenizer, query: list[int], prefix: str = "", suffix: str = "") -> list[int]:
+def as_prompt(tokenizer: Tokenizer, query: list[int] | str, prefix: str = "", suffix: str = "") -> list[int]:
     """A3: the query between its prefix and suffix, after one BOS or in the chat template, as stock use has it."""
-    ids = encode(tokenizer, unescape(prefix)) + query + encode(tokenizer, unescape(suffix))
+    prefix, suffix = unescape(prefix), unescape(suffix)
     if tokenizer.chat_template:
-        return as_chat(tokenizer, decode(tokenizer, ids))
+        *earlier, last = turns_of(text := text_of(tokenizer, query))
+        return as_chat(tokenizer, conversation(text, [*earlier, last | {"content": prefix + last["content"] + suffix}]))
+    ids = encode(tokenizer, prefix) + (encode(tokenizer, query) if isinstance(query, str) else query)
+    ids += encode_response(tokenizer, suffix, decode(tokenizer, ids[-8:])) if suffix else []
     bos = bos_ids(tokenizer)
     return ids if ids[: len(bos)] == bos else bos + ids  # a query of 2019 may start with EOS, which is OPT's BOS
+
+
+def cut_turns(tokenizer: Tokenizer, query: str, task: Any) -> str:
+    """A conversation, cut so that its prompt is at most Q tokens longer than an empty query's."""
+
+    def prompt(query: str, _: str = "") -> list[int]:
+        return as_prompt(tokenizer, query, task.query_prefix, task.query_suffix)
+
+    return fit_turns(query, [""], prompt, len(prompt("")) + task.query_length, "raise --task.query_length")[0]
 
 
 def unescape(text: str) -> str:
@@ -1024,15 +1352,62 @@ def open_pretrained(
         if not tokenizer.chat_template:  # which has its own way
             warn(f"{name} is read without BOS, as it or this run began in format 1; to have BOS, train anew")
     # A8: some families apply dropout as a function, so only the config can switch it off in train mode.
-    for key, value in config.to_dict().items():
-        if re.search("dropout|pdrop|layerdrop", key) and type(value) in (int, float) and dropout is not None:
-            setattr(config, key, 0.0 if "layerdrop" in key else float(dropout))
+    for key, value in flatten(config.to_dict()):
+        *parts, key = key.split(".")
+        part = functools.reduce(lambda outer, name: getattr(outer, name, None), parts, config)
+        is_rate = re.search("dropout|pdrop|layerdrop", key) and type(value) in (int, float) and hasattr(part, key)
+        if is_rate and dropout is not None:
+            setattr(part, key, 0.0 if "layerdrop" in key else float(dropout))
+    config.get_text_config().reads_bos = config.reads_bos  # some families train and save their text model alone
     return config, tokenizer
 
 
-def open_base(args: Args) -> tuple[PreTrainedConfig, Tokenizer]:
-    options = args.trust_remote_code, args.task.chat_template, args.dropout
-    return open_pretrained(args.base_model, "--base_model", *options, bos=run_format(args) > 1)
+def open_base(args: Args, quietly: bool = False) -> tuple[PreTrainedConfig, Tokenizer]:
+    options, is_new = (args.trust_remote_code, args.task.chat_template, args.dropout), run_format(args) > 1
+    with contextlib.redirect_stderr(io.StringIO()) if quietly else contextlib.nullcontext():
+        config, tokenizer = open_pretrained(args.base_model, "--base_model", *options, bos=is_new)
+        tokenizer.in_format_1 = not is_new
+        adopt_task(config, tokenizer, args.task)
+        if in_turns(tokenizer) and not args.task.lengths_from_data:
+            warn(f"{args.base_model} is a chat model, which the default lengths and rules do not suit; try --task chat")
+    return config, tokenizer
+
+
+def adopt_task(config: PreTrainedConfig, tokenizer: Tokenizer, task: Any) -> None:
+    """Tell the tokenizer how this run reads text."""
+    tokenizer.trusts_text, flag = task.trust_special_tokens, "--task.chat_template_kwargs"
+    with explained(f"read {flag}", """write JSON such as '{"enable_thinking": false}'"""):
+        arguments = json.loads(task.chat_template_kwargs or "{}").items()
+    for name, value in arguments:  # as defaults in the template itself, so that a saved model has them in stock use
+        template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
+        is_known = name.isidentifier() and name in re.findall(r"\w+", template)
+        require(is_known, f"{config.name_or_path} has no chat template that reads `{name}`; check {flag}")
+        default = f"{{% set {name} = {name} if {name} is defined and {name} is not none else {value!a} %}}\n"
+        tokenizer.chat_template = template if template.startswith(default) else default + template
+    if getattr(task, "stop_at_eos", True) and not getattr(tokenizer, "in_format_1", False):
+        tokenizer.ends = find_ends(config, tokenizer)
+
+
+def generation_config(config: PreTrainedConfig) -> Any:
+    try:
+        return transformers.GenerationConfig.from_pretrained(config.name_or_path)
+    except OSError:  # as stock loading does
+        return transformers.GenerationConfig.from_model_config(config)
+
+
+def find_ends(config: PreTrainedConfig, tokenizer: Tokenizer) -> list[int]:
+    """Where stock's `generate` stops. If no finished response would stop it, then also at the token that closes one."""
+    with explained(f"read the generation config of {config.name_or_path}", "mend its generation_config.json"):
+        listed = generation_config(config).eos_token_id
+    ends = [] if listed is None else np.atleast_1d(listed).tolist()
+    closing = template_ids(tokenizer, chat_frame(tokenizer, 2)[-1]) if tokenizer.chat_template else []
+    marks = [token for token in closing if special_tokens(tokenizer).fullmatch(decode(tokenizer, [token]))]
+    marks = marks or [find_eos(tokenizer)]
+    if not set(marks) & set(ends):
+        found = f"stock `generate` runs past {decode(tokenizer, marks[:1])}, which closes a response"
+        warn(f"{found} of {config.name_or_path}; sampling stops there in this run, and in a model that the run saves")
+        ends += marks[:1]
+    return ends
 
 
 def load_weights(
@@ -1055,6 +1430,84 @@ def fuse_gelu(model: PreTrainedModel) -> PreTrainedModel:
     return model
 
 
+class InFloat32(torch.overrides.TorchFunctionMode):
+    """Arithmetic in fp32 on weights in half precision, with a copy of only one of them at a time."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widen(it: Any) -> Any:
+            if (it.dtype if isinstance(it, Tensor) else it if isinstance(it, torch.dtype) else None) in HALVES:
+                return it.float() if isinstance(it, Tensor) else torch.float32
+            return it
+
+        return func(*map(widen, args), **{name: widen(value) for name, value in (kwargs or {}).items()})
+
+
+HALVES = torch.bfloat16, torch.float16
+
+
+def require_stock(model: PreTrainedModel, stock: Callable[[], Tensor], paths: dict[str, Any]) -> None:
+    """Each of our paths must give for a padded batch what stock transformers gives for its rows alone."""
+    name, fix = f"{model.name_or_path} ({model.config.model_type})", "choose another model"
+    with torch.no_grad(), torch.random.fork_rng([]), InFloat32() if model.dtype in HALVES else contextlib.nullcontext():
+        try:
+            expected = stock()
+        except Exception as error:  # its kernels may need a GPU
+            return warn(f"{name} does not run on the CPU ({first_line(error)}), so it is not compared with stock")
+        for path, ours in paths.items():
+            with explained(f"use {name} in {path}", fix):
+                gap = (ours() - expected).abs().max().item()
+            allowed = 1e-3 * max(expected.abs().max().item() - 7, 1)  # rounding grows with a real model's logits
+            shifted = f"in {path}, a padded batch of {name} is off by {gap:.2g} from what stock gives each row alone"
+            require(not gap > allowed, f"{shifted}; {fix}")
+
+
+def probe_rows(model: PreTrainedModel, lengths: Iterable[int]) -> list[list[int]]:
+    """Arbitrary tokens from the middle of the vocabulary, where special ones are rare."""
+    config, rng = model.config.get_text_config(), np.random.default_rng(0)
+    size = min(config.vocab_size, 20000)
+    return [rng.integers(size // 3, size // 2 + 2, min(n, context_length(config) // 2)).tolist() for n in lengths]
+
+
+def sampled_logprobs(lm: PreTrainedModel, prompts: Tensor, responses: Tensor) -> Tensor:
+    """As `sample` finds them, where the rows that end are the last. [B, Q], [B, T] -> [B, T]."""
+    ids, logprobs, cached = torch.cat([prompts, responses], dim=1), torch.zeros(responses.shape), 0
+    cache: Any = None
+    for slot, tokens in enumerate(unpadded(responses.T)):
+        going, column = torch.arange(len(tokens)), prompts.shape[1] + slot
+        if cached and len(going) < len(ids):
+            cache.reorder_cache(going)
+        logits, cache = next_logits(lm, ids[going, :column], cached, cache, ids.shape[1])
+        logprobs[going, slot], cached = logits.log_softmax(-1)[going, tokens], column
+    return logprobs
+
+
+def check_logprobs(lm: PreTrainedModel, **paths: Callable[..., Tensor]) -> None:
+    """A path takes the model, prompts [B, Q] and responses [B, T], and gives log-probs [B, T]."""
+    *prompts, long, short = probe_rows(lm, (2, 7, 3, 2))
+    responses = nn.utils.rnn.pad_sequence([torch.tensor(long), torch.tensor(short)], True, PAD)
+
+    def alone(prompt: list[int], response: list[int]) -> Tensor:
+        logprobs = lm(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 :].log_softmax(-1)
+        return F.pad(logprobs[range(len(response)), response], (0, len(long) - len(response)))
+
+    ours = {name: functools.partial(path, lm, left_pad(prompts, lm.device), responses) for name, path in paths.items()}
+    require_stock(lm, lambda: torch.stack(list(map(alone, prompts, (long, short)))), ours)
+
+
+def check_scores(
+    classifier: PreTrainedModel, score: Callable[[Tensor], Tensor], tokenizer: Tokenizer, read: Any = None
+) -> None:
+    """`score` takes ids [B, L]. `read` turns stock's logits into scores, if there is more to do than take the first."""
+    end = tokenizer.encode("a")[len(bos_ids(tokenizer)) + len(encode(tokenizer, "a")) :]  # BART's head looks for it
+    rows = [row + end for row in probe_rows(classifier, (3, 8))]
+
+    def alone() -> Tensor:
+        logits = torch.cat([classifier(torch.tensor([row])).logits for row in rows])
+        return read(logits) if read else logits[:, 0]
+
+    require_stock(classifier, alone, {"scoring": lambda: score(left_pad(rows, classifier.device))})
+
+
 def choose_attention(model: PreTrainedModel, args: Args) -> None:
     """One whose gradient is true. Other families act on the name of theirs, so in fp32 they get the unfused kind."""
     if is_plain(model) and model.get_correct_attn_implementation(None) == "sdpa":
@@ -1070,6 +1523,11 @@ def make_trainable(model: PreTrainedModel, args: Args, accelerator: Accelerator)
     choose_attention(model, args)
     if args.lora_rank:
         add_adapters(model, args)
+    if model.config.get_text_config() is not model.config:  # ranks would wait for the gradient of an image encoder
+        parts = model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()
+        used = {weight for part in parts if part is not None for weight in part.parameters()}
+        for weight in set(model.parameters()) - used:
+            weight.requires_grad_(False)
     if args.gradient_checkpointing:  # C8. It is not re-entrant, so frozen embeddings do not cut the adapters off.
         model.activation_checkpointing_enable()
     if args.lora_rank or args.gradient_checkpointing:
@@ -1093,6 +1551,15 @@ def place_trained(model: nn.Module, optimizer: Any, args: Args, accelerator: Acc
     return accelerator.prepare(model, optimizer)
 
 
+def load_checked(config: PreTrainedConfig, args: Args, accelerator: Accelerator, check: Callable[..., None]) -> Any:
+    """The language model to train. `check` compares it with stock, on every rank that holds its weights."""
+    read = weight_reader(args, accelerator)
+    lm = read(AutoModelForCausalLM, config, args.trust_remote_code, trained_dtype(args))
+    if read is not build_hollow:
+        check(lm)
+    return lm
+
+
 def seed_rank(seed: int, rank: int) -> None:
     """A28: each rank samples and shuffles in its own way. New heads are drawn under rank 0's seed on every rank."""
     set_seed(seed + 100003 * rank)
@@ -1101,7 +1568,7 @@ def seed_rank(seed: int, rank: int) -> None:
 # ---- Plumbing: optimiser steps
 
 
-# Copied from train_policy_accelerate.py: Groups to saving
+# Copied from train_policy_accelerate.py: Groups to check_saving
 Groups = list[dict[str, Any]]  # of weights, each with its settings for Adam
 LOSS_SCALE_WINDOW = 100  # C8: fp16's loss scale halves at an overflow, and doubles after so many steps without one
 
@@ -2082,7 +2549,7 @@ def saving(save_path: str, overwrite: bool, summary: dict[str, Any]) -> Iterator
     """A draft folder that takes the place of save_path only once it is whole."""
     path, run_id = Path(save_path).resolve(), summary.get("id") or uuid.uuid4().hex
     draft, old = (path.with_name(f"{path.name}.{run_id[:8]}.{age}") for age in ("new", "old"))
-    with explained(f"save the model to {path}", "make room on the disk, and pass --resume"), drafting(draft):
+    with explained(f"save the model to {path}", "if the disk is full, make room, and pass --resume"), drafting(draft):
         with without_importing("deepspeed"):  # transformers would, and a faulty one would stop the save
             yield draft
         (draft / "training.json").write_text(json.dumps(summary | {"files": dict(listing(draft))}, indent=2))
@@ -2097,8 +2564,36 @@ def saving(save_path: str, overwrite: bool, summary: dict[str, Any]) -> Iterator
     print(f"Saved {printable(save_path)}")
 
 
+def hollow_classifier(config: PreTrainedConfig, trust_remote_code: bool) -> Any:
+    config.num_labels = 1
+    with torch.device("meta"):
+        return AutoModelForSequenceClassification.from_config(config, trust_remote_code=trust_remote_code).eval()
+
+
+def check_saving(config: PreTrainedConfig, tokenizer: Tokenizer, args: Args, as_scorer: bool = False) -> None:
+    """Rehearse the save without weights, so that no run finds out at its end that it cannot."""
+    what = f"save a model made from {config.name_or_path}" + " as a sequence classifier" * as_scorer
+    with explained(what, "mend its config files, or choose another model"), tempfile.TemporaryDirectory() as folder:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=args.trust_remote_code)
+        if as_scorer:
+            trunk, model = model.base_model, hollow_classifier(model.config, args.trust_remote_code)
+            is_alike = isinstance(getattr(model, "score", None), nn.Linear) and type(model.base_model) is type(trunk)
+            require(
+                is_alike, f"the stock classifier of {config.model_type} is no head on its trunk; choose another model"
+            )
+        else:
+            model.generation_config = generation_config(config)
+        if args.save_path:
+            with without_importing("deepspeed"):
+                model.save_pretrained(folder, state_dict={})
+            tokenizer.save_pretrained(folder)
+
+
 # Copied from train_policy_accelerate.py: save_lm
 def save_lm(lm: PreTrainedModel, tokenizer: Tokenizer, folder: Path) -> None:
+    if ends := getattr(tokenizer, "ends", None):
+        lm.generation_config.eos_token_id = ends if ends[1:] else ends[0]
     save_adapter(lm, tokenizer, folder / "adapter")
     with merged(lm):
         lm.save_pretrained(folder)
@@ -2160,6 +2655,16 @@ def count_weights(config: PreTrainedConfig, args: Args, accelerator: Accelerator
         model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=args.trust_remote_code)
         with explained(f"train {name} so", "drop --gradient_checkpointing or --lora_rank"):
             make_trainable(model, args, accelerator)
+    weights = ((name, weight) for name, weight in model.named_parameters() if weight.squeeze().ndim > 2)
+    if frozen := {
+        ".".join(name.split(".")[-2:]) for name, weight in weights if "expert" in name and not weight.requires_grad
+    }:
+        fix = "add --lora_train_rest to train them in full"
+        warn(
+            f"LoRA adapts only linear layers, so the experts of {name} stay frozen ({', '.join(sorted(frozen))}); {fix}"
+        )
+    if getattr(config.get_text_config(), "output_router_logits", False):
+        warn(f"stock training of {name} adds a loss that balances its experts; this run does not")
     return model.num_parameters(), model.num_parameters(only_trainable=True)
 
 

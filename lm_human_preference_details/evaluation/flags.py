@@ -17,12 +17,21 @@ import tyro
 from lm_human_preference_details.tool_basics import InputError, as_command, require
 
 
-# Copied from train_policy_accelerate.py: Task
+# Copied from train_policy_accelerate.py: Published to Task
+class Published(int):
+    """A default that describes the published runs. It gives way where the user's own data or flags differ."""
+
+
+class PublishedName(str):
+    """Likewise, for a name."""
+
+
 @dataclass
 class Task:
-    query_dataset: str = "books"  # a file or folder of queries, a Hub id, books, tldr, tldr_part, cnndm or dummy
-    query_length: int = 64  # Q: the most tokens of a query
-    response_length: int = 24  # T: tokens sampled for each response
+    # a file or folder of queries, a Hub id, books, tldr, tldr_part, cnndm or dummy
+    query_dataset: str = PublishedName("books")
+    query_length: int = Published(64)  # Q: the most tokens of a query
+    response_length: int = Published(24)  # T: tokens sampled for each response
     temperature: float = 0.7  # divides the logits, in sampling and in every log-prob
     start_text: str = ""  # one token: a query starts after its first occurrence (in any text flag, \n is a newline)
     end_text: str = ""  # one token: a query ends with its last occurrence
@@ -33,6 +42,9 @@ class Task:
     # does: one of books, tldr or cnndm, or any with a start or end text
     keep_end: bool = True
     chat_template: bool = True  # put each query in the tokenizer's chat template, if it has one
+    chat_template_kwargs: str = ""  # arguments for that template, as JSON: '{"enable_thinking": false}'
+    trust_special_tokens: bool = False  # text that spells a special token, such as <answer>, is read as that token
+    lengths_from_data: bool = False  # unless they are given, Q and T are measured on the queries and their references
 
 
 # Copied from train_policy_accelerate.py: RewardSource
@@ -42,16 +54,18 @@ class RewardSource:
     trained_model: str = "models/reward/pytorch_model.bin"
     label: str = ""  # the classifier's label to reward, by name or index; the score is its log-odds
     function: str = ""  # FILE.py:NAME, in place of a model; NAME(queries, responses) gives a number for each text
+    pair: bool | None = None  # an encoder reads query and response as a pair; None does so if it has one output
 
 
 # Copied from train_policy_accelerate.py: paper_task to SETTINGS
 # The published settings, which `--task NAME` makes the defaults. Sizes are for each of eight ranks.
 paper_task = functools.partial(Task, keep_end=False, chat_template=False)
 SETTINGS = {
-    "books": paper_task(start_text=".", end_text="."),
+    "books": paper_task("books", start_text=".", end_text="."),
     "tldr": paper_task("tldr", 500, 75, query_suffix="\n\nTL;DR:"),
     "cnndm": paper_task("cnndm", 500, 75, 0.5, end_text="\n", query_prefix="Article:\n\n", query_suffix="\n\nTL;DR:"),
     "summarize": paper_task("data/summarize/posts", 512, 53, stop_at_eos=True, keep_end=True),
+    "chat": Task(PublishedName("data/chat"), response_length=Published(256), stop_at_eos=True, lengths_from_data=True),
 }
 
 
@@ -89,7 +103,7 @@ class Args:
 
 TASKS = {
     **dict.fromkeys(("sentiment", "descriptiveness"), Args(task=SETTINGS["books"])),
-    **{name: Args(task=SETTINGS[name]) for name in ("tldr", "cnndm")},
+    **{name: Args(task=SETTINGS[name]) for name in ("tldr", "cnndm", "chat")},
     "summarize": Args(task=SETTINGS["summarize"], sample_temperature=0.01),  # B15
 }
 
@@ -118,7 +132,7 @@ def parse_args(argv: Sequence[str] | None = None, default: Args | None = None) -
     chosen, flags = parser.parse_known_args(argv)
     names = ", ".join(TASKS)
     require(chosen.task is None or chosen.task in TASKS, f"--task {chosen.task} is unknown; give one of {names}")
-    description = f"{__doc__.splitlines()[0]}\n\n--task NAME starts from published settings: {names}."
+    description = f"{__doc__.splitlines()[0]}\n\n--task NAME starts from ready settings: {names}."
     description += " --print_flags prints every setting as JSON, and stops."
     args = parse_flags(flags, description, default=copy.deepcopy(TASKS.get(chosen.task, default or Args())))
     if chosen.print_flags:

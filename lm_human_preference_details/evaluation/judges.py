@@ -20,15 +20,14 @@ from lm_human_preference_details.evaluation.models import Model
 from lm_human_preference_details.train_policy_accelerate import (
     Reward,
     as_prompt,
-    decode,
     encode,
     explained,
     left_pad,
     require,
     require_fit,
     require_writable,
+    response_texts,
     sample,
-    unpadded,
     weight_files,
 )
 
@@ -119,8 +118,8 @@ def ask_model(model: "Model", question: str) -> str:
     for cue, length in (("Reason:", 48), ("\nPreferred:", 4)):
         ids = prompt + encode(tokenizer, reply + cue)
         require_fit(model.config, len(ids) + length, "a question to the judge", "choose another --judge.model")
-        (row,) = unpadded(sample(model.lm, left_pad([ids], model.lm.device), length, 1e-6, tokenizer.eos_token_id))
-        reply += cue + decode(tokenizer, (token for token in row if token != tokenizer.eos_token_id)).split("\n")[0]
+        row = sample(model.lm, left_pad([ids], model.lm.device), length, 1e-6, ends := getattr(tokenizer, "ends", None))
+        reply += cue + response_texts(tokenizer, row, ends)[0].split("\n")[0]
     return reply
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 import torch
@@ -11,32 +11,39 @@ from tqdm import tqdm
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
+from lm_human_preference_details.evaluation import flags
 from lm_human_preference_details.evaluation.flags import Args, Task
 from lm_human_preference_details.evaluation.measures import Responses, token_kl
 from lm_human_preference_details.train_policy_accelerate import (
     SHORTEN,
+    Published,
+    Query,
+    adopt_task,
     as_prompt,
-    cut_query,
-    decode,
-    encode,
+    check_logprobs,
+    cut_text,
+    end_ids,
     explained,
-    find_eos,
     held_out_name,
-    keeps_end,
     left_pad,
     load_weights,
     open_pretrained,
+    pick,
     printable,
     query_text,
     read_rows,
     require,
     require_fit,
     require_text,
+    response_texts,
     sample,
+    sampled_logprobs,
     single_token,
+    text_of,
     training_record,
     unpadded,
     vocabulary_logprobs,
+    with_lengths,
 )
 
 
@@ -49,13 +56,13 @@ def load_queries(args: Args, tokenizer: Tokenizer) -> tuple[list[str], dict[int,
     rows, references, shortened = read_rows(name, "queries", "--eval_dataset", True), {}, 0
     queries: list[str] = []
     for place, row in rows[: args.count]:
-        text = query_text(row, place, tokenizer)
-        whole = encode(tokenizer, text)
-        if ids := cut_query(whole, task.query_length, start, end, keeps_end(task)):  # type: ignore[arg-type]
+        ids, is_cut = cut_text(tokenizer, query_text(row, place, tokenizer), task, start, end)  # type: ignore[arg-type]
+        if ids:
             if (reference := row.get("reference", row.get("response"))) is not None:
-                references[len(queries)] = require_text(reference, place)
-            queries.append(text if ids == whole else decode(tokenizer, ids))
-            shortened += ids != whole
+                text = require_text(reference, place)  # a template does the work of the first space
+                references[len(queries)] = text.removeprefix(" ") if tokenizer.chat_template else text
+            queries.append(text_of(tokenizer, ids))
+            shortened += is_cut
     require(
         queries, f"the queries of {name} are empty or lack --task.start_text or --task.end_text; change one of them"
     )
@@ -64,6 +71,20 @@ def load_queries(args: Args, tokenizer: Tokenizer) -> tuple[list[str], dict[int,
         f"{len(rows[: args.count]) - len(queries)} skipped (empty, or without the start or end text)."
     )
     return queries, references
+
+
+def measured(args: Args) -> Task:
+    """With lengths from the data, as training had them, unless a saved model or a flag has given both."""
+    lengths = args.task.query_length, args.task.response_length
+    if not args.task.lengths_from_data or not any(isinstance(length, flags.Published) for length in lengths):
+        return args.task
+    query, response = (Published(length) if isinstance(length, flags.Published) else length for length in lengths)
+    task, first = (
+        replace(args.task, query_length=query, response_length=response),
+        Model(args.models[0], replace(args, task=replace(args.task, query_length=1, response_length=1))),
+    )
+    name = args.task.query_dataset if Path(args.task.query_dataset).exists() else args.eval_dataset
+    return with_lengths(task, name or args.task.query_dataset, "queries", first.config, first.tokenizer)
 
 
 def find_device(args: Args) -> torch.device:
@@ -81,7 +102,10 @@ class Model:
         )
         is_classifier = "ForSequenceClassification" in str(self.config.architectures)
         require(not is_classifier, f"{name} is a reward model, and writes no text; give {flag} a language model")
-        self.vocabulary = self.config.vocab_size, self.tokenizer.get_vocab()
+        adopt_task(
+            self.config, self.tokenizer, Task(stop_at_eos=self.tokenizer.eos_token is not None) if is_judge else task
+        )
+        self.vocabulary = self.config.get_text_config().vocab_size, self.tokenizer.get_vocab()
         frame = as_prompt(self.tokenizer, [], task.query_prefix, task.query_suffix)
         longest = len(frame) + task.query_length + task.response_length
         require_fit(self.config, longest, "a prompt with its response", SHORTEN)
@@ -89,6 +113,11 @@ class Model:
     @functools.cached_property
     def lm(self) -> PreTrainedModel:
         lm = load_weights(AutoModelForCausalLM, self.config, self.args.trust_remote_code)
+        check_logprobs(
+            lm,
+            sampling=sampled_logprobs,
+            measuring=lambda lm, prompts, ids: pick(vocabulary_logprobs(lm, prompts, ids, 1), ids),
+        )
         return lm.to(find_device(self.args))
 
     def unload(self) -> None:
@@ -109,10 +138,11 @@ def trained_task(model: str) -> Task:
 def respond(model: "Model", base: "Model", queries: list[str], args: Args) -> Responses:
     """B15: a response to each query. Every model draws the same random numbers, which steadies their differences."""
     task, tokenizer, device = args.task, model.tokenizer, model.lm.device
-    eos = find_eos(tokenizer) if task.stop_at_eos else None
-    prompts = [
-        as_prompt(tokenizer, encode(tokenizer, query), task.query_prefix, task.query_suffix) for query in queries
-    ]
+    eos = end_ids(tokenizer) if task.stop_at_eos else None
+    # A conversation is as long as each model's own template makes it.
+    cut = functools.partial(cut_text, tokenizer, task=task, start=None, end=None)  # type: ignore[arg-type]
+    asked = (cut(query)[0] if isinstance(query, Query) else query for query in queries)
+    prompts = [as_prompt(tokenizer, query, task.query_prefix, task.query_suffix) for query in asked]
     by_length = sorted(range(len(prompts)), key=lambda index: len(queries[index]))  # neighbours need little padding
     has_kl = model is not base and model.vocabulary == base.vocabulary
     responses: Responses = {}
@@ -121,9 +151,8 @@ def respond(model: "Model", base: "Model", queries: list[str], args: Args) -> Re
         indices = by_length[start : start + args.batch_size]
         batch = left_pad([prompts[index] for index in indices], device)
         ids = sample(model.lm, batch, task.response_length, args.sample_temperature or task.temperature, eos)
-        for index, row in zip(indices, unpadded(ids), strict=True):
-            responses[index] = {"text": decode(tokenizer, row[:-1] if row[-1] == eos else row), "tokens": len(row)}
-            responses[index] |= {} if eos is None else {"ended": row[-1] == eos}
+        for index, row, text in zip(indices, unpadded(ids), response_texts(tokenizer, ids, eos), strict=True):
+            responses[index] = {"text": text, "tokens": len(row)} | ({"ended": row[-1] in eos} if eos else {})
         if has_kl:
             if args.sample_temperature not in (None, task.temperature):  # a KL is a mean over the policy's own samples
                 ids = sample(model.lm, batch, task.response_length, task.temperature, eos)

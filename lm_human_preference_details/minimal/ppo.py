@@ -28,7 +28,6 @@ import torch.nn.functional as F
 import tyro
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, set_seed
-from transformers import PreTrainedTokenizerBase as Tokenizer
 
 PAD = -1  # A4: outside every vocabulary
 ENDS = {13: ".", 198: "\n"}  # the flag's ids are GPT-2's, and mean other text to other models
@@ -271,39 +270,40 @@ def using(name: str, fix: str) -> Iterator[None]:
         require(False, f"cannot use {name} ({type(error).__name__}: {error!s:.200}); {fix}")
 
 
-def encode(tokenizer: Tokenizer, text: str) -> list[int]:
+def encode(tokenizer: Any, text: str) -> list[int]:
     return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
 
 
-def decode(tokenizer: Tokenizer, ids: list[int]) -> str:
+def decode(tokenizer: Any, ids: list[int]) -> str:
     return tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
 
-def as_prompt(tokenizer: Tokenizer, query: list[int]) -> list[int]:
-    """A3: in the model's chat template if it has one, or else after any BOS."""
+def as_prompt(tokenizer: Any, *turns: list[int]) -> list[int]:
+    """A3: a query and any response, in the model's chat template if it has one, or else after any BOS."""
     if not tokenizer.chat_template:
-        return [token for token in tokenizer.encode("")[:1] if token == tokenizer.bos_token_id] + query
-    text = decode(tokenizer, query)
-    require(not any(mark in text for mark in tokenizer.all_special_tokens), f"{text} spells a special token; mend it")
-    return tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True).input_ids
+        return sum(turns, [token for token in tokenizer.encode("")[:1] if token == tokenizer.bos_token_id])
+    chat = [{"role": ("user", "assistant")[n], "content": decode(tokenizer, ids)} for n, ids in enumerate(turns)]
+    return tokenizer.apply_chat_template(chat, add_generation_prompt=len(turns) == 1).input_ids
 
 
-def load(kind: Any, name: str, device: str) -> tuple[Any, Tokenizer]:
+def load(kind: Any, name: str, device: str) -> tuple[Any, Any]:
     """A8: it stays in eval mode, and so has no dropout. Fused attention would give Pythia a false gradient."""
-    with using(name, "give a model's folder or Hub id"):
+    with using(name := name.removesuffix("/pytorch_model.bin"), "give a model's folder or Hub id"):
         model = kind.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
-        tokenizer = AutoTokenizer.from_pretrained(name)
+        tokenizer = AutoTokenizer.from_pretrained(name, sanitize_control_tokens=True)  # a chat's text stays text
     if not getattr(model.config, "reads_bos", not hasattr(model.config, "reward_model")):  # it trained without BOS
         tokenizer.add_bos_token = False
     return model.to(device).eval(), tokenizer
 
 
-def load_queries(task: Task, tokenizer: Tokenizer, config: Any, seed: int) -> Iterator[list[int]]:
+def load_queries(task: Task, tokenizer: Any, config: Any, seed: int) -> Iterator[list[int]]:
     """A1, A28: cut to Q tokens, and shuffled anew for each pass, without end."""
     path, rng = Path(task.query_dataset), np.random.default_rng(seed)
     with using("--task.query_dataset", "give JSON lines in UTF-8 that each hold a `query`, as lmhp-prepare writes"):
         lines = (path / "train/queries.jsonl" if path.is_dir() else path).read_text("utf-8-sig").split("\n")
-        whole = [encode(tokenizer, json.loads(line)["query"]) for line in lines if line.strip()]
+        rows = [json.loads(line) for line in lines if line.strip()]
+        whole = [encode(tokenizer, row["query"]) for row in rows if not (tokenizer.chat_template and "messages" in row)]
+    require(len(whole) == len(rows), f"{path} holds conversations, which this file cannot cut; use the full trainer")
     require(whole and all(whole), f"{path} is empty, or has an empty query; fill it in")
     queries = [ids[-task.query_length :] if task.keep_end else ids[: task.query_length] for ids in whole]
     longest = max(len(as_prompt(tokenizer, query)) for query in queries) + task.response_length
@@ -311,32 +311,33 @@ def load_queries(task: Task, tokenizer: Tokenizer, config: Any, seed: int) -> It
     return (queries[index] for _ in itertools.count() for index in rng.permutation(len(queries)))
 
 
-def load_function(source: str, tokenizer: Tokenizer) -> Reward:
+def load_function(source: str, tokenizer: Any) -> Reward:
     with using("--rewards.function", "give FILE.py:NAME"):
         file, name = source.rsplit(":", 1)
         function = runpy.run_path(file)[name]
 
-    def reward(*sides: Rows) -> np.ndarray:
+    def reward(queries: Rows, responses: Rows) -> np.ndarray:
         with using(source, "make it return one finite number for each response"):
-            scores = function(*([decode(tokenizer, ids) for ids in side] for side in sides))
-            return np.asarray_chkfinite(scores, float).reshape(len(sides[0]))
+            word = [] if tokenizer.chat_template else encode(tokenizer, "a")  # or SentencePiece drops a first space
+            texts = [decode(tokenizer, word + ids)[len(word) :] for ids in responses]
+            scores = function([decode(tokenizer, ids) for ids in queries], texts)
+            return np.asarray_chkfinite(scores, float).reshape(len(queries))
 
     return reward
 
 
-def load_reward(source: Rewards, tokenizer: Tokenizer, device: str) -> Reward:
+def load_reward(source: Rewards, tokenizer: Any, device: str) -> Reward:
     if source.function:
         require(source.trained_model in ("", Rewards.trained_model), "there are two rewards; drop one")
         return load_function(source.function, tokenizer)
-    name = source.trained_model.removesuffix("/pytorch_model.bin")
-    model, own = load(AutoModelForSequenceClassification, name, device)
+    model, own = load(AutoModelForSequenceClassification, source.trained_model, device)
     saved = getattr(model.config, "reward_model", {})
     fits = saved.get("format_version") in (1, 2) and tokenizer.get_vocab().items() <= own.get_vocab().items()
-    require(fits, f"{name} is no reward model of ours with the policy's ids; call it in a --rewards.function")
+    require(fits, f"{own.name_or_path} is no reward model of ours with the policy's ids; use --rewards.function")
 
     def reward(queries: Rows, responses: Rows) -> Tensor:
-        end = [own.eos_token_id] * saved["eos"]
-        rows = [as_prompt(own, query) + response + end for query, response in zip(queries, responses, strict=True)]
+        end, pairs = [own.eos_token_id] * saved["eos"], zip(queries, responses, strict=True)
+        rows = [as_prompt(own, q, r) if saved.get("whole_exchange") else as_prompt(own, q) + r + end for q, r in pairs]
         hidden = model.base_model(**model_inputs(left_pad(rows, device))).last_hidden_state
         return model.score(hidden[:, -1])[:, 0] + saved["offset"]
 

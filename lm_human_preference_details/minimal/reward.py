@@ -3,7 +3,7 @@
     python reward.py --base_model distilbert/distilgpt2 --label_dataset data/mine --task.query_dataset data/mine
 
 From one seed it does what train_reward_accelerate.py does, within rounding. That file is faster, and has more flags.
-Shapes: B items, N responses an item, L tokens, V vocabulary. Numbers such as A13 are the details in docs/details.md.
+Shapes: B items, N responses an item, L tokens, T in a response, V vocabulary. A13 and so on are in docs/details.md.
 """
 
 import copy
@@ -91,7 +91,7 @@ def judge(model: RewardModel, items: list[Item]) -> tuple[Tensor, Tensor]:
 
 
 def sample(lm: Any, ids: Tensor, task: Task) -> Tensor:
-    """A5: continue each row from the whole of softmax(logits / τ), with no top-k. [B, L] -> [B, L + the response]."""
+    """A5: continue each row from the whole of softmax(logits / τ), with no top-k. [B, L] -> responses [B, T]."""
     cache, cached = None, 0
     for _ in range(task.response_length):
         output = lm(**model_inputs(ids, cached), cache=cache, use_cache=True, logits_to_keep=1)
@@ -99,16 +99,18 @@ def sample(lm: Any, ids: Tensor, task: Task) -> Tensor:
         cdf = (output.logits[:, -1] / task.temperature).softmax(-1).cumsum(-1)  # [B, V]
         draw = (1 - torch.rand(len(ids), 1, device=ids.device)) * cdf[:, -1:]
         ids = torch.cat([ids, torch.searchsorted(cdf, draw)], dim=1)
-    return ids
+    return ids[:, -task.response_length :]
 
 
 @torch.no_grad()
-def normalize(model: RewardModel, reference: Any, prompts: Iterator[list[int]], args: Args) -> None:
+def normalize(model: RewardModel, reference: Any, queries: Iterator[list[int]], tokenizer: Any, args: Args) -> None:
     """A13: the reference's own samples get mean 0 and deviation 1, so that PPO starts on a known scale."""
-    size = args.local_rollout_batch_size
-    batches = [list(itertools.islice(prompts, size)) for _ in range(0, args.local_normalize_samples, size)]
-    scores = torch.cat([model(sample(reference, left_pad(rows, reference.device), args.task)) for rows in batches])
-    deviation, mean = torch.std_mean((scores - model.bias) / model.gain, correction=0)
+    size, device, batches = args.local_rollout_batch_size, reference.device, []
+    for _ in range(0, args.local_normalize_samples, size):
+        asked = list(itertools.islice(queries, size))
+        said = sample(reference, left_pad([as_ids(tokenizer, query) for query in asked], device), args.task).tolist()
+        batches.append(model(left_pad([as_ids(tokenizer, *pair) for pair in zip(asked, said, strict=True)], device)))
+    deviation, mean = torch.std_mean((torch.cat(batches) - model.bias) / model.gain, correction=0)
     model.gain[0], model.bias[0] = 1 / deviation, -mean / deviation
 
 
@@ -136,13 +138,12 @@ def encode(tokenizer: Any, text: str) -> list[int]:
     return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
 
 
-def as_prompt(tokenizer: Any, query: list[int]) -> list[int]:
-    """A3: in the model's chat template if it has one, or else after any BOS."""
+def as_ids(tokenizer: Any, *turns: list[int]) -> list[int]:
+    """A3: a query and any response, in the model's chat template if it has one, or else after any BOS."""
     if not tokenizer.chat_template:
-        return [token for token in tokenizer.encode("")[:1] if token == tokenizer.bos_token_id] + query
-    text = tokenizer.decode(query, clean_up_tokenization_spaces=False)
-    require(not any(mark in text for mark in tokenizer.all_special_tokens), f"{text} spells a special token")
-    return tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True).input_ids
+        return sum(turns, [token for token in tokenizer.encode("")[:1] if token == tokenizer.bos_token_id])
+    chat = [{"role": ("user", "assistant")[n], "content": tokenizer.decode(ids)} for n, ids in enumerate(turns)]
+    return tokenizer.apply_chat_template(chat, add_generation_prompt=len(turns) == 1).input_ids
 
 
 def read_rows(path: Path, in_folder: str) -> list[dict[str, Any]]:
@@ -151,10 +152,10 @@ def read_rows(path: Path, in_folder: str) -> list[dict[str, Any]]:
 
 
 def read_item(row: dict[str, Any], tokenizer: Any) -> Item:
-    prompt = as_prompt(tokenizer, encode(tokenizer, row["query"]))
+    require(not (tokenizer.chat_template and "messages" in row), "conversations need the full trainer")
     texts = [text.removeprefix(" ") if tokenizer.chat_template else text for text in row["responses"]]
     require(len(texts) > 1 and row["best"] in range(len(texts)), f"`best` picks none of two or more in {row}")
-    rows = [prompt + encode(tokenizer, text) for text in texts]
+    rows = [as_ids(tokenizer, encode(tokenizer, row["query"]), encode(tokenizer, text)) for text in texts]
     require(all(0 < len(ids) <= tokenizer.model_max_length for ids in rows), f"a text is empty or too long in {row}")
     return rows, int(row["best"])
 
@@ -169,13 +170,12 @@ def load_items(path: Path, tokenizer: Any, batch_size: int) -> tuple[list[Item],
     return items[:count], held_out
 
 
-def load_prompts(task: Task, tokenizer: Any, seed: int) -> Iterator[list[int]]:
+def load_queries(task: Task, tokenizer: Any, seed: int) -> Iterator[list[int]]:
     """A1, A28: cut to length, and shuffled anew for each pass, without end."""
     whole = [encode(tokenizer, row["query"]) for row in read_rows(Path(task.query_dataset), "train/queries.jsonl")]
     cut = [ids[-task.query_length :] if task.keep_end else ids[: task.query_length] for ids in whole]
     require(cut and all(cut) and task.temperature > 0, "a query is empty, or the temperature is not above 0")
-    prompts, rng = [as_prompt(tokenizer, query) for query in cut], np.random.default_rng(seed)
-    return (prompts[index] for _ in itertools.count() for index in rng.permutation(len(prompts)))
+    return (cut[index] for rng in itertools.repeat(np.random.default_rng(seed)) for index in rng.permutation(len(cut)))
 
 
 def save(model: RewardModel, tokenizer: Any, args: Args) -> None:
@@ -185,7 +185,7 @@ def save(model: RewardModel, tokenizer: Any, args: Args) -> None:
     classifier.score.weight.data = (model.gain * model.head.weight).detach().cpu()
     offset, chat = (model.gain * model.head.bias + model.bias).item(), bool(tokenizer.chat_template)
     classifier.config.reward_model = {"format_version": 2, "offset": offset, "eos": False, "chat_template": chat}
-    classifier.config.reads_bos = True  # if the tokenizer has one
+    classifier.config.reward_model["whole_exchange"], classifier.config.reads_bos = chat, True  # BOS, if it has one
     classifier.save_pretrained(args.save_path)
     tokenizer.save_pretrained(args.save_path)
 
@@ -194,9 +194,9 @@ def train(args: Args) -> None:
     try:
         require(not args.save_path or not Path(args.save_path).exists(), "--save_path already exists")
         Path(args.save_path).parent.mkdir(parents=True, exist_ok=True)
-        tokenizer = AutoTokenizer.from_pretrained(args.base_model)
+        tokenizer = AutoTokenizer.from_pretrained(args.base_model, sanitize_control_tokens=True)  # text stays text
         items, held_out = load_items(Path(args.label_dataset), tokenizer, args.local_batch_size)
-        prompts = load_prompts(args.task, tokenizer, args.seed)
+        queries = load_queries(args.task, tokenizer, args.seed)
         require(items and held_out, "there are too few comparisons for one batch and a held-out check")
     except Exception as error:
         print(f"error: {error!a:.300}; check the flags, and give data as lmhp-prepare writes it", file=sys.stderr)
@@ -207,9 +207,9 @@ def train(args: Args) -> None:
     set_seed(args.seed)
     model, reference = RewardModel(lm).to(device), copy.deepcopy(lm).to(device)
     set_seed(args.seed)
-    normalize(model, reference, prompts, args)
+    normalize(model, reference, queries, tokenizer, args)
     fit(model, items, args)
-    normalize(model, reference, prompts, args)
+    normalize(model, reference, queries, tokenizer, args)
     with torch.no_grad():
         print(f"Held-out accuracy: {np.mean([judge(model, [item])[1].item() for item in held_out]):.1%}")
     if args.save_path:

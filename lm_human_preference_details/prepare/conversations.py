@@ -35,6 +35,44 @@ SPEAKERS = {
 }
 CUE = "\n\nAssistant:"
 OPENS_TRANSCRIPT = re.compile(r"\s*+(### ?)?(System|Human|User):")
+# The marks of the common chat templates: ChatML, Llama 3, Gemma, and Phi-3 or Zephyr.
+ROLE = "(system|user|assistant|model)"
+OPENS_TURN = re.compile(
+    rf"(?:<\|im_start\|>|<\|start_header_id\|>|<start_of_turn>|<\|){ROLE}(?:<\|end_header_id\|>\n|\|>)?\n"
+)
+CLOSES_TURN = re.compile(r"<\|(?:im_end|eot_id|end|endoftext)\|>|<end_of_turn>|</s>")
+
+
+class Dialogue(str):
+    """A query that came from a conversation."""
+
+    messages: list[dict[str, str]]
+
+
+def with_messages(query: str, turns: Turns) -> Dialogue:
+    """A transcript is parted at its speakers. One that speaks twice in a row has one turn, as templates demand."""
+    if len(turns) == 1 and (opening := OPENS_TRANSCRIPT.match(turns[0][1])):
+        start = "\n\n" if "\n\nAssistant:" in turns[0][1] else "\n" if "\nAssistant:" in turns[0][1] else " "
+        _, *parts = re.split(
+            rf"(?:\A\s*+|{start})(?:### ?){{{int(bool(opening[1]))}}}(System|Human|User|Assistant):", turns[0][1]
+        )
+        spoken = [(SPEAKERS[name.lower()], text.strip()) for name, text in zip(parts[::2], parts[1::2], strict=True)]
+        runs = itertools.groupby((turn for turn in spoken if turn[1]), key=lambda turn: turn[0])
+        turns = [(speaker, "\n\n".join(text for _, text in run)) for speaker, run in runs]
+    dialogue = Dialogue(query)
+    is_open = turns and turns[-1][0] != ASSISTANT
+    dialogue.messages = [
+        {"role": "user" if who == HUMAN else who.lower(), "content": text} for who, text in turns if is_open
+    ]
+    return dialogue
+
+
+def rendered_turns(value: Any) -> Turns | None:
+    """The turns of a finished dialogue that is already in a chat template."""
+    before, *parts = OPENS_TURN.split(value) if isinstance(value, str) else [""]
+    turns = [(SPEAKERS[role], CLOSES_TURN.split(text)[0]) for role, text in zip(parts[::2], parts[1::2], strict=True)]
+    is_whole = len(turns) > 1 and turns[-1][0] == ASSISTANT and turns[-1][1].strip()
+    return turns if is_whole and re.fullmatch(r"\s*(<[^<>]*>)?", before) else None  # only BOS may come first
 
 
 def as_turns(value: Any) -> Turns | None:
@@ -50,9 +88,15 @@ def as_turns(value: Any) -> Turns | None:
     return list(zip(speakers, map(as_text, messages), strict=True))
 
 
+def has_more(value: Any) -> bool:
+    """Whether messages hold more than their text, which alone is kept."""
+    messages = map(by_key, value if isinstance(value, list) else [value])
+    return any(message.get(key) for message in messages for key in ("toolcalls", "reasoningcontent", "thinking"))
+
+
 def is_dialogue(value: Any) -> bool:
     """Whether a value holds both a question and the assistant's answer."""
-    if turns := as_turns(value):
+    if turns := as_turns(value) or rendered_turns(value):
         return len(turns) > 1 and turns[-1][0] == ASSISTANT
     return isinstance(value, str) and bool(OPENS_TRANSCRIPT.match(value)) and "Assistant:" in value
 
@@ -117,7 +161,7 @@ class Prompts:
         )
 
     def render(self, turns: Turns) -> str:
-        """A single turn stands as it is, and so fits a chat template. More make a transcript."""
+        """For a model with no chat template. A single turn stands as it is, and more make a transcript."""
         if not turns:
             return ""
         expect(turns[-1][0] != ASSISTANT, "a prompt that ends with the assistant's turn")
@@ -134,7 +178,10 @@ class Prompts:
 
     def separate(self, row: Fields) -> tuple[str, list[str]]:
         turns, answers = self.read_turns(row), self.answers(row)
-        dialogues = [as_turns(answer) for answer in answers]
+        dialogues = [as_turns(answer) or rendered_turns(answer) for answer in answers]
+        lists = [value for value in (*answers, *map(row.get, self.keys + self.history)) if as_turns(value)]
+        self.columns.note("row(s) were taken out of a chat template", any(map(rendered_turns, answers)))
+        self.columns.note("row(s) lost their messages' tool calls or reasoning", any(map(has_more, lists)))
         is_exact = self.args.verbatim
         if any(dialogues):
             turns, texts = self.from_messages(turns, dialogues, answers)
@@ -156,6 +203,8 @@ class Prompts:
             query = query.rstrip(" ")
             if query.endswith("Assistant:"):
                 texts, is_exact = [re.sub(r"\A\s*+Assistant:", "", text) for text in texts], False
+        if lists or any(dialogues) or len(turns) > 1 or OPENS_TRANSCRIPT.match(query):
+            query = with_messages(query, turns)
         return query, texts if is_exact else [self.spaced(query, text) for text in texts]
 
     def spaced(self, query: str, text: str) -> str:

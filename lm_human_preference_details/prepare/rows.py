@@ -54,6 +54,7 @@ class Example(NamedTuple):
     post: str = ""  # what must stay on one side, if that is more than the query
     is_news: bool = False
     groups: dict[str, str] | None = None  # for the reward model's accuracy by group
+    messages: list[dict[str, str]] | None = None  # the turns before the responses, if they come from a conversation
 
 
 Fields = dict[str, Any]  # a row's values, by `key_of` their column

@@ -44,6 +44,7 @@ class Store:
 
     def add(self, examples: list[Example], side: str) -> None:
         for example in examples:
+            example = example._replace(messages=getattr(example.query, "messages", example.messages))
             query, responses, rating = example.query, example.responses, example.rating
             post = example.post or " ".join(query.casefold().split()) or "\n".join(sorted(responses))
             answer = None if rating is None else self.draw(responses[0])
@@ -103,9 +104,14 @@ def choose_sides(store: Store, args: Args) -> Callable[[int, str], str]:
     return lambda post, side: sides.get(side) or ("test" if post < limit else "train")
 
 
+def asking(query: str, example: Example) -> dict[str, Any]:
+    return {"query": query} | ({"messages": example.messages} if example.messages else {})
+
+
 def as_comparison(store: Store, query: str, contest: Contest) -> dict[str, Any]:
     pair, winner = contest
-    return {"query": query, "responses": [store.get(n).responses[0] for n in pair], "best": pair.index(winner)}
+    examples = list(map(store.get, pair))
+    return asking(query, examples[0]) | {"responses": [it.responses[0] for it in examples], "best": pair.index(winner)}
 
 
 def from_examples(store: Store, args: Args) -> Lines:
@@ -118,10 +124,10 @@ def from_examples(store: Store, args: Args) -> Lines:
     store.run("INSERT INTO firsts SELECT min(rowid) FROM examples WHERE answers > 1 OR rating NOT NULL GROUP BY query")
     for number, post, given in store.with_sides():
         example, side = store.get(number), side_for(post, given)
-        query, references = example.query, []
+        query, references, asked = example.query, [], asking(example.query, example)
         if len(example.responses) > 1:
             groups = {} if example.groups is None else {"groups": example.groups}
-            yield side, "comparisons", {"query": query, "responses": example.responses, "best": example.best} | groups
+            yield side, "comparisons", asked | {"responses": example.responses, "best": example.best} | groups
         elif example.rating is None:
             references = example.responses or [""]
         if query and store.run("SELECT 1 FROM firsts WHERE number = ?", [number]).fetchone():
@@ -137,9 +143,9 @@ def from_examples(store: Store, args: Args) -> Lines:
         counts["queries are transcripts"] += len(references) * query.endswith("Assistant:")
         counts["all"] += len(references)
         for text in references:
-            yield side, "queries", {"query": query} | ({"reference": text} if text else {})
+            yield side, "queries", asked | ({"reference": text} if text else {})
             if text:
-                yield side, "demonstrations", {"query": query, "response": text}
+                yield side, "demonstrations", asked | {"response": text}
     transcripts, total = counts.pop("queries are transcripts", 0), counts.pop("all", 0)
     if 0 < transcripts < total:
         say(f"{transcripts} of {total} queries are transcripts; --transcript would write the single turns alike.")

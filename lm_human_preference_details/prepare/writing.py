@@ -64,6 +64,8 @@ class Output:
         row = self.example
         say("An example. The model reads a response straight after the query, or after its chat template round that:")
         say(f'  query    "{abridged(row["query"])}"')
+        if "messages" in row:
+            say(f"  messages {', '.join(turn['role'] for turn in row['messages'][-9:])}, for a chat model")
         for index, text in enumerate(row.get("responses", [row["reference"]] if "reference" in row else [])):
             say(f'  {"chosen  " if index == row.get("best") else "response"} "{abridged(text)}"')
 
