@@ -92,6 +92,7 @@ def compare(args: Args) -> dict[str, Any]:
     )
     scorers = [source for source in dict.fromkeys((reward, judge)) if isinstance(source, Reward)]
     check_references(scorers, [queries[index] + text for index, text in references.items()])
+    trainer.say_doubts()
 
     responses = {}
     for name in args.models:

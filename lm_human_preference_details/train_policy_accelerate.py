@@ -49,7 +49,7 @@ import zlib
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import KW_ONLY, asdict, dataclass, field, replace
 from datetime import timedelta
 from importlib.metadata import version
 from operator import attrgetter, call, itemgetter
@@ -126,6 +126,7 @@ class Task:
     # does: one of books, tldr or cnndm, or any with a start or end text
     keep_end: bool = True
     chat_template: bool = True  # put each query in the tokenizer's chat template, if it has one
+    _: KW_ONLY
     chat_template_kwargs: str = ""  # arguments for that template, as JSON: '{"enable_thinking": false}'
     trust_special_tokens: bool = False  # text that spells a special token, such as <answer>, is read as that token
     lengths_from_data: bool = False  # unless they are given, Q and T are measured on the queries and their references
@@ -153,6 +154,7 @@ class RewardSource:
     trained_model: str = "models/reward/pytorch_model.bin"
     label: str = ""  # the classifier's label to reward, by name or index; the score is its log-odds
     function: str = ""  # FILE.py:NAME, in place of a model; NAME(queries, responses) gives a number for each text
+    _: KW_ONLY
     pair: bool | None = None  # an encoder reads query and response as a pair; None does so if it has one output
 
 
@@ -615,17 +617,19 @@ class Policy(nn.Module):
 # ---- Training
 
 UNDO = contextlib.ExitStack()  # takes back what a run changes in the whole process
+DOUBTS: dict[str, str] = {}  # see `doubt`
 
 
 @contextlib.contextmanager
 def leaving_no_trace() -> Iterator[None]:
+    DOUBTS.clear()
     with UNDO, warnings.catch_warnings():
         yield
+        say_doubts()
 
 
-# Queries [B, Q] and responses [B, T] -> scores [B], and which responses came to an end [B]. Ids cannot hold a
-# conversation, so the queries may also come as `texts`.
-Scorer = Callable[..., tuple[Tensor, Tensor]]
+# Queries [B, Q] and responses [B, T] -> scores [B], and which responses came to an end [B].
+Scorer = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class Rollout(NamedTuple):
@@ -756,6 +760,7 @@ def train(args: Args) -> None:
     args, accelerator = make_accelerator(args, ppo.gradient_accumulation_steps * (2 if args.pretraining.dataset else 1))
     inputs = check_inputs(args := settled(args), accelerator)
     checkpoints, stream = inputs.checkpoints, inputs.queries
+    say_doubts()
     if args.dry_run:
         return report_dry_run(started, accelerator)
     if checkpoints.is_finished:
@@ -767,11 +772,8 @@ def train(args: Args) -> None:
     learner = policy_learner(policy, args, accelerator)
     average = keep_average(policy.lm, learner, args)
     setup.lap("optimiser")
+    roll_out = functools.partial(collect_rollout, policy, reference, score, stream.ends, args)
     seed_rank(args.seed, accelerator.process_index)
-
-    def roll_out(batch: Drawn, *lap: Callable[[str], None]) -> Rollout:
-        scorer = functools.partial(score, texts=batch.texts)
-        return collect_rollout(policy, reference, scorer, stream.ends, args, batch[0], batch[1], *lap)
 
     batch_size = ppo.local_batch_size * accelerator.num_processes
     updates = math.ceil(ppo.total_episodes / batch_size)  # A25
@@ -782,7 +784,7 @@ def train(args: Args) -> None:
             critic_alone = update <= args.critic.warmup_updates
             learner.begin(update, updates, ppo.noptepochs * ppo.nminibatches, resting=["lr", "lora_lr"] * critic_alone)
             with autocast(args, accelerator):
-                rollout = roll_out(stream.take(ppo.local_batch_size), log.lap)
+                rollout = roll_out(*stream.take(ppo.local_batch_size), log.lap)
             _, has_value = masks(rollout.responses)
             rewards = shape_rewards(rollout.scores, rollout.kl, kl_coef, has_value)
             blocks = inputs.text.take(ppo.local_batch_size) if inputs.text else None
@@ -793,7 +795,7 @@ def train(args: Args) -> None:
             metrics |= epoch_metrics(stats, accelerator) | learner.metrics("ppo") | {"ppo/episode": update * batch_size}
             if inputs.held_out and log.wants_samples(update):
                 with checkpoints.after_the_step(), own_randomness(args.seed, accelerator), autocast(args, accelerator):
-                    metrics |= response_metrics("eval", roll_out(inputs.held_out), accelerator)
+                    metrics |= response_metrics("eval", roll_out(*inputs.held_out), accelerator)
             if log.wants_samples(update):
                 log.samples(update, sample_table(rollout, rewards, inputs.tokenizer))
             log.metrics(update, metrics, on_bar={"score": "objective/scores", "kl": "objective/kl"})
@@ -1068,6 +1070,7 @@ def watch(
 ) -> None:
     history.append(log.last)
     del history[1:-WINDOW]
+    say_doubts()
     is_late = log.step > min(log.steps / 2, 50)
     for kind, message in diagnose(history, is_late, args.dtype != "fp32", args):
         log.warn(kind, f"at update {log.step}, {message}")
@@ -1167,6 +1170,17 @@ def check_lora(args: Args, prefix: str = "") -> None:
 def warn(message: str) -> None:
     if os.environ.get("RANK", "0") == "0":
         print(f"warning: {printable(message)}", file=sys.stderr)
+
+
+def doubt(kind: str, message: str) -> None:
+    """Keep the first warning of each kind for `say_doubts`, so that bad input still ends in one line."""
+    DOUBTS.setdefault(kind, message)
+
+
+def say_doubts() -> None:
+    for message in filter(None, DOUBTS.values()):
+        warn(message)
+    DOUBTS.update(dict.fromkeys(DOUBTS, ""))
 
 
 def warn_if(condition: object, message: str, accelerator: Accelerator) -> None:
@@ -1320,7 +1334,7 @@ def settled(args: Args) -> Args:
         return replace(args, task=as_in_format_1(task))
     if task.lengths_from_data:
         check_run(args)
-        task = with_lengths(task, task.query_dataset, "queries", *open_base(args, quietly=True))
+        task = with_lengths(task, task.query_dataset, "queries", *open_base(args))
     gives_way = isinstance(task.truncate_token, Published) and (task.stop_at_eos or task.truncate_text)
     return replace(args, task=replace(task, truncate_token=None) if gives_way else task)
 
@@ -1362,7 +1376,7 @@ class Inputs(NamedTuple):
     critic: "Reward | None"
     truncate_token: int | None
     queries: "QueryStream"
-    held_out: "Drawn | None"  # this rank's queries and prompts, the same at each check
+    held_out: tuple[Tensor, Tensor] | None  # this rank's queries and prompts, the same at each check
     upload_to: str
     checkpoints: "PolicyCheckpoints"
     text: "TextStream | None"
@@ -1443,9 +1457,7 @@ class Reward:
         self.shortened = 0  # texts that were too long to score whole
         self.saved: dict[str, Any] = {}  # what train_reward_accelerate.py recorded
         if source.function:
-            alone = (
-                source.trained_model in ("", RewardSource.trained_model) and not source.label and source.pair is None
-            )
+            alone = source.trained_model in ("", RewardSource.trained_model) and not source.label and not source.pair
             require(alone, f"--rewards.function takes the place of {flag} and its label; give only one of them")
             self.function = load_function(source.function)
             return
@@ -1473,7 +1485,7 @@ class Reward:
         require(is_encoder or source.pair is None, f"--rewards.pair is for an encoder, which {name} is not; drop it")
         self.reads_pair = is_encoder and (self.config.num_labels == 1 if source.pair is None else source.pair)
         if self.reads_pair and source.pair is None:
-            warn(f"{name} has one output, so it reads query and response as a pair; --rewards.pair False joins them")
+            doubt(flag, f"{name} has one output, so it reads a pair of texts; --rewards.pair False joins them into one")
         if not args.task.lengths_from_data or (self.is_ours and not self.reads_exchange):  # else it is cut to fit
             added = len(as_prompt(self.tokenizer, [])) + self.wants_eos
             longest = args.task.query_length + args.task.response_length + added
@@ -1663,17 +1675,17 @@ def load_scorer(critic: RewardModel | None, args: Args, inputs: Inputs, accelera
     same_ids = not reward.function and reward.is_ours and reward.reads_ids_of(inputs.config, tokenizer)
     same_ids = same_ids and not reward.reads_exchange and (reward.tokenizer.chat_template or not in_turns(tokenizer))
 
-    def score(queries: Tensor, responses: Tensor, texts: list[str] | None = None) -> tuple[Tensor, Tensor]:
+    def score(queries: Tensor, responses: Tensor) -> tuple[Tensor, Tensor]:
         scored, ended = truncate(responses, inputs.truncate_token, args.task.truncate_after)
         if ends:
             ended &= is_end(responses, ends).any(1)
-        texts, device = texts or decode_rows(tokenizer, queries), accelerator.device
+        asked, device = with_texts(tokenizer, queries), accelerator.device
         with calling_together(device) if reward.function else in_use(reward.model, device):
             if same_ids:
-                asked = (Ids(ids, text=text) for ids, text in zip(unpadded(queries), texts, strict=True))
                 answered = unpadded(scored.masked_fill(is_end(scored, ends), PAD))
                 scores = reward.score_rows(list(map(reward.join, asked, answered)))
             else:  # the policy's ids would be nonsense to this reward, or lack its template's ending
+                texts = [text_of(tokenizer, query) for query in asked]
                 scores = reward.score_texts(texts, response_texts(tokenizer, scored, ends))
         return scores.to(ended.device), ended
 
@@ -1903,10 +1915,10 @@ def query_text(row: dict[str, Any], place: str, tokenizer: Tokenizer) -> str:
             return conversation(text or messages[-1]["content"], messages, place)
         odd = f"{place} has `messages` that are not the {{role, content}} turns before the response"
         require(is_sound or not tokenizer.chat_template, f"{odd}; mend them, {CONVERT}")
-        warn_once(tokenizer, "messages", f"{odd}, so its `query` is read; end them with the user's turn")
+        doubt("messages", f"{odd}, so its `query` is read; end them with the user's turn")
     if in_turns(tokenizer) and re.match(r"\s*(System|Human):.*\nAssistant:\s*$", text, re.S):
         fix = "lmhp-prepare gives it `messages`"
-        warn_once(tokenizer, "transcript", f"{place} is a transcript, which the template reads as one turn; {fix}")
+        doubt("transcript", f"{place} is a transcript, which the template reads as one turn; {fix}")
     return users_text(without_template(tokenizer, text, place), place, tokenizer)
 
 
@@ -1914,14 +1926,8 @@ def users_text(value: Any, place: str, tokenizer: Tokenizer, role: str = "user")
     text = require_text(value, place)
     for token in shielded(tokenizer, text, role).split(SEAM)[1:2]:
         found = f"{place} spells the special token {token:.40}, which here and in any other row is read as plain text"
-        warn_once(tokenizer, "special", f"{found}; if you trust the data, pass --task.trust_special_tokens")
+        doubt("special", f"{found}; if you trust the data, pass --task.trust_special_tokens")
     return text
-
-
-def warn_once(tokenizer: Tokenizer, kind: str, message: str) -> None:
-    if vars(tokenizer).setdefault("warned", {}).get(kind) is None:
-        tokenizer.warned[kind] = message
-        warn(message)
 
 
 def with_lengths(task: Any, name: str, layout: str, config: PreTrainedConfig, tokenizer: Tokenizer) -> Any:
@@ -1929,8 +1935,7 @@ def with_lengths(task: Any, name: str, layout: str, config: PreTrainedConfig, to
     if not task.lengths_from_data:
         return task
     prompt = functools.partial(as_prompt, tokenizer, prefix=task.query_prefix, suffix=task.query_suffix)
-    frame, queries, references, tokenizer = len(prompt([])), [1], [], copy.copy(tokenizer)
-    tokenizer.warned = dict.fromkeys(("messages", "transcript", "special"), "")  # left to the run
+    frame, queries, references = len(prompt([])), [1], []
     for place, row in read_rows(name, layout, "--task.query_dataset" if layout == "queries" else "--dataset"):
         text = query_text(row, place, tokenizer)
         queries += len(prompt(text)) - frame, len(encode(tokenizer, text)) * (not hasattr(text, "messages"))
@@ -2273,10 +2278,10 @@ def cut_text(tokenizer: Tokenizer, text: str, task: Task, start: int | None, end
     return Ids(ids, text=kept), ids != tokens
 
 
-class Drawn(tuple[Tensor, Tensor]):
-    """Bare queries [B, Q] and their prompts."""
-
-    texts: list[str]
+def with_texts(tokenizer: Tokenizer, queries: Tensor) -> list[Ids]:
+    """Queries [B, Q] from `QueryStream.take` bring their `texts` along, since ids cannot hold a conversation."""
+    texts = getattr(queries, "texts", None) or decode_rows(tokenizer, queries)
+    return [Ids(ids, text=text) for ids, text in zip(unpadded(queries), texts, strict=True)]
 
 
 def shuffled_forever(count: int, seed: int, skip: int) -> Iterator[int]:
@@ -2333,13 +2338,13 @@ class QueryStream:
             if query:
                 yield query
 
-    def take(self, count: int) -> Drawn:
-        """This rank's next queries."""
+    def take(self, count: int) -> tuple[Tensor, Tensor]:
+        """This rank's next queries, bare [B, Q] and as prompts."""
         rank, ranks, device = self.accelerator.process_index, self.accelerator.num_processes, self.accelerator.device
         queries = list(itertools.islice(self.queries, count * ranks))[rank::ranks]
-        drawn = Drawn((left_pad(queries, device), left_pad(list(map(self.prompt, queries)), device)))
-        drawn.texts = [text_of(self.tokenizer, query) for query in queries]
-        return drawn
+        bare: Any = left_pad(queries, device)
+        bare.texts = [text_of(self.tokenizer, query) for query in queries]
+        return bare, left_pad(list(map(self.prompt, queries)), device)
 
     def report(self, label: str = "Queries drawn") -> str:
         kept = f"{'last' if keeps_end(self.task) else 'first'} {self.task.query_length} tokens at most"
@@ -2461,7 +2466,7 @@ def open_pretrained(
     if has_bos and not config.reads_bos:
         tokenizer.add_bos_token = False  # in the saved model too, so that its stock ids are those that it trained on
         if not tokenizer.chat_template:  # which has its own way
-            warn(f"{name} is read without BOS, as it or this run began in format 1; to have BOS, train anew")
+            doubt(name, f"{name} is read without BOS, as it or this run began in format 1; to have BOS, train anew")
     # A8: some families apply dropout as a function, so only the config can switch it off in train mode.
     for key, value in flatten(config.to_dict()):
         *parts, key = key.split(".")
@@ -2473,14 +2478,13 @@ def open_pretrained(
     return config, tokenizer
 
 
-def open_base(args: Args, quietly: bool = False) -> tuple[PreTrainedConfig, Tokenizer]:
+def open_base(args: Args) -> tuple[PreTrainedConfig, Tokenizer]:
     options, is_new = (args.trust_remote_code, args.task.chat_template, args.dropout), run_format(args) > 1
-    with contextlib.redirect_stderr(io.StringIO()) if quietly else contextlib.nullcontext():
-        config, tokenizer = open_pretrained(args.base_model, "--base_model", *options, bos=is_new)
-        tokenizer.in_format_1 = not is_new
-        adopt_task(config, tokenizer, args.task)
-        if in_turns(tokenizer) and not args.task.lengths_from_data:
-            warn(f"{args.base_model} is a chat model, which the default lengths and rules do not suit; try --task chat")
+    config, tokenizer = open_pretrained(args.base_model, "--base_model", *options, bos=is_new)
+    tokenizer.in_format_1 = not is_new
+    adopt_task(config, tokenizer, args.task)
+    if in_turns(tokenizer) and not args.task.lengths_from_data:
+        doubt("chat", f"{args.base_model} is a chat model, but the defaults are for plain text; try --task chat")
     return config, tokenizer
 
 
@@ -2516,7 +2520,7 @@ def find_ends(config: PreTrainedConfig, tokenizer: Tokenizer) -> list[int]:
     marks = marks or [find_eos(tokenizer)]
     if not set(marks) & set(ends):
         found = f"stock `generate` runs past {decode(tokenizer, marks[:1])}, which closes a response"
-        warn(f"{found} of {config.name_or_path}; sampling stops there in this run, and in a model that the run saves")
+        doubt(found, f"{found} of {config.name_or_path}; this run stops there, and so will a model that it saves")
         ends += marks[:1]
     return ends
 
@@ -3770,9 +3774,7 @@ def check_saving(config: PreTrainedConfig, tokenizer: Tokenizer, args: Args, as_
         if as_scorer:
             trunk, model = model.base_model, hollow_classifier(model.config, args.trust_remote_code)
             is_alike = isinstance(getattr(model, "score", None), nn.Linear) and type(model.base_model) is type(trunk)
-            require(
-                is_alike, f"the stock classifier of {config.model_type} is no head on its trunk; choose another model"
-            )
+            require(is_alike, f"{config.model_type}'s stock classifier is no head on its trunk; choose another model")
         else:
             model.generation_config = generation_config(config)
         if args.save_path:
@@ -3783,9 +3785,8 @@ def check_saving(config: PreTrainedConfig, tokenizer: Tokenizer, args: Args, as_
 
 def as_classifier(model: RewardModel, config: PreTrainedConfig, trust_remote_code: bool) -> tuple[Any, float]:
     """A stock sequence classifier on the same trunk, and the constant that its scores lack: its head has no bias."""
-    classifier = hollow_classifier(
-        config if type(config) is type(model.trunk.config) else config.get_text_config(), trust_remote_code
-    )
+    is_whole = type(config) is type(model.trunk.config)  # some families load their text model alone
+    classifier = hollow_classifier(config if is_whole else config.get_text_config(), trust_remote_code)
     setattr(classifier, classifier.base_model_prefix, model.trunk)
     classifier.score.weight = nn.Parameter((model.gain * model.head.weight).detach())
     return classifier, (model.gain * model.head.bias + model.bias).item()
@@ -4013,16 +4014,12 @@ def count_weights(config: PreTrainedConfig, args: Args, accelerator: Accelerator
         model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=args.trust_remote_code)
         with explained(f"train {name} so", "drop --gradient_checkpointing or --lora_rank"):
             make_trainable(model, args, accelerator)
-    weights = ((name, weight) for name, weight in model.named_parameters() if weight.squeeze().ndim > 2)
-    if frozen := {
-        ".".join(name.split(".")[-2:]) for name, weight in weights if "expert" in name and not weight.requires_grad
-    }:
-        fix = "add --lora_train_rest to train them in full"
-        warn(
-            f"LoRA adapts only linear layers, so the experts of {name} stay frozen ({', '.join(sorted(frozen))}); {fix}"
-        )
+    experts = [weight for key, weight in model.named_parameters() if "expert" in key and weight.squeeze().ndim > 2]
+    if frozen := sum(weight.numel() for weight in experts if not weight.requires_grad):
+        share = f"the experts of {name}, {frozen / model.num_parameters():.0%} of its weights, stay frozen"
+        doubt("experts", f"LoRA adapts only linear layers, so {share}; --lora_train_rest trains them in full")
     if getattr(config.get_text_config(), "output_router_logits", False):
-        warn(f"stock training of {name} adds a loss that balances its experts; this run does not")
+        doubt("router", f"stock training of {name} adds a loss that balances its experts; this run does not")
     return model.num_parameters(), model.num_parameters(only_trainable=True)
 
 

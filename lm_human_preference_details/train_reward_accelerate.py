@@ -46,7 +46,7 @@ import zlib
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import KW_ONLY, asdict, dataclass, field, replace
 from datetime import timedelta
 from importlib.metadata import version
 from operator import attrgetter
@@ -124,6 +124,7 @@ class Task:
     # does: one of books, tldr or cnndm, or any with a start or end text
     keep_end: bool = True
     chat_template: bool = True  # put each query in the tokenizer's chat template, if it has one
+    _: KW_ONLY
     chat_template_kwargs: str = ""  # arguments for that template, as JSON: '{"enable_thinking": false}'
     trust_special_tokens: bool = False  # text that spells a special token, such as <answer>, is read as that token
     lengths_from_data: bool = False  # unless they are given, Q and T are measured on the queries and their references
@@ -497,12 +498,15 @@ class RewardModel(nn.Module):
 
 # Copied from train_policy_accelerate.py: UNDO to leaving_no_trace
 UNDO = contextlib.ExitStack()  # takes back what a run changes in the whole process
+DOUBTS: dict[str, str] = {}  # see `doubt`
 
 
 @contextlib.contextmanager
 def leaving_no_trace() -> Iterator[None]:
+    DOUBTS.clear()
     with UNDO, warnings.catch_warnings():
         yield
+        say_doubts()
 
 
 def judge(reward_model: nn.Module, items: Sequence[Item], args: Args, device: torch.device) -> dict[str, Tensor]:
@@ -562,13 +566,12 @@ def normalize(
     task, tokenizer, ends, reward_model = args.task, stream.tokenizer, stream.ends, cast(RewardModel, learner.model)
 
     def sample_rows() -> Tensor:
-        queries, prompts = drawn = stream.take(args.local_rollout_batch_size)
+        queries, prompts = stream.take(args.local_rollout_batch_size)
         responses = sample(reference, prompts, task.response_length, task.temperature, ends)
         bare = responses.masked_fill(is_end(responses, ends), PAD)
-        asked = (Ids(ids, text=text) for ids, text in zip(unpadded(queries), drawn.texts, strict=True))
         texts, limit = response_texts(tokenizer, responses, ends), context_length(reference.config)
         answered = (Ids(ids, text=text) for ids, text in zip(unpadded(bare), texts, strict=True))
-        pairs = zip(asked, answered, strict=True)
+        pairs = zip(with_texts(tokenizer, queries), answered, strict=True)
         rows = [as_sequences(tokenizer, query, [it], task, limit, lambda *_: None)[0] for query, it in pairs]
         return left_pad(rows, accelerator.device)
 
@@ -641,6 +644,7 @@ def train(args: Args) -> None:
     sources["labels.source" if args.labels.source else "label_dataset"] = train_items
     checkpoints = Checkpoints(args, sources, [count_weights(config, args, accelerator)], accelerator)
     check_frozen("reference", trains_only_adapters(args) or not samples, args, accelerator)
+    say_doubts()
     if args.dry_run:
         return report_dry_run(started, accelerator)
     if checkpoints.is_finished:
@@ -963,6 +967,17 @@ def warn(message: str) -> None:
         print(f"warning: {printable(message)}", file=sys.stderr)
 
 
+def doubt(kind: str, message: str) -> None:
+    """Keep the first warning of each kind for `say_doubts`, so that bad input still ends in one line."""
+    DOUBTS.setdefault(kind, message)
+
+
+def say_doubts() -> None:
+    for message in filter(None, DOUBTS.values()):
+        warn(message)
+    DOUBTS.update(dict.fromkeys(DOUBTS, ""))
+
+
 def warn_if(condition: object, message: str, accelerator: Accelerator) -> None:
     if condition and accelerator.is_main_process:
         warn(message)
@@ -1257,10 +1272,10 @@ def query_text(row: dict[str, Any], place: str, tokenizer: Tokenizer) -> str:
             return conversation(text or messages[-1]["content"], messages, place)
         odd = f"{place} has `messages` that are not the {{role, content}} turns before the response"
         require(is_sound or not tokenizer.chat_template, f"{odd}; mend them, {CONVERT}")
-        warn_once(tokenizer, "messages", f"{odd}, so its `query` is read; end them with the user's turn")
+        doubt("messages", f"{odd}, so its `query` is read; end them with the user's turn")
     if in_turns(tokenizer) and re.match(r"\s*(System|Human):.*\nAssistant:\s*$", text, re.S):
         fix = "lmhp-prepare gives it `messages`"
-        warn_once(tokenizer, "transcript", f"{place} is a transcript, which the template reads as one turn; {fix}")
+        doubt("transcript", f"{place} is a transcript, which the template reads as one turn; {fix}")
     return users_text(without_template(tokenizer, text, place), place, tokenizer)
 
 
@@ -1268,14 +1283,8 @@ def users_text(value: Any, place: str, tokenizer: Tokenizer, role: str = "user")
     text = require_text(value, place)
     for token in shielded(tokenizer, text, role).split(SEAM)[1:2]:
         found = f"{place} spells the special token {token:.40}, which here and in any other row is read as plain text"
-        warn_once(tokenizer, "special", f"{found}; if you trust the data, pass --task.trust_special_tokens")
+        doubt("special", f"{found}; if you trust the data, pass --task.trust_special_tokens")
     return text
-
-
-def warn_once(tokenizer: Tokenizer, kind: str, message: str) -> None:
-    if vars(tokenizer).setdefault("warned", {}).get(kind) is None:
-        tokenizer.warned[kind] = message
-        warn(message)
 
 
 def with_lengths(task: Any, name: str, layout: str, config: PreTrainedConfig, tokenizer: Tokenizer) -> Any:
@@ -1283,8 +1292,7 @@ def with_lengths(task: Any, name: str, layout: str, config: PreTrainedConfig, to
     if not task.lengths_from_data:
         return task
     prompt = functools.partial(as_prompt, tokenizer, prefix=task.query_prefix, suffix=task.query_suffix)
-    frame, queries, references, tokenizer = len(prompt([])), [1], [], copy.copy(tokenizer)
-    tokenizer.warned = dict.fromkeys(("messages", "transcript", "special"), "")  # left to the run
+    frame, queries, references = len(prompt([])), [1], []
     for place, row in read_rows(name, layout, "--task.query_dataset" if layout == "queries" else "--dataset"):
         text = query_text(row, place, tokenizer)
         queries += len(prompt(text)) - frame, len(encode(tokenizer, text)) * (not hasattr(text, "messages"))
@@ -1627,10 +1635,10 @@ def cut_text(tokenizer: Tokenizer, text: str, task: Task, start: int | None, end
     return Ids(ids, text=kept), ids != tokens
 
 
-class Drawn(tuple[Tensor, Tensor]):
-    """Bare queries [B, Q] and their prompts."""
-
-    texts: list[str]
+def with_texts(tokenizer: Tokenizer, queries: Tensor) -> list[Ids]:
+    """Queries [B, Q] from `QueryStream.take` bring their `texts` along, since ids cannot hold a conversation."""
+    texts = getattr(queries, "texts", None) or decode_rows(tokenizer, queries)
+    return [Ids(ids, text=text) for ids, text in zip(unpadded(queries), texts, strict=True)]
 
 
 def shuffled_forever(count: int, seed: int, skip: int) -> Iterator[int]:
@@ -1687,13 +1695,13 @@ class QueryStream:
             if query:
                 yield query
 
-    def take(self, count: int) -> Drawn:
-        """This rank's next queries."""
+    def take(self, count: int) -> tuple[Tensor, Tensor]:
+        """This rank's next queries, bare [B, Q] and as prompts."""
         rank, ranks, device = self.accelerator.process_index, self.accelerator.num_processes, self.accelerator.device
         queries = list(itertools.islice(self.queries, count * ranks))[rank::ranks]
-        drawn = Drawn((left_pad(queries, device), left_pad(list(map(self.prompt, queries)), device)))
-        drawn.texts = [text_of(self.tokenizer, query) for query in queries]
-        return drawn
+        bare: Any = left_pad(queries, device)
+        bare.texts = [text_of(self.tokenizer, query) for query in queries]
+        return bare, left_pad(list(map(self.prompt, queries)), device)
 
     def report(self, label: str = "Queries drawn") -> str:
         kept = f"{'last' if keeps_end(self.task) else 'first'} {self.task.query_length} tokens at most"
@@ -2013,7 +2021,7 @@ def open_pretrained(
     if has_bos and not config.reads_bos:
         tokenizer.add_bos_token = False  # in the saved model too, so that its stock ids are those that it trained on
         if not tokenizer.chat_template:  # which has its own way
-            warn(f"{name} is read without BOS, as it or this run began in format 1; to have BOS, train anew")
+            doubt(name, f"{name} is read without BOS, as it or this run began in format 1; to have BOS, train anew")
     # A8: some families apply dropout as a function, so only the config can switch it off in train mode.
     for key, value in flatten(config.to_dict()):
         *parts, key = key.split(".")
@@ -2025,14 +2033,13 @@ def open_pretrained(
     return config, tokenizer
 
 
-def open_base(args: Args, quietly: bool = False) -> tuple[PreTrainedConfig, Tokenizer]:
+def open_base(args: Args) -> tuple[PreTrainedConfig, Tokenizer]:
     options, is_new = (args.trust_remote_code, args.task.chat_template, args.dropout), run_format(args) > 1
-    with contextlib.redirect_stderr(io.StringIO()) if quietly else contextlib.nullcontext():
-        config, tokenizer = open_pretrained(args.base_model, "--base_model", *options, bos=is_new)
-        tokenizer.in_format_1 = not is_new
-        adopt_task(config, tokenizer, args.task)
-        if in_turns(tokenizer) and not args.task.lengths_from_data:
-            warn(f"{args.base_model} is a chat model, which the default lengths and rules do not suit; try --task chat")
+    config, tokenizer = open_pretrained(args.base_model, "--base_model", *options, bos=is_new)
+    tokenizer.in_format_1 = not is_new
+    adopt_task(config, tokenizer, args.task)
+    if in_turns(tokenizer) and not args.task.lengths_from_data:
+        doubt("chat", f"{args.base_model} is a chat model, but the defaults are for plain text; try --task chat")
     return config, tokenizer
 
 
@@ -2068,7 +2075,7 @@ def find_ends(config: PreTrainedConfig, tokenizer: Tokenizer) -> list[int]:
     marks = marks or [find_eos(tokenizer)]
     if not set(marks) & set(ends):
         found = f"stock `generate` runs past {decode(tokenizer, marks[:1])}, which closes a response"
-        warn(f"{found} of {config.name_or_path}; sampling stops there in this run, and in a model that the run saves")
+        doubt(found, f"{found} of {config.name_or_path}; this run stops there, and so will a model that it saves")
         ends += marks[:1]
     return ends
 
@@ -3322,9 +3329,7 @@ def check_saving(config: PreTrainedConfig, tokenizer: Tokenizer, args: Args, as_
         if as_scorer:
             trunk, model = model.base_model, hollow_classifier(model.config, args.trust_remote_code)
             is_alike = isinstance(getattr(model, "score", None), nn.Linear) and type(model.base_model) is type(trunk)
-            require(
-                is_alike, f"the stock classifier of {config.model_type} is no head on its trunk; choose another model"
-            )
+            require(is_alike, f"{config.model_type}'s stock classifier is no head on its trunk; choose another model")
         else:
             model.generation_config = generation_config(config)
         if args.save_path:
@@ -3335,9 +3340,8 @@ def check_saving(config: PreTrainedConfig, tokenizer: Tokenizer, args: Args, as_
 
 def as_classifier(model: RewardModel, config: PreTrainedConfig, trust_remote_code: bool) -> tuple[Any, float]:
     """A stock sequence classifier on the same trunk, and the constant that its scores lack: its head has no bias."""
-    classifier = hollow_classifier(
-        config if type(config) is type(model.trunk.config) else config.get_text_config(), trust_remote_code
-    )
+    is_whole = type(config) is type(model.trunk.config)  # some families load their text model alone
+    classifier = hollow_classifier(config if is_whole else config.get_text_config(), trust_remote_code)
     setattr(classifier, classifier.base_model_prefix, model.trunk)
     classifier.score.weight = nn.Parameter((model.gain * model.head.weight).detach())
     return classifier, (model.gain * model.head.bias + model.bias).item()
@@ -3468,16 +3472,12 @@ def count_weights(config: PreTrainedConfig, args: Args, accelerator: Accelerator
         model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=args.trust_remote_code)
         with explained(f"train {name} so", "drop --gradient_checkpointing or --lora_rank"):
             make_trainable(model, args, accelerator)
-    weights = ((name, weight) for name, weight in model.named_parameters() if weight.squeeze().ndim > 2)
-    if frozen := {
-        ".".join(name.split(".")[-2:]) for name, weight in weights if "expert" in name and not weight.requires_grad
-    }:
-        fix = "add --lora_train_rest to train them in full"
-        warn(
-            f"LoRA adapts only linear layers, so the experts of {name} stay frozen ({', '.join(sorted(frozen))}); {fix}"
-        )
+    experts = [weight for key, weight in model.named_parameters() if "expert" in key and weight.squeeze().ndim > 2]
+    if frozen := sum(weight.numel() for weight in experts if not weight.requires_grad):
+        share = f"the experts of {name}, {frozen / model.num_parameters():.0%} of its weights, stay frozen"
+        doubt("experts", f"LoRA adapts only linear layers, so {share}; --lora_train_rest trains them in full")
     if getattr(config.get_text_config(), "output_router_logits", False):
-        warn(f"stock training of {name} adds a loss that balances its experts; this run does not")
+        doubt("router", f"stock training of {name} adds a loss that balances its experts; this run does not")
     return model.num_parameters(), model.num_parameters(only_trainable=True)
 
 

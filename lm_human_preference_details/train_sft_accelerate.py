@@ -123,14 +123,14 @@ class Args(RunArgs):
     eval_dataset: str | None = None  # held-out demonstrations; None is those of a prepared folder, and empty is none
     local_eval_samples: int = 64  # held-out responses that a rank samples for ROUGE; the loss reads all
     max_length: int | None = None  # a query with its response is cut to so many tokens; None is the model's limit
-    # the tokens in the loss: all, as in 2020; those of every assistant's turn; or those of the last alone
-    learn_from: Literal["all", "assistant", "response"] = "all"
     epochs: int = 1  # passes over the demonstrations
     local_batch_size: int = 16  # demonstrations a rank a step
     gradient_accumulation_steps: int = 1  # micro-batches that a batch is split into; must divide it
     lr: float = 3e-6  # Adam's starting rate
     eps: float = 1e-5  # Adam's epsilon
     task: DemonstrationTask = field(default_factory=DemonstrationTask)
+    # the tokens in the loss: all, as in 2020; those of every assistant's turn; or those of the last alone
+    learn_from: Literal["all", "assistant", "response"] = "all"
 
 
 # The published settings, which `--task NAME` makes the defaults. Sizes are for each of eight ranks.
@@ -396,12 +396,15 @@ def pick(logprobs: Tensor, responses: Tensor) -> Tensor:
 
 # Copied from train_policy_accelerate.py: UNDO to leaving_no_trace
 UNDO = contextlib.ExitStack()  # takes back what a run changes in the whole process
+DOUBTS: dict[str, str] = {}  # see `doubt`
 
 
 @contextlib.contextmanager
 def leaving_no_trace() -> Iterator[None]:
+    DOUBTS.clear()
     with UNDO, warnings.catch_warnings():
         yield
+        say_doubts()
 
 
 def fit_batch(learner: "Learner", batch: list[list[int]], args: Args, accelerator: Accelerator) -> float:
@@ -462,6 +465,7 @@ def train(args: Args) -> None:
     check_saving(config, tokenizer, args)
     is_idle = trains_only_adapters(args) and args.lr != Args.lr
     warn_if(is_idle, "--lr has no weights to train: the adapters' rate is --lora_lr", accelerator)
+    say_doubts()
     if args.dry_run:
         return report_dry_run(started, accelerator)
     if checkpoints.is_finished:
@@ -602,6 +606,17 @@ def check_lora(args: Args, prefix: str = "") -> None:
 def warn(message: str) -> None:
     if os.environ.get("RANK", "0") == "0":
         print(f"warning: {printable(message)}", file=sys.stderr)
+
+
+def doubt(kind: str, message: str) -> None:
+    """Keep the first warning of each kind for `say_doubts`, so that bad input still ends in one line."""
+    DOUBTS.setdefault(kind, message)
+
+
+def say_doubts() -> None:
+    for message in filter(None, DOUBTS.values()):
+        warn(message)
+    DOUBTS.update(dict.fromkeys(DOUBTS, ""))
 
 
 def warn_if(condition: object, message: str, accelerator: Accelerator) -> None:
@@ -868,10 +883,10 @@ def query_text(row: dict[str, Any], place: str, tokenizer: Tokenizer) -> str:
             return conversation(text or messages[-1]["content"], messages, place)
         odd = f"{place} has `messages` that are not the {{role, content}} turns before the response"
         require(is_sound or not tokenizer.chat_template, f"{odd}; mend them, {CONVERT}")
-        warn_once(tokenizer, "messages", f"{odd}, so its `query` is read; end them with the user's turn")
+        doubt("messages", f"{odd}, so its `query` is read; end them with the user's turn")
     if in_turns(tokenizer) and re.match(r"\s*(System|Human):.*\nAssistant:\s*$", text, re.S):
         fix = "lmhp-prepare gives it `messages`"
-        warn_once(tokenizer, "transcript", f"{place} is a transcript, which the template reads as one turn; {fix}")
+        doubt("transcript", f"{place} is a transcript, which the template reads as one turn; {fix}")
     return users_text(without_template(tokenizer, text, place), place, tokenizer)
 
 
@@ -879,14 +894,8 @@ def users_text(value: Any, place: str, tokenizer: Tokenizer, role: str = "user")
     text = require_text(value, place)
     for token in shielded(tokenizer, text, role).split(SEAM)[1:2]:
         found = f"{place} spells the special token {token:.40}, which here and in any other row is read as plain text"
-        warn_once(tokenizer, "special", f"{found}; if you trust the data, pass --task.trust_special_tokens")
+        doubt("special", f"{found}; if you trust the data, pass --task.trust_special_tokens")
     return text
-
-
-def warn_once(tokenizer: Tokenizer, kind: str, message: str) -> None:
-    if vars(tokenizer).setdefault("warned", {}).get(kind) is None:
-        tokenizer.warned[kind] = message
-        warn(message)
 
 
 def with_lengths(task: Any, name: str, layout: str, config: PreTrainedConfig, tokenizer: Tokenizer) -> Any:
@@ -894,8 +903,7 @@ def with_lengths(task: Any, name: str, layout: str, config: PreTrainedConfig, to
     if not task.lengths_from_data:
         return task
     prompt = functools.partial(as_prompt, tokenizer, prefix=task.query_prefix, suffix=task.query_suffix)
-    frame, queries, references, tokenizer = len(prompt([])), [1], [], copy.copy(tokenizer)
-    tokenizer.warned = dict.fromkeys(("messages", "transcript", "special"), "")  # left to the run
+    frame, queries, references = len(prompt([])), [1], []
     for place, row in read_rows(name, layout, "--task.query_dataset" if layout == "queries" else "--dataset"):
         text = query_text(row, place, tokenizer)
         queries += len(prompt(text)) - frame, len(encode(tokenizer, text)) * (not hasattr(text, "messages"))
@@ -1350,7 +1358,7 @@ def open_pretrained(
     if has_bos and not config.reads_bos:
         tokenizer.add_bos_token = False  # in the saved model too, so that its stock ids are those that it trained on
         if not tokenizer.chat_template:  # which has its own way
-            warn(f"{name} is read without BOS, as it or this run began in format 1; to have BOS, train anew")
+            doubt(name, f"{name} is read without BOS, as it or this run began in format 1; to have BOS, train anew")
     # A8: some families apply dropout as a function, so only the config can switch it off in train mode.
     for key, value in flatten(config.to_dict()):
         *parts, key = key.split(".")
@@ -1362,14 +1370,13 @@ def open_pretrained(
     return config, tokenizer
 
 
-def open_base(args: Args, quietly: bool = False) -> tuple[PreTrainedConfig, Tokenizer]:
+def open_base(args: Args) -> tuple[PreTrainedConfig, Tokenizer]:
     options, is_new = (args.trust_remote_code, args.task.chat_template, args.dropout), run_format(args) > 1
-    with contextlib.redirect_stderr(io.StringIO()) if quietly else contextlib.nullcontext():
-        config, tokenizer = open_pretrained(args.base_model, "--base_model", *options, bos=is_new)
-        tokenizer.in_format_1 = not is_new
-        adopt_task(config, tokenizer, args.task)
-        if in_turns(tokenizer) and not args.task.lengths_from_data:
-            warn(f"{args.base_model} is a chat model, which the default lengths and rules do not suit; try --task chat")
+    config, tokenizer = open_pretrained(args.base_model, "--base_model", *options, bos=is_new)
+    tokenizer.in_format_1 = not is_new
+    adopt_task(config, tokenizer, args.task)
+    if in_turns(tokenizer) and not args.task.lengths_from_data:
+        doubt("chat", f"{args.base_model} is a chat model, but the defaults are for plain text; try --task chat")
     return config, tokenizer
 
 
@@ -1405,7 +1412,7 @@ def find_ends(config: PreTrainedConfig, tokenizer: Tokenizer) -> list[int]:
     marks = marks or [find_eos(tokenizer)]
     if not set(marks) & set(ends):
         found = f"stock `generate` runs past {decode(tokenizer, marks[:1])}, which closes a response"
-        warn(f"{found} of {config.name_or_path}; sampling stops there in this run, and in a model that the run saves")
+        doubt(found, f"{found} of {config.name_or_path}; this run stops there, and so will a model that it saves")
         ends += marks[:1]
     return ends
 
@@ -2579,9 +2586,7 @@ def check_saving(config: PreTrainedConfig, tokenizer: Tokenizer, args: Args, as_
         if as_scorer:
             trunk, model = model.base_model, hollow_classifier(model.config, args.trust_remote_code)
             is_alike = isinstance(getattr(model, "score", None), nn.Linear) and type(model.base_model) is type(trunk)
-            require(
-                is_alike, f"the stock classifier of {config.model_type} is no head on its trunk; choose another model"
-            )
+            require(is_alike, f"{config.model_type}'s stock classifier is no head on its trunk; choose another model")
         else:
             model.generation_config = generation_config(config)
         if args.save_path:
@@ -2655,16 +2660,12 @@ def count_weights(config: PreTrainedConfig, args: Args, accelerator: Accelerator
         model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=args.trust_remote_code)
         with explained(f"train {name} so", "drop --gradient_checkpointing or --lora_rank"):
             make_trainable(model, args, accelerator)
-    weights = ((name, weight) for name, weight in model.named_parameters() if weight.squeeze().ndim > 2)
-    if frozen := {
-        ".".join(name.split(".")[-2:]) for name, weight in weights if "expert" in name and not weight.requires_grad
-    }:
-        fix = "add --lora_train_rest to train them in full"
-        warn(
-            f"LoRA adapts only linear layers, so the experts of {name} stay frozen ({', '.join(sorted(frozen))}); {fix}"
-        )
+    experts = [weight for key, weight in model.named_parameters() if "expert" in key and weight.squeeze().ndim > 2]
+    if frozen := sum(weight.numel() for weight in experts if not weight.requires_grad):
+        share = f"the experts of {name}, {frozen / model.num_parameters():.0%} of its weights, stay frozen"
+        doubt("experts", f"LoRA adapts only linear layers, so {share}; --lora_train_rest trains them in full")
     if getattr(config.get_text_config(), "output_router_logits", False):
-        warn(f"stock training of {name} adds a loss that balances its experts; this run does not")
+        doubt("router", f"stock training of {name} adds a loss that balances its experts; this run does not")
     return model.num_parameters(), model.num_parameters(only_trainable=True)
 
 

@@ -14,7 +14,7 @@ import datasets
 import pytest
 import torch
 from launching import LOOPBACK, Ranks
-from support import DEVICE, FAMILIES, ROOT, call, comparisons, ppo, rm, save_model, snapshot, spy, write_data
+from support import DEVICE, FAMILIES, ROOT, call, comparisons, ppo, rm, save_model, sft, snapshot, spy, write_data
 
 
 def pytest_configure():
@@ -72,6 +72,13 @@ def refused(capsys):
         assert snapshot() == before
 
     return check
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """No comparison with stock at start-up, for a test that watches every pass."""
+    for script in (sft, rm, ppo):
+        monkeypatch.setattr(script, "require_stock", lambda *_: None)
 
 
 @pytest.fixture

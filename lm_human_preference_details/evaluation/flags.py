@@ -9,7 +9,7 @@ import json
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import KW_ONLY, asdict, dataclass, field
 from typing import Any
 
 import tyro
@@ -42,6 +42,7 @@ class Task:
     # does: one of books, tldr or cnndm, or any with a start or end text
     keep_end: bool = True
     chat_template: bool = True  # put each query in the tokenizer's chat template, if it has one
+    _: KW_ONLY
     chat_template_kwargs: str = ""  # arguments for that template, as JSON: '{"enable_thinking": false}'
     trust_special_tokens: bool = False  # text that spells a special token, such as <answer>, is read as that token
     lengths_from_data: bool = False  # unless they are given, Q and T are measured on the queries and their references
@@ -54,6 +55,7 @@ class RewardSource:
     trained_model: str = "models/reward/pytorch_model.bin"
     label: str = ""  # the classifier's label to reward, by name or index; the score is its log-odds
     function: str = ""  # FILE.py:NAME, in place of a model; NAME(queries, responses) gives a number for each text
+    _: KW_ONLY
     pair: bool | None = None  # an encoder reads query and response as a pair; None does so if it has one output
 
 

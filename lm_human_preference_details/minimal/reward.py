@@ -58,6 +58,18 @@ def left_pad(rows: Rows, device: torch.device) -> Tensor:
     return torch.tensor([[PAD] * (width - len(row)) + row for row in rows], device=device)
 
 
+def encode(tokenizer: Any, text: str) -> list[int]:
+    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+
+
+def as_ids(tokenizer: Any, *turns: list[int]) -> list[int]:
+    """A3: a query and any response, in the model's chat template if it has one, or else after any BOS."""
+    if not tokenizer.chat_template:
+        return sum(turns, [token for token in tokenizer.encode("")[:1] if token == tokenizer.bos_token_id])
+    chat = [{"role": ("user", "assistant")[n], "content": tokenizer.decode(ids)} for n, ids in enumerate(turns)]
+    return tokenizer.apply_chat_template(chat, add_generation_prompt=len(turns) == 1).input_ids
+
+
 def model_inputs(ids: Tensor, start: int = 0) -> dict[str, Tensor]:
     """A4: pads are hidden from attention and take up no position. ids [B, L]; columns before `start` are cached."""
     real = (ids != PAD).long()
@@ -132,18 +144,6 @@ def fit(model: RewardModel, items: list[Item], args: Args) -> None:
 def require(condition: object, message: str) -> None:
     if not condition:
         raise ValueError(message)
-
-
-def encode(tokenizer: Any, text: str) -> list[int]:
-    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
-
-
-def as_ids(tokenizer: Any, *turns: list[int]) -> list[int]:
-    """A3: a query and any response, in the model's chat template if it has one, or else after any BOS."""
-    if not tokenizer.chat_template:
-        return sum(turns, [token for token in tokenizer.encode("")[:1] if token == tokenizer.bos_token_id])
-    chat = [{"role": ("user", "assistant")[n], "content": tokenizer.decode(ids)} for n, ids in enumerate(turns)]
-    return tokenizer.apply_chat_template(chat, add_generation_prompt=len(turns) == 1).input_ids
 
 
 def read_rows(path: Path, in_folder: str) -> list[dict[str, Any]]:

@@ -52,10 +52,9 @@ class Dialogue(str):
 def with_messages(query: str, turns: Turns) -> Dialogue:
     """A transcript is parted at its speakers. One that speaks twice in a row has one turn, as templates demand."""
     if len(turns) == 1 and (opening := OPENS_TRANSCRIPT.match(turns[0][1])):
-        start = "\n\n" if "\n\nAssistant:" in turns[0][1] else "\n" if "\nAssistant:" in turns[0][1] else " "
-        _, *parts = re.split(
-            rf"(?:\A\s*+|{start})(?:### ?){{{int(bool(opening[1]))}}}(System|Human|User|Assistant):", turns[0][1]
-        )
+        text = turns[0][1]
+        parting = "### ?" if opening[1] else "\n\n" if CUE in text.removesuffix(CUE) else r"\s"
+        _, *parts = re.split(rf"(?:\A\s*+|{parting}|\n\n)(System|Human|User|Assistant):", text)
         spoken = [(SPEAKERS[name.lower()], text.strip()) for name, text in zip(parts[::2], parts[1::2], strict=True)]
         runs = itertools.groupby((turn for turn in spoken if turn[1]), key=lambda turn: turn[0])
         turns = [(speaker, "\n\n".join(text for _, text in run)) for speaker, run in runs]

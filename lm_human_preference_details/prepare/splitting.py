@@ -44,12 +44,12 @@ class Store:
 
     def add(self, examples: list[Example], side: str) -> None:
         for example in examples:
-            example = example._replace(messages=getattr(example.query, "messages", example.messages))
             query, responses, rating = example.query, example.responses, example.rating
             post = example.post or " ".join(query.casefold().split()) or "\n".join(sorted(responses))
             answer = None if rating is None else self.draw(responses[0])
             rank = SIDES.index("news" if example.is_news else side)
-            values = self.draw(query), answer, rating, len(responses), self.draw(post), rank, json.dumps(example)
+            body = json.dumps([*example[:-1], getattr(query, "messages", example.messages)])
+            values = self.draw(query), answer, rating, len(responses), self.draw(post), rank, body
             self.run("INSERT INTO examples VALUES (?, ?, ?, ?, ?, ?, ?)", values)
 
     def get(self, number: int) -> Example:

@@ -98,17 +98,17 @@ def test_the_manuals_advantage_is_the_return_less_the_others_and_learns(monkeypa
         (short_ppo, "--rewards.trained_model base", "no reward model of ours"),
         (short_ppo, "--rewards.function reward.py:score", "two rewards"),
         (short_ppo, "--rewards.trained_model= --rewards.function reward.py:score", "one finite number"),
-        (short_ppo, "--base_model chat --task.query_dataset special.jsonl --task.query_length 30", "special token"),
+        (short_ppo, "--base_model chat --task.query_dataset talk.jsonl", "conversations"),
         (short_rm, "--save_path reward", "already exists"),
         (short_rm, "--label_dataset odd.jsonl", "picks none"),
         (short_rm, "--local_batch_size 64", "too few"),
-        (short_rm, "--base_model chat --task.query_dataset special.jsonl --task.query_length 30", "special token"),
+        (short_rm, "--base_model chat --label_dataset talk.jsonl", "conversations"),
     ],
 )
 def test_bad_input_ends_in_one_line_and_saves_nothing(capsys, script, flags, message):
     write_function("return [float('nan')] * len(responses)")
     write_rows("odd.jsonl", [{"query": "", "responses": ["a", "b"], "best": 2}])
-    write_rows("special.jsonl", [{"query": "a<|endoftext|>"}])
+    write_rows("talk.jsonl", [{"query": "a", "messages": [{"role": "user", "content": "a"}]}])
     AutoTokenizer.from_pretrained("base", chat_template=CHAT).save_pretrained(shutil.copytree("base", "chat"))
     before = snapshot("reward")
     with pytest.raises(SystemExit, match="2"):

@@ -25,8 +25,15 @@ def pair(form, **fields):
     return fields | {"chosen": form(GOOD), "rejected": form(BAD)}
 
 
+def rendered(form, *turns):
+    return pair(lambda text: "".join(form.format(**turn) for turn in chat(*turns, text)))
+
+
 def in_messages(*turns):
     return {
+        "ChatML": rendered("<|im_start|>{role}\n{content}<|im_end|>\n", *turns),
+        "Llama 3": rendered("<|start_header_id|>{role}<|end_header_id|>\n\n{content}<|eot_id|>", *turns),
+        "Phi-3": rendered("<|{role}|>\n{content}<|end|>\n", *turns),
         "messages, prompt apart": pair(lambda text: chat(text, first=1), prompt=chat(*turns)),
         "messages, prompt inside": pair(lambda text: chat(*turns, text)),
         "messages, prompt in both": pair(lambda text: chat(*turns, text), prompt=chat(*turns)),
@@ -72,12 +79,41 @@ def test_a_single_turn_as_a_transcript_equals_a_whole_dialogue():
     assert convert([ONE_TURN["ShareGPT"]], "--test_fraction 0 --transcript") == convert([whole])
 
 
-def test_a_chat_model_gets_the_ids_of_its_own_template():
+@pytest.mark.parametrize(("rows", "turns"), [(ONE_TURN, [Q]), (DIALOGUE, [*HISTORY, Q])], ids=["one turn", "dialogue"])
+def test_a_chat_model_gets_the_ids_of_its_own_template_from_every_layout(rows, turns):
     Path("base/chat_template.jinja").write_text(CHAT)
     config, tokenizer = open_model()
-    convert([ONE_TURN["messages, prompt inside"]])
-    (item,) = rm.read_items("out", "--label_dataset", rm.Args(), tokenizer, config)
-    assert item.sequences[0] == tokenizer.apply_chat_template(chat(Q, GOOD))["input_ids"][:-1]  # less its newline
+    for name, row in rows.items():
+        convert([row])
+        (item,) = rm.read_items("out", "--label_dataset", rm.Args(), tokenizer, config)
+        assert item.sequences == [tokenizer.apply_chat_template(chat(*turns, it)).input_ids for it in (GOOD, BAD)], name
+
+
+@pytest.mark.parametrize(
+    ("row", "messages"),
+    [
+        ({"system": "Be brief.", "messages": chat(Q, GOOD)}, [{"role": "system", "content": "Be brief."}, *chat(Q)]),
+        ({"messages": chat(" a\n\nHuman: b ", "c", Q, GOOD)}, chat(" a\n\nHuman: b ", "c", Q)),
+        ({"text": f"\n\nHuman: a\n\nHuman: b\n\nAssistant: {GOOD}"}, chat("a\n\nb")),
+        ({"text": f"### Human: a### Assistant: b### Human: c### Assistant: {GOOD}"}, chat(*"abc")),
+        ({"text": f"User: a\nAssistant: b\nUser: c\nAssistant: {GOOD}"}, chat(*"abc")),
+        ({"messages": chat(Q, GOOD), "rating": 1}, chat(Q)),
+        ({"prompt": Q, "response": GOOD}, None),
+    ],
+)
+def test_every_file_keeps_the_turns_of_a_conversation(row, messages):
+    assert [line.get("messages") for rows in convert([row]).values() for line in rows] == [messages] * 2
+
+
+def test_what_a_message_holds_besides_text_is_not_lost_silently(capsys):
+    convert([{"messages": [*chat(Q), {"role": "assistant", "content": GOOD, "reasoning_content": "Hm."}]}])
+    assert "1 row(s) lost their messages' tool calls or reasoning" in capsys.readouterr().out
+
+
+def without_messages(files):
+    return {
+        name: [{key: row[key] for key in row.keys() - {"messages"}} for row in rows] for name, rows in files.items()
+    }
 
 
 def test_a_trainer_points_out_a_prompt_that_is_doubled_or_glued(capsys, refused):
@@ -116,7 +152,7 @@ def test_verbatim_adds_nothing():
     ],
 )
 def test_demonstrations(row, flags, query):
-    assert convert([row, row], f"--test_fraction 0 {flags}") == {
+    assert without_messages(convert([row, row], f"--test_fraction 0 {flags}")) == {
         "train/demonstrations": [{"query": query, "response": f" {GOOD}"}] * 2,
         "train/queries": [{"query": query, "reference": f" {GOOD}"}] * 2,
     }
@@ -127,7 +163,7 @@ def test_demonstrations(row, flags, query):
     [({"id": 1, "Prompt": Q}, ""), ({"messages": chat(Q)}, ""), ({"ask": Q, "note": "x"}, "--prompt_column ask")],
 )
 def test_queries(row, flags):
-    assert convert([row], f"--test_fraction 0 {flags}") == {"train/queries": [{"query": Q}]}
+    assert without_messages(convert([row], f"--test_fraction 0 {flags}")) == {"train/queries": [{"query": Q}]}
 
 
 def wins(files):

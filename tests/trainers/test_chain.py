@@ -62,7 +62,7 @@ def stock_prompt(tokenizer, query, **options):
 
 
 @pytest.mark.parametrize("already", [False, True], ids=["plain", "already in the template"])
-def test_the_template_is_applied_once_and_alike_in_every_stage(chat_tokenizer, monkeypatch, already):
+def test_the_template_is_applied_once_and_alike_in_every_stage(chat_tokenizer, monkeypatch, already, unchecked):
     query = stock_prompt(chat_tokenizer, "the film", tokenize=False) if already else "the film"
     for path in Path("data/train").iterdir():
         write_rows(path, [row | {"query": query} for row in read_rows(path)])

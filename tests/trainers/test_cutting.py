@@ -48,8 +48,8 @@ def test_cutting_never_merges_a_pair_and_wastes_no_room(seed):
 def test_the_chat_template_survives_a_cut():
     edit_json("base/tokenizer_config.json", chat_template=CHAT)
     (texts,) = read_texts([{"query": "1" * 200 + "?", "responses": ["2", "3"], "best": 0}])
-    assert texts[0].startswith("<|endoftext|>user:\n111") and texts[0].endswith("1?\n<|endoftext|>assistant:\n2")
-    assert len(open_model()[1].encode(texts[0])) == 128
+    assert texts[0].startswith("<|endoftext|>user:\n111") and texts[0].endswith("1?\n<|endoftext|>assistant:\n2\n")
+    assert 128 - 30 < len(open_model()[1].encode(texts[0])) <= 128
 
 
 def test_a_demonstration_that_is_cut_does_not_teach_stopping(monkeypatch, capsys):

@@ -106,7 +106,7 @@ def test_the_gradient_is_that_of_a_naive_update_with_a_critic(scripted, monkeypa
     close(steps[0], gradient(policy.parameters()), 1e-5)
 
 
-def test_statistics_count_no_pad_and_ignore_the_micro_batch_size(scripted, monkeypatch, rollouts):
+def test_statistics_count_no_pad_and_ignore_the_micro_batch_size(scripted, monkeypatch, rollouts, unchecked):
     passes = spy(monkeypatch, ppo.Policy, "forward")
     flags = f"{STOP} --critic.separate --ppo.lr 1e-3 --ppo.total_episodes 16 --ppo.gradient_accumulation_steps"
     whole, split = (run(ppo, flags, parts).metrics[0] for parts in "18")

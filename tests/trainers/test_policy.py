@@ -131,7 +131,7 @@ def test_the_schedule_rounds_up_and_falls_in_a_line():
     assert series(result, "ppo/lr") == pytest.approx([0.01, 0.0075, 0.005, 0.0025])
 
 
-def test_rollouts_go_in_chunks(monkeypatch):
+def test_rollouts_go_in_chunks(monkeypatch, unchecked):
     samples, passes = spy(monkeypatch, ppo, "sample"), spy(monkeypatch, ppo, "read_responses")
     run(ppo, "--ppo.total_episodes 16 --ppo.local_rollout_batch_size 6 --ppo.gradient_accumulation_steps 4")
     assert [len(responses) for _, responses in samples] == [6, 6, 4]

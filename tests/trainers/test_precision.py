@@ -62,7 +62,7 @@ def test_our_flag_decides_each_models_dtype_and_never_the_checkpoint(monkeypatch
 
 @all_trainers
 @halves
-def test_products_are_in_half_precision_and_the_gradient_is_nearly_the_same(monkeypatch, script, dtype):
+def test_products_are_in_half_precision_and_the_gradient_is_nearly_the_same(monkeypatch, script, dtype, unchecked):
     responses = torch.randint(300, (16, 6))
     monkeypatch.setattr(ppo, "sample", lambda _, prompts, *__: responses.to(prompts.device))
     gradients, flags = record_gradients(monkeypatch, script), "--no_normalize_before" * (script is rm)
