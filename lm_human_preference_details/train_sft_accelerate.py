@@ -352,7 +352,10 @@ def next_logits(lm: PreTrainedModel, ids: Tensor, cached: int, cache: Any, room:
     """[B, L] -> [B, V], and the cache. It holds the first `cached` columns, and a new one has `room` for so many."""
     if not cached and has_plain_attention(lm):
         cache = transformers.StaticCache(lm.config, room)  # never copied
-    output = lm(**model_inputs(ids, cached), cache=cache, use_cache=True, logits_to_keep=1)
+    inputs = model_inputs(ids, cached)
+    if not hasattr(lm.config.get_text_config(), "num_attention_heads"):  # Mamba masks only what it is given now
+        inputs["attention_mask"] = inputs["attention_mask"][:, cached:]
+    output = lm(**inputs, cache=cache, use_cache=True, logits_to_keep=1)
     return output.logits[:, -1].float(), output.cache
 
 
@@ -1364,8 +1367,9 @@ def open_pretrained(
         *parts, key = key.split(".")
         part = functools.reduce(lambda outer, name: getattr(outer, name, None), parts, config)
         is_rate = re.search("dropout|pdrop|layerdrop", key) and type(value) in (int, float) and hasattr(part, key)
-        if is_rate and dropout is not None:
-            setattr(part, key, 0.0 if "layerdrop" in key else float(dropout))
+        if is_rate and dropout is not None and value != (rate := 0 if "layerdrop" in key else dropout):
+            with explained(f"set {key} of {name}", "pass --dropout None"):
+                setattr(part, key, float(rate))
     config.get_text_config().reads_bos = config.reads_bos  # some families train and save their text model alone
     return config, tokenizer
 
@@ -1455,6 +1459,7 @@ HALVES = torch.bfloat16, torch.float16
 def require_stock(model: PreTrainedModel, stock: Callable[[], Tensor], paths: dict[str, Any]) -> None:
     """Each of our paths must give for a padded batch what stock transformers gives for its rows alone."""
     name, fix = f"{model.name_or_path} ({model.config.model_type})", "choose another model"
+    allowed = 1e-3 * max(getattr(model.config.get_text_config(), "hidden_size", 0) / 64, 1)  # rounding grows with size
     with torch.no_grad(), torch.random.fork_rng([]), InFloat32() if model.dtype in HALVES else contextlib.nullcontext():
         try:
             expected = stock()
@@ -1463,7 +1468,6 @@ def require_stock(model: PreTrainedModel, stock: Callable[[], Tensor], paths: di
         for path, ours in paths.items():
             with explained(f"use {name} in {path}", fix):
                 gap = (ours() - expected).abs().max().item()
-            allowed = 1e-3 * max(expected.abs().max().item() - 7, 1)  # rounding grows with a real model's logits
             shifted = f"in {path}, a padded batch of {name} is off by {gap:.2g} from what stock gives each row alone"
             require(not gap > allowed, f"{shifted}; {fix}")
 

@@ -32,23 +32,26 @@ TOLERANCE, EQUAL = 1e-3, "equal"
 SIZES = {
     r"(pad|bos|eos|sep|decoder_start)_token_id|(pad|bos|eos)_index": 0,
     r"\w*token_(id|index)": 299,
-    r"vocab_size\w*": 300,
+    r"\w*vocab_size\w*": 300,
     r"num_kv_shared_layers|num_nextn_predict_layers|\w*mtp\w*": 0,
     r"first_k_dense_replace|num_dense_layers|n_groups?|topk_group|num_expert_groups?": 1,
     r"num_experts_per_tok\w*|moe_top_?k|moe_k|top_k\w*|num_selected_experts": 2,
     r"\w*num_\w*experts|n_routed_experts|expert_num": 4,
     r"(num_(hidden_|decoder_|encoder_)?|n_|decoder_|encoder_)layers?|depth|num_blocks": 4,
+    r"mamba_d_head|mamba_head_?dim": 32,
     r"\w*heads?|head_num": 4,
     r"qk_(rope|nope)_head_dim|rotary_dim": 8,
     r"\w*head_(dim|size)|kv_channels|\w*d_head|d_kv|\w*lora_rank|\w*(d_state|state_size|chunk_size)": 16,
-    r"\w*(intermediate_size\w*|ffn\w*_(dim|size)|d_ff|dim_ff|dff|d_inner|d_ssm)": 64,
+    r"\w*(intermediate_size\w*|ffn\w*_(dim|size)|d_ff|dim_ff|dff|d_inner|n_inner)": 64,
+    r"mamba_d_ssm": 128,
     r"\w*hidden_size\w*|n_embd|d_model|emb_dim|\w*embed\w*_(dim|size)|lru_width": 64,
 }
+ALSO_IF_UNSET = r"num_key_value_heads|eos_token_id|head_dim|num_experts_per_tok|n_routed_experts|unpadded_vocab_size"
 # Where sizes must agree in a way that their names do not tell.
 OWN_SIZES: dict[str, dict[str, Any]] = {
-    "bamba": {"mamba_n_heads": 8, "attn_layer_indices": [1]},
+    "bamba": {"attn_layer_indices": [1]},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
-    "granitemoehybrid": {"mamba_n_heads": 8, "layer_types": ["mamba", "attention"] * 2},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
@@ -72,25 +75,26 @@ STAGES = {
 
 
 def shrunk(settings: dict[str, Any]) -> dict[str, Any]:
+    """Those of a config's settings that must change. The config derives the others anew."""
     layers = next((settings[name] for name in ("num_hidden_layers", "num_layers") if settings.get(name)), 0)
-    small = {}
+    small: dict[str, Any] = {"is_decoder": True} if "is_decoder" in settings else {}
     for name, value in settings.items():
-        size = next((size for pattern, size in SIZES.items() if re.fullmatch(pattern, str(name))), None)
-        if isinstance(value, dict):
-            value = shrunk(value)
+        size = next((size for pattern, size in SIZES.items() if re.fullmatch(pattern, name)), None)
+        if isinstance(value, dict) and name.endswith("_config") and name != "per_layer_config":
+            small[name] = {key: it for key, it in value.items() if key != "per_layer_config"} | shrunk(value)
         elif isinstance(value, list) and len(value) == layers:  # one entry a layer: keep each kind
-            value = (list({repr(kind): kind for kind in value}.values()) * 4)[:4]
-        elif size is not None and (type(value) is int or name in ("num_key_value_heads", "eos_token_id")):
-            value = size
-        small[name] = value
+            small[name] = (list({repr(kind): kind for kind in value}.values()) * 4)[:4]
+        elif size is not None and (type(value) is int or re.fullmatch(ALSO_IF_UNSET, name)):
+            small[name] = size
+    if settings.get("qk_rope_head_dim"):  # latent attention
+        small |= {name: size for name, size in (("head_dim", 8), ("qk_head_dim", 16)) if name in settings}
     return small
 
 
 def save_tiny(family: str, folder: str = "base", **settings: Any) -> None:
     """With a tokenizer of bytes. It fails unless stock transformers can load and run the model."""
-    usual = AutoConfig.for_model(family).to_dict()
-    wanted = shrunk(usual) | OWN_SIZES.get(family, {}) | ({"is_decoder": True} if "is_decoder" in usual else {})
-    config = AutoConfig.for_model(**wanted | settings | {"model_type": family})
+    wanted = shrunk(AutoConfig.for_model(family).to_dict()) | OWN_SIZES.get(family, {}) | settings
+    config = AutoConfig.for_model(family, **wanted)
     with torch.device("meta"):
         size = AutoModelForCausalLM.from_config(config).num_parameters()
     if size > 3e7:

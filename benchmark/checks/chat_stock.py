@@ -1,0 +1,50 @@
+"""Compare what benchmark/recipes/chat.sh made with stock transformers, on 100 held-out comparisons."""
+
+import argparse
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from lm_human_preference_details import train_policy_accelerate as ppo
+from lm_human_preference_details import train_reward_accelerate as rm
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", help="the prepared folder")
+    parser.add_argument("models", type=Path, help="the folder that holds reward/ and policy/")
+    args = parser.parse_args()
+    transformers.logging.disable_progress_bar()
+    name, flags = str(args.models / "reward"), ppo.parse_args(["--task", "chat"])
+    reward = ppo.Reward(ppo.RewardSource(name), "MODELS", flags)
+    reward.load(lambda model: model.eval(), batch_size=4)
+    config, tokenizer = ppo.open_pretrained(str(args.models / "policy"), "MODELS", False)
+    stock, scorer = AutoTokenizer.from_pretrained(name), AutoModelForSequenceClassification.from_pretrained(name)
+    rows, offset = ppo.read_rows(args.data, "comparisons", "DATA", True)[:100], reward.saved["offset"]
+
+    same, gap = 0, 0.0
+    for place, row in rows:
+        query, texts = ppo.query_text(row, place, tokenizer), [text.removeprefix(" ") for text in row["responses"]]
+        turns = row.get("messages") or [{"role": "user", "content": row["query"]}]
+        prompt = stock.apply_chat_template(turns, add_generation_prompt=True).input_ids
+        whole = [stock.apply_chat_template([*turns, {"role": "assistant", "content": it}]).input_ids for it in texts]
+        item = rm.read_item(row, place, rm.Args(), tokenizer, ppo.context_length(config), rm.Cuts())
+        same += ppo.as_prompt(tokenizer, query) == prompt and item.sequences == whole
+        expected = torch.cat([scorer(torch.tensor([ids])).logits[:, 0] for ids in whole]) + offset
+        gap = max(gap, (reward.score_texts([query] * len(texts), texts) - expected).abs().max().item())
+
+    talks = sum(len(row.get("messages", [])) > 1 for _, row in rows)
+    print(f"{same} of {len(rows)} rows ({talks} with earlier turns) have the ids of apply_chat_template.")
+    print(f"Scores differ by at most {gap:.1e} from stock's, once the saved offset of {offset:.4f} is added.")
+    report = ppo.training_record(Path(name))["held_out"]
+    figures = "{accuracy:.1%} ({accuracy_low:.1%} to {accuracy_high:.1%}) of {items}; longer wins {longer_wins:.1%}"
+    print(f"Held-out accuracy: {figures.format(**report)}.")
+    sys.exit(same < len(rows) or gap > 1e-3)
+
+
+if __name__ == "__main__":
+    main()
