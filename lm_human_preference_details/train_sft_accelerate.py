@@ -1065,7 +1065,11 @@ def load_demonstrations(
             require(ids, f"{place} has an empty query; fill it in, or give a --task.query_prefix")
             cuts.note(place, "row(s) lost the start of their query", lost_start)
             cuts.note(place, f"row(s) lost the end of their response, and its EOS, at {limit} tokens", lost_end)
-            if in_turns(tokenizer) and not (lost_start or lost_end or task.query_prefix or task.query_suffix):
+            is_mute = in_turns(tokenizer) and "</think>" in answer and "</think>" in chat_frame(tokenizer, 1)[-1]
+            cuts.note(place, "row(s) lost their reasoning, since the cue has closed the think block", is_mute)
+            if in_turns(tokenizer) and not (
+                is_mute or lost_start or lost_end or task.query_prefix or task.query_suffix
+            ):
                 whole = as_chat(tokenizer, asked, answer)
                 kind = "row(s) go on from the assistant's cue, as in use, where the template's finished turn differs"
                 cuts.note(place, kind, whole[: len(ids + response) - 1] != (ids + response)[:-1])

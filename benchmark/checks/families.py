@@ -115,17 +115,19 @@ def save_tiny(family: str, folder: str = "base", **settings: Any) -> None:
 
 
 @torch.no_grad()
-def gap_from_stock(stage: str) -> float:
+def gap_from_stock(stage: str, folder: str) -> float:
     """The largest, in the log-probs or scores of the model that this stage saved."""
-    config, _ = ppo.open_pretrained(stage, "--base_model", False)
+    config, _ = ppo.open_pretrained(folder, "--base_model", False)
     rows = [torch.randint(1, 257, (length,)).tolist() for length in (17, 4, 9)]
     ids = ppo.left_pad(rows, torch.device("cpu"))
     if stage == "Reward":
-        stock = AutoModelForSequenceClassification.from_pretrained(stage)
+        stock = AutoModelForSequenceClassification.from_pretrained(folder)
         scores = torch.cat([stock(torch.tensor([row])).logits[:, 0] for row in rows]) + config.reward_model["offset"]
-        reward = ppo.Reward(ppo.RewardSource(stage), "--rewards.trained_model", ppo.Args(task=ppo.PolicyTask("", 1, 1)))
+        reward = ppo.Reward(
+            ppo.RewardSource(folder), "--rewards.trained_model", ppo.Args(task=ppo.PolicyTask("", 1, 1))
+        )
         return (reward.reward_model()(ids) - scores).abs().max().item()
-    lm, stock = ppo.load_weights(AutoModelForCausalLM, config, False), AutoModelForCausalLM.from_pretrained(stage)
+    lm, stock = ppo.load_weights(AutoModelForCausalLM, config, False), AutoModelForCausalLM.from_pretrained(folder)
     responses = ppo.sample(lm, ids, 5, temperature=1e-6)  # the likeliest tokens
     pairs = zip(rows, responses.tolist(), strict=True)
     expected = torch.cat([stock(torch.tensor([row + more])).logits[:, -6:-1].log_softmax(-1) for row, more in pairs])
@@ -153,7 +155,7 @@ def outcome(stage: str) -> str:
     except trainer.InputError as error:
         has_trained = any(Path("runs").glob(f"{Path(str(trainer.__file__)).stem}*"))
         return f"FAILS LATE: {error}" if has_trained else cause(str(error))
-    gap = gap_from_stock(stage)
+    gap = gap_from_stock(stage, stage)
     return EQUAL if gap <= TOLERANCE else f"DIFFERS by {gap:.2g}"
 
 

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from chats import save_chat_model
 from support import (
     comparisons,
     ppo,
@@ -140,6 +141,16 @@ def test_deepspeed_chats_recipe_runs_with_its_settings():
     assert Path("out/policy/ema").is_dir() and Path("out/policy/critic").is_dir()
 
 
+def test_the_chat_recipe_runs_and_agrees_with_stock():
+    save_chat_model()
+    dialogue = "\n\nHuman: the film\n\nAssistant: was long\n\nHuman: and {}\n\nAssistant: {}".format
+    write_rows("pairs.jsonl", [{"chosen": dialogue(n, "good"), "rejected": dialogue(n, "bad")} for n in range(24)])
+    flags = {"REWARD_FLAGS": "--local_normalize_samples 2", "PPO_FLAGS": "--ppo.total_episodes 16 --eval_dataset="}
+    result = recipe("chat", "pairs.jsonl", BASE_MODEL="base", **flags)
+    assert finished(result, "out/policy/training.json")["task"]["stop_at_eos"]
+    assert "with earlier turns) have the ids of apply_chat_template" in result.stdout
+
+
 def test_the_gpu_check_goes_on_after_a_failure_and_skips_what_passed():
     """A stand-in for Python prints each command, so nothing is launched."""
     python = write_program("python", 'echo "$@"; case "$*" in *"--zero_stage 3"*) exit 1;; esac')
@@ -159,6 +170,7 @@ def test_the_gpu_check_goes_on_after_a_failure_and_skips_what_passed():
         ("summarize_small", []),
         ("sentiment_classifier", ["a"]),
         ("deepspeed_chat", ["base"]),
+        ("chat", []),
         ("gpu_check", ["zero4"]),
         ("ablation", ["a"]),
         ("zero_curves", ["a"]),

@@ -5,20 +5,26 @@ from pathlib import Path
 
 import pytest
 import torch
+from chats import save_sentencepiece
 from support import (
     EOS,
+    WORDS,
     close,
     edit_json,
+    evaluate,
     load_reward_model,
     open_model,
     ppo,
     rm,
     run,
     save_classifier,
+    spy,
     stopped,
     swap_two_ids,
     write_function,
+    write_rows,
 )
+from transformers import BertTokenizer
 
 
 def text_ids(sample):
@@ -101,3 +107,42 @@ def test_a_faulty_function_stops_the_run(capsys, body, message):
 def test_a_model_that_scores_nan_stops_the_run(capsys):
     edit_json("reward/config.json", reward_model={"format_version": rm.FORMAT_VERSION, "offset": float("nan")})
     fails(capsys, "", "reward gave a score that is NaN")
+
+
+@pytest.fixture
+def encoder():
+    """A BERT with one output, whose tokenizer marks the two parts of a pair."""
+    model = save_classifier("encoder", "bert", ["score"], intermediate_size=8)
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS, "good", "bad"]
+    tokenizer = BertTokenizer({word: index for index, word in enumerate(words)})
+    tokenizer.save_pretrained("encoder")
+    return lambda *texts: model(**tokenizer(*texts, return_tensors="pt")).logits.item()
+
+
+def test_an_encoder_with_one_output_reads_a_pair_unless_told_otherwise(encoder, capsys):
+    for flags, read in (("", encoder), ("--rewards.pair False", lambda *texts: encoder("".join(texts)))):
+        for sample in evaluate(f"--rewards.trained_model encoder {flags}")["samples"]:
+            reference = sample["responses"]["references"]
+            close(reference["score"], read(sample["query"], reference["text"]))
+        assert ("reads a pair" in capsys.readouterr().err) == (not flags)
+
+
+def test_only_an_encoder_reads_a_pair(refused):
+    refused(ppo, "--rewards.pair True", "--rewards.pair is for an encoder")
+
+
+def test_a_sentencepiece_policy_keeps_the_space_before_its_response(monkeypatch):
+    tokenizer, texts = save_sentencepiece("pieces"), spy(monkeypatch, ppo, "call_function")
+    whole, query = tokenizer.encode("The film is good"), tokenizer.encode("The film is")
+    write_rows("in.jsonl", [{"query": "The film is"}])
+    monkeypatch.setattr(ppo, "sample", lambda *_: torch.tensor([whole[len(query) :]] * 16))
+    flags = f"--base_model pieces --task.query_dataset in.jsonl {write_function('return [1] * len(queries)')}"
+    assert run(ppo, flags).samples[0]["response"] == " good"
+    assert texts[0][0][2][0] + texts[0][0][3][0] == tokenizer.decode(whole)
+
+
+@pytest.mark.parametrize("response", [" good", ", good", "good"])
+def test_a_sentencepiece_response_has_the_ids_of_the_whole_text(response):
+    tokenizer, row = save_sentencepiece("pieces"), {"query": "The film is", "responses": [response] * 2, "best": 0}
+    item = rm.read_item(row, "line 1", rm.Args(), tokenizer, 99, rm.Cuts())
+    assert item.sequences[0] == tokenizer.encode("The film is" + response)

@@ -1,0 +1,80 @@
+"""A model trains as stock transformers runs it, or the run says what differs before it trains."""
+
+import pytest
+import torch
+from support import all_trainers, both_trainers, call, edit_json, load_lm, open_model, ppo, rm, run, sft, weights_of
+
+from benchmark.checks import families
+
+OWN_HEAD = {ppo: "--rewards.trained_model=", rm: "", sft: "--task.query_length 8"}
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_5", "mixtral", "mamba", "jamba", "lfm2", "axk2", "mpt"])
+def test_a_family_trains_saves_and_equals_stock(name):
+    results = families.try_family(name)
+    no_classifier = "refused: transformers has no classifier for it"
+    assert results == {
+        "SFT": "equal",
+        "Reward": no_classifier if name in ("mamba", "lfm2") else "equal",
+        "PPO": "equal",
+    }
+
+
+@pytest.mark.parametrize("script", [sft, ppo], ids=["sft", "policy"])
+@pytest.mark.parametrize("name", ["recurrent_gemma", "rwkv", "bart"])
+def test_a_family_that_padding_shifts_is_refused(name, script, refused):
+    families.save_tiny(name, "odd")
+    refused(script, f"--base_model odd {OWN_HEAD[script]}", f"odd ({name})")
+
+
+@all_trainers
+@pytest.mark.parametrize("flags", ["", "--lora_rank 2 --dtype bf16"])
+def test_a_path_that_drops_the_mask_is_caught_at_start_up(script, flags, monkeypatch, refused):
+    inputs = script.model_inputs
+    monkeypatch.setattr(script, "model_inputs", lambda *given: inputs(*given) | {"attention_mask": None})
+    refused(script, f"{flags} {OWN_HEAD[script]}", "from what stock gives each row alone")
+
+
+def test_the_check_draws_no_random_number_and_changes_no_weight():
+    lm = load_lm(dtype=torch.bfloat16)
+    before, state = {name: weight.clone() for name, weight in lm.state_dict().items()}, torch.get_rng_state()
+    ppo.check_policy(lm)
+    assert torch.equal(state, torch.get_rng_state())
+    torch.testing.assert_close(lm.state_dict(), before, atol=0, rtol=0)
+
+
+@both_trainers
+@pytest.mark.parametrize("flags", ["", "--lora_rank 2 --gradient_checkpointing"])
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
+def test_a_model_with_a_text_config_gives_a_critic_and_adapters(name, flags, script):
+    families.save_tiny(name, "nested")
+    run(rm, f"--base_model nested --task.query_length 30 --save_path scorer {flags}")
+    if script is ppo:
+        run(ppo, f"--base_model nested --rewards.trained_model scorer --critic.separate --save_path policy {flags}")
+    assert families.gap_from_stock("Reward", "scorer" if script is rm else "policy/critic") < 1e-3
+
+
+def test_dropout_in_a_text_config_is_off_and_an_image_encoder_does_not_train(monkeypatch):
+    families.save_tiny("gemma3", "nested")
+    text = open_model("nested")[0].text_config.to_dict()
+    edit_json("nested/config.json", text_config=text | {"attention_dropout": 0.5})
+    assert open_model("nested")[0].text_config.attention_dropout == 0
+    ppo.make_trainable(lm := load_lm("nested"), ppo.Args(), ppo.Accelerator())
+    assert {"language_model" in name for name, weight in lm.named_parameters() if weight.requires_grad} == {True}
+
+
+@pytest.mark.parametrize("script", [sft, ppo], ids=["sft", "policy"])
+def test_a_model_that_could_not_be_saved_is_refused_before_training(script, refused):
+    edit_json("base/generation_config.json", temperature=0.5, do_sample=False)  # stock loads it, but will not save it
+    refused(script, "--dry_run", "cannot save a model made from base")
+
+
+def test_experts_that_lora_leaves_frozen_are_named(capsys):
+    families.save_tiny("qwen2_moe", "experts", output_router_logits=True)
+    flags, before = "--base_model experts --task.query_length 30 --lora_rank 2 --overwrite", weights_of("experts")
+    for more in ("", "--lora_train_rest"):
+        call(sft, f"{flags} {more} --save_path sft")
+        moved = {not torch.equal(it, before[name]) for name, it in weights_of("sft").items() if ".experts." in name}
+        error = capsys.readouterr().err
+        assert moved == {bool(more)} and ("of its weights, stay frozen" in error) != bool(more)
+        assert "balances its experts" in error
