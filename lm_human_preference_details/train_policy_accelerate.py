@@ -341,7 +341,7 @@ import psutil
 import torch
 import torch.nn.functional as F
 import transformers
-from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs, PartialState, init_empty_weights
+from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs, init_empty_weights
 from accelerate.utils import broadcast, gather_object, set_seed
 from rich.console import Console
 from rich.table import Column, Table
@@ -1460,7 +1460,8 @@ class Reward:
         self.shortened = 0  # texts that were too long to score whole
         self.saved: dict[str, Any] = {}  # what train_reward_accelerate.py recorded
         if source.function:
-            alone = source.trained_model in ("", RewardSource.trained_model) and not source.label and not source.pair
+            alone = source.trained_model in ("", RewardSource.trained_model) and not source.label
+            require(source.pair is None, "--rewards.pair is for an encoder, not a function; drop it")
             require(alone, f"--rewards.function takes the place of {flag} and its label; give only one of them")
             self.function = load_function(source.function)
             return
@@ -1933,23 +1934,26 @@ def users_text(value: Any, place: str, tokenizer: Tokenizer, role: str = "user")
     return text
 
 
-def with_lengths(task: Any, name: str, layout: str, config: PreTrainedConfig, tokenizer: Tokenizer) -> Any:
+def with_lengths(task: Any, name: str, layout: str, config: Any, tokenizer: Tokenizer, held_out: bool = False) -> Any:
     """T holds 95% of the references. Q holds the longest query, as far as the model has room, and up to 4,096."""
-    if not task.lengths_from_data:
+    if not task.lengths_from_data or type(task.query_length) is type(task.response_length) is int:
         return task
+    is_rows = name not in ("books", "tldr", "tldr_part", "cnndm", "dummy") or Path(name).exists()
+    require(is_rows, f"no lengths are measured on {name}; give --task.query_length and --task.response_length")
     prompt = functools.partial(as_prompt, tokenizer, prefix=task.query_prefix, suffix=task.query_suffix)
     frame, queries, references = len(prompt([])), [1], []
-    for place, row in read_rows(name, layout, "--task.query_dataset" if layout == "queries" else "--dataset"):
+    for place, row in read_rows(name, layout, "--task.query_dataset" if layout == "queries" else "--dataset", held_out):
         text = query_text(row, place, tokenizer)
         queries += len(prompt(text)) - frame, len(encode(tokenizer, text)) * (not hasattr(text, "messages"))
         texts = row.get("responses") or [row.get("reference", row.get("response", row.get("chosen")))]
         references += [len(encode(tokenizer, require_text(text, place))) + 1 for text in texts if text]
     room, length = context_length(config) - frame - 2, task.response_length
-    if isinstance(length, Published):
+    if type(length) is not int:  # a default, and so of a type such as `Published`
         length = min(max(math.ceil(np.quantile(references, 0.95)), 32) if references else length, room // 2)
     longest = max(min(max(queries), room - length, 4096), 1)
-    longest = longest if isinstance(task.query_length, Published) else task.query_length
-    PartialState().print(f"Lengths: queries of up to {longest} tokens, and responses of up to {length}.")
+    longest = task.query_length if type(task.query_length) is int else longest
+    if os.environ.get("RANK", "0") == "0":
+        print(f"Lengths: queries of up to {longest} tokens, and responses of up to {length}.")
     return replace(task, query_length=int(longest), response_length=int(length))
 
 
@@ -2146,8 +2150,9 @@ def as_chat(tokenizer: Tokenizer, *turns: str) -> list[int]:
 
 def without_template(tokenizer: Tokenizer, query: str, place: str) -> str:
     """A query or a whole dialogue that is already in the chat template leaves it, so that that is applied once."""
-    cue = chat_frame(tokenizer, 1)[-1].strip() if tokenizer.chat_template else ""
-    if not cue or not query.rstrip().endswith(cue):
+    head, *_, tail = chat_frame(tokenizer, 1) if tokenizer.chat_template else ("", "")
+    has_head = head.strip() and query.startswith(head) and query.endswith(tail)
+    if not (has_head or (tail.strip() and query.rstrip().endswith(tail.strip()))):
         return query
     for opening in ([], ["system"]):
         roles = [*opening, "user", "assistant", "user"] if in_turns(tokenizer) else ["user"]
@@ -3769,6 +3774,12 @@ def hollow_classifier(config: PreTrainedConfig, trust_remote_code: bool) -> Any:
         return AutoModelForSequenceClassification.from_config(config, trust_remote_code=trust_remote_code).eval()
 
 
+def stop_as_trained(lm: PreTrainedModel, tokenizer: Tokenizer) -> None:
+    """Only if need be, since transformers is stricter in saving a generation config that has changed."""
+    if (ends := getattr(tokenizer, "ends", [])) and ends != np.atleast_1d(lm.generation_config.eos_token_id).tolist():
+        lm.generation_config.eos_token_id = ends
+
+
 def check_saving(config: PreTrainedConfig, tokenizer: Tokenizer, args: Args, as_scorer: bool = False) -> None:
     """Rehearse the save without weights, so that no run finds out at its end that it cannot."""
     what = f"save a model made from {config.name_or_path}" + " as a sequence classifier" * as_scorer
@@ -3781,6 +3792,12 @@ def check_saving(config: PreTrainedConfig, tokenizer: Tokenizer, args: Args, as_
             require(is_alike, f"{config.model_type}'s stock classifier is no head on its trunk; choose another model")
         else:
             model.generation_config = generation_config(config)
+            stop_as_trained(model, tokenizer)
+            opens = type(model.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or args.trust_remote_code
+            require(
+                opens or not args.save_path,
+                f"transformers cannot open a saved {config.model_type}; choose another model",
+            )
         if args.save_path:
             with without_importing("deepspeed"):
                 model.save_pretrained(folder, state_dict={})
@@ -3807,8 +3824,7 @@ def save_critic(critic: RewardModel, source: Reward, folder: Path) -> None:
 
 
 def save_lm(lm: PreTrainedModel, tokenizer: Tokenizer, folder: Path) -> None:
-    if ends := getattr(tokenizer, "ends", None):
-        lm.generation_config.eos_token_id = ends if ends[1:] else ends[0]
+    stop_as_trained(lm, tokenizer)
     save_adapter(lm, tokenizer, folder / "adapter")
     with merged(lm):
         lm.save_pretrained(folder)
@@ -4018,10 +4034,16 @@ def count_weights(config: PreTrainedConfig, args: Args, accelerator: Accelerator
         model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=args.trust_remote_code)
         with explained(f"train {name} so", "drop --gradient_checkpointing or --lora_rank"):
             make_trainable(model, args, accelerator)
-    experts = [weight for key, weight in model.named_parameters() if "expert" in key and weight.squeeze().ndim > 2]
-    if frozen := sum(weight.numel() for weight in experts if not weight.requires_grad):
-        share = f"the experts of {name}, {frozen / model.num_parameters():.0%} of its weights, stay frozen"
-        doubt("experts", f"LoRA adapts only linear layers, so {share}; --lora_train_rest trains them in full")
+    usual = nn.Linear | Conv1D | nn.Embedding | nn.Conv1d | nn.Conv2d | nn.Conv3d
+    parts = ((path.split(".")[-1], part) for path, part in model.named_modules() if not isinstance(part, usual))
+    frozen = [
+        (path, it) for path, part in parts for it in part.parameters(False) if it.ndim > 1 and not it.requires_grad
+    ]
+    if args.lora_rank and (share := sum(it.numel() for _, it in frozen) / model.num_parameters()) > 0.05:
+        found = (
+            f"`{'` and `'.join(dict(frozen))}` of {name}, {share:.0%} of its weights, stay frozen"  # such as experts
+        )
+        doubt("frozen", f"LoRA adapts only linear layers, so {found}; --lora_train_rest trains them in full")
     if getattr(config.get_text_config(), "output_router_logits", False):
         doubt("router", f"stock training of {name} adds a loss that balances its experts; this run does not")
     return model.num_parameters(), model.num_parameters(only_trainable=True)

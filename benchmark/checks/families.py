@@ -36,9 +36,11 @@ SIZES = {
     r"num_kv_shared_layers|num_nextn_predict_layers|\w*mtp\w*": 0,
     r"first_k_dense_replace|num_dense_layers|n_groups?|topk_group|num_expert_groups?": 1,
     r"num_experts_per_tok\w*|moe_top_?k|moe_k|top_k\w*|num_selected_experts": 2,
-    r"\w*num_\w*experts|n_routed_experts|expert_num": 4,
+    r"\w*num_\w*experts|n_\w+_experts|expert_num": 4,
     r"(num_(hidden_|decoder_|encoder_)?|n_|decoder_|encoder_)layers?|depth|num_blocks": 4,
-    r"mamba_d_head|mamba_head_?dim": 32,
+    r"index(er)?_(num|kv)_heads": 1,
+    r"attention_hidden_size": 128,
+    r"attention_head_dim|mamba_d_head|mamba_head_?dim": 32,
     r"\w*heads?|head_num": 4,
     r"qk_(rope|nope)_head_dim|rotary_dim": 8,
     r"\w*head_(dim|size)|kv_channels|\w*d_head|d_kv|\w*lora_rank|\w*(d_state|state_size|chunk_size)": 16,
@@ -46,15 +48,19 @@ SIZES = {
     r"mamba_d_ssm": 128,
     r"\w*hidden_size\w*|n_embd|d_model|emb_dim|\w*embed\w*_(dim|size)|lru_width": 64,
 }
-ALSO_IF_UNSET = r"num_key_value_heads|eos_token_id|head_dim|num_experts_per_tok|n_routed_experts|unpadded_vocab_size"
+ALSO_IF_UNSET = r"num_key_value_heads|eos_token_id|head_dim|num_experts_per_tok|n_\w+_experts|unpadded_vocab_size"
 # Where sizes must agree in a way that their names do not tell.
 OWN_SIZES: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1]},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 4, "clip_qkv": 8.0}},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "xlnet": {"d_head": 16},
+    "zaya": {"num_experts_per_tok": 1},
 }
 TEXTS = ["Why is it so?", " It is.", "Well", " no, not at all"]
 COMMON = "--base_model base --task.query_length 16 --task.response_length 4 --checkpoint_every 0 --no_cuda"
@@ -95,12 +101,14 @@ def save_tiny(family: str, folder: str = "base", **settings: Any) -> None:
     """With a tokenizer of bytes. It fails unless stock transformers can load and run the model."""
     wanted = shrunk(AutoConfig.for_model(family).to_dict()) | OWN_SIZES.get(family, {}) | settings
     config = AutoConfig.for_model(family, **wanted)
+    has_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING  # its checkpoints hold both parts
+    kind = transformers.AutoModelForImageTextToText if has_images else AutoModelForCausalLM
     with torch.device("meta"):
-        size = AutoModelForCausalLM.from_config(config).num_parameters()
+        size = kind.from_config(config).num_parameters()
     if size > 3e7:
         raise ValueError(f"{size:,} weights")
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = kind.from_config(config, dtype=torch.float32)
     for weight in (weight for weight in model.parameters() if weight.ndim == 2):
         torch.nn.init.normal_(weight, std=0.1)  # so that context and position matter
     model.save_pretrained(folder)
@@ -140,6 +148,7 @@ def cause(message: str) -> str:
     for pattern, short in {
         "no sequence classifier|as a sequence classifier": "refused: transformers has no classifier for it",
         "no head on its trunk": "refused: its classifier is no plain head",
+        "cannot open a saved": "refused: transformers cannot open what it saves",
         r"in (\w+), a padded batch": r"refused: \1 differs from stock",
         r"cannot use .* in (\w+) \(": r"refused: our \1 fails on it",
     }.items():

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 
 import torch
@@ -11,12 +11,10 @@ from tqdm import tqdm
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
-from lm_human_preference_details.evaluation import flags
 from lm_human_preference_details.evaluation.flags import Args, Task
 from lm_human_preference_details.evaluation.measures import Responses, token_kl
 from lm_human_preference_details.train_policy_accelerate import (
     SHORTEN,
-    Published,
     Query,
     adopt_task,
     as_prompt,
@@ -74,17 +72,13 @@ def load_queries(args: Args, tokenizer: Tokenizer) -> tuple[list[str], dict[int,
 
 
 def measured(args: Args) -> Task:
-    """With lengths from the data, as training had them, unless a saved model or a flag has given both."""
-    lengths = args.task.query_length, args.task.response_length
-    if not args.task.lengths_from_data or not any(isinstance(length, flags.Published) for length in lengths):
-        return args.task
-    query, response = (Published(length) if isinstance(length, flags.Published) else length for length in lengths)
-    task, first = (
-        replace(args.task, query_length=query, response_length=response),
-        Model(args.models[0], replace(args, task=replace(args.task, query_length=1, response_length=1))),
-    )
-    name = args.task.query_dataset if Path(args.task.query_dataset).exists() else args.eval_dataset
-    return with_lengths(task, name or args.task.query_dataset, "queries", first.config, first.tokenizer)
+    """With lengths from the data, as training has them, where no saved model or flag has given them."""
+    if not (task := args.task).lengths_from_data:
+        return task
+    config, tokenizer = open_pretrained(args.models[0], "--models", args.trust_remote_code, task.chat_template)
+    adopt_task(config, tokenizer, task)
+    name = args.eval_dataset or task.query_dataset
+    return with_lengths(task, name, "queries", config, tokenizer, held_out=bool(args.eval_dataset))
 
 
 def find_device(args: Args) -> torch.device:
@@ -102,9 +96,8 @@ class Model:
         )
         is_classifier = "ForSequenceClassification" in str(self.config.architectures)
         require(not is_classifier, f"{name} is a reward model, and writes no text; give {flag} a language model")
-        adopt_task(
-            self.config, self.tokenizer, Task(stop_at_eos=self.tokenizer.eos_token is not None) if is_judge else task
-        )
+        own = Task(stop_at_eos=self.tokenizer.eos_token is not None)  # a judge has no part in the task
+        adopt_task(self.config, self.tokenizer, own if is_judge else task)
         self.vocabulary = self.config.get_text_config().vocab_size, self.tokenizer.get_vocab()
         frame = as_prompt(self.tokenizer, [], task.query_prefix, task.query_suffix)
         longest = len(frame) + task.query_length + task.response_length

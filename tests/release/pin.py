@@ -34,6 +34,7 @@ PPO += " --local_eval_samples 2 --task.truncate_after 1 --task.penalty_reward_va
 FINISHED = {
     "sft": ["sft", SFT],
     "reward": ["reward", f"{REWARD} --task.stop_at_eos"],
+    "chat_reward": ["reward", f"{REWARD} --base_model chat --task.stop_at_eos"],
     "policy": ["policy", f"{PPO} --base_model opt --rewards.trained_model reward --ema_decay 0.5"],
 }
 STOPPED = {
@@ -41,6 +42,12 @@ STOPPED = {
     "stopped_reward": ["reward", REWARD],
     "stopped_untrained": ["policy", f"{PPO} --base_model opt --rewards.trained_model= --task.stop_at_eos"],
     "stopped_function": ["policy", f"{PPO} --base_model gpt --rewards.function reward.py:score"],
+    "stopped_chat_sft": ["sft", f"{SFT} --base_model chat"],
+    "stopped_chat_reward": ["reward", f"{REWARD} --base_model chat --task.stop_at_eos"],
+    "stopped_chat_policy": [
+        "policy",
+        f"{PPO} --base_model chat --rewards.trained_model chat_reward --task.stop_at_eos",
+    ],
     "stopped_lora": [
         "policy",
         f"{PPO} --base_model sft --rewards.trained_model reward --lora_rank 2 --lora_lr 1e-2 --critic.separate",
@@ -72,6 +79,8 @@ def store():
         tokenizer = AutoTokenizer.from_pretrained("opt")
         tokenizer.add_bos_token = True  # as OPT's does
         tokenizer.save_pretrained("opt")
+        support.save_model("chat", **small, n_positions=64)
+        Path("chat/chat_template.jinja").write_text(support.CHAT)
         support.write_rows("pairs.jsonl", support.comparisons(44))
         support.write_function("return [len(text) / 10 for text in responses]")
         call(prepare_data, "pairs.jsonl --output_dir prepared --test_fraction 0.2")

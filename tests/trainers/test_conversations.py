@@ -259,10 +259,10 @@ def test_changed_messages_do_not_resume_as_the_same_data(tokenizer, refused):
     refused(ppo, f"{FLAGS[ppo]} --save_path policy --resume", "--task.query_dataset holds other contents")
 
 
-@pytest.mark.parametrize("template", ["", "--task.no_chat_template"])
-def test_a_special_token_is_text_with_a_warning_unless_it_is_trusted(tokenizer, lesson, capsys, template):
+@pytest.mark.parametrize("more", ["", "--task.no_chat_template"])
+def test_a_special_token_is_text_with_a_warning_unless_it_is_trusted(tokenizer, lesson, capsys, more):
     write_talks(response=" <answer>good")
-    token, flags = tokenizer.convert_tokens_to_ids("<answer>"), f"--learn_from response {template}"
+    token, flags = tokenizer.convert_tokens_to_ids("<answer>"), f"--learn_from response {more}"
     assert token not in lesson(flags)[1]
     assert "line 1 spells the special token <answer>" in capsys.readouterr().err
     assert token in lesson(f"{flags} --task.trust_special_tokens")[1]

@@ -29,9 +29,9 @@ def test_a_family_that_padding_shifts_is_refused(name, script, refused):
 
 @all_trainers
 @pytest.mark.parametrize("flags", ["", "--lora_rank 2 --dtype bf16"])
-def test_a_path_that_drops_the_mask_is_caught_at_start_up(script, flags, monkeypatch, refused):
+def test_a_path_that_reads_the_pads_is_caught_at_start_up(script, flags, monkeypatch, refused):
     inputs = script.model_inputs
-    monkeypatch.setattr(script, "model_inputs", lambda *given: inputs(*given) | {"attention_mask": None})
+    monkeypatch.setattr(script, "model_inputs", lambda ids, *rest: inputs(ids.clamp(min=0), *rest))
     refused(script, f"{flags} {OWN_HEAD[script]}", "from what stock gives each row alone")
 
 
@@ -65,8 +65,10 @@ def test_dropout_in_a_text_config_is_off_and_an_image_encoder_does_not_train(mon
 
 @pytest.mark.parametrize("script", [sft, ppo], ids=["sft", "policy"])
 def test_a_model_that_could_not_be_saved_is_refused_before_training(script, refused):
-    edit_json("base/generation_config.json", temperature=0.5, do_sample=False)  # stock loads it, but will not save it
-    refused(script, "--dry_run", "cannot save a model made from base")
+    edit_json("base/generation_config.json", temperature=0.5, do_sample=False)
+    call(script, "--save_path saved" + " --task.stop_at_eos" * (script is ppo))  # stock saves it only as it came
+    edit_json("base/generation_config.json", eos_token_id=5)
+    refused(script, "--dry_run" + " --task.stop_at_eos" * (script is ppo), "cannot save a model made from base")
 
 
 def test_experts_that_lora_leaves_frozen_are_named(capsys):
