@@ -499,6 +499,11 @@ def read_flags(trainer: str, words: list[str]) -> Flags:
     if result.returncode:
         raise ValueError(result.stderr.strip().rpartition("\n")[2].removeprefix("error: "))
     flags = dict(flatten(json.loads(result.stdout)))
+    if (
+        flags["task.lengths_from_data"]
+        and len(set(re.findall(r"--task\.(query|response).length", " ".join(words)))) < 2
+    ):
+        raise ValueError("a plan reads no data; give the --task.query_length and --task.response_length of a --dry_run")
     for name, value in flags.items():
         if re.search("_batch_size|_length|_accumulation_steps|nminibatches", name) and value is not None and value < 1:
             raise ValueError(f"--{name} is {value}; give a number at least 1")

@@ -39,7 +39,6 @@ SIZES = {
     r"\w*num_\w*experts|n_\w+_experts|expert_num": 4,
     r"(num_(hidden_|decoder_|encoder_)?|n_|decoder_|encoder_)layers?|depth|num_blocks": 4,
     r"index(er)?_(num|kv)_heads": 1,
-    r"attention_hidden_size": 128,
     r"attention_head_dim|mamba_d_head|mamba_head_?dim": 32,
     r"\w*heads?|head_num": 4,
     r"qk_(rope|nope)_head_dim|rotary_dim": 8,
@@ -60,6 +59,7 @@ OWN_SIZES: dict[str, dict[str, Any]] = {
     "mamba2": {"num_heads": 8},
     "mimo_v2_flash": {"num_key_value_heads": 2},
     "xlnet": {"d_head": 16},
+    **dict.fromkeys(("zamba", "zamba2"), {"attention_hidden_size": 128}),
     "zaya": {"num_experts_per_tok": 1},
 }
 TEXTS = ["Why is it so?", " It is.", "Well", " no, not at all"]

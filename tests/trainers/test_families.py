@@ -6,7 +6,7 @@ from support import all_trainers, both_trainers, call, edit_json, load_lm, open_
 
 from benchmark.checks import families
 
-OWN_HEAD = {ppo: "--rewards.trained_model=", rm: "", sft: "--task.query_length 8"}
+OWN_HEAD = {ppo: "--rewards.trained_model=", rm: "", sft: f"--lr {sft.Args.lr}"}
 
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_5", "mixtral", "mamba", "jamba", "lfm2", "axk2", "mpt"])
