@@ -1,7 +1,7 @@
 """Fine-tune a language model on demonstrations, as in Stiennon et al. (2020): the start of the other two stages.
 
   1. Join each query to its response, and close it with EOS, so that the model learns to stop.
-  2. Minimise the cross-entropy of every token given those before it, the query's included.
+  2. Minimise the cross-entropy of every token given those before it: the query's too, or the assistant's alone.
   3. On held-out queries, measure that loss, and compare the model's likeliest responses with the references by ROUGE.
 
     python lm_human_preference_details/train_sft_accelerate.py --base_model distilbert/distilgpt2 \\
@@ -1004,7 +1004,8 @@ def as_turn(tokenizer: Tokenizer, response: str) -> list[int]:
 
 def assistants_tokens(tokenizer: Tokenizer, query: str, prompt: Callable[[str], list[int]]) -> list[int]:
     """The prompt, with PAD for all but the assistant's earlier turns. A turn is what changes with its content."""
-    ids, turns, targets = prompt(query), turns_of(query), [PAD] * len(prompt(query))
+    ids, turns = prompt(query), turns_of(query)
+    targets = [PAD] * len(ids)
     for index in (index for index, turn in enumerate(turns) if turn["role"] == "assistant"):
         other = prompt(conversation(query, [*turns[:index], turns[index] | {"content": "\0"}, *turns[index + 1 :]]))
         start, stop = (len(os.path.commonprefix(pair)) for pair in ([ids, other], [ids[::-1], other[::-1]]))
@@ -1023,19 +1024,13 @@ def load_demonstrations(
 
     def in_text(asked: str, answer: str, room: int) -> tuple[list[int], list[int], bool, bool]:
         """A prompt of at most `room` tokens, its response, and whether each was cut."""
-        query, response = (
-            encode(tokenizer, asked),
-            encode_response(tokenizer, answer, asked + unescape(task.query_suffix)) + [eos],
-        )
+        query = encode(tokenizer, asked)
+        response = [*encode_response(tokenizer, answer, asked + unescape(task.query_suffix)), eos]
         kept, (part,) = fit(query[-task.query_length :], [response], prompt, limit)
         kept = kept[max(len(kept) - max(room - len(prompt([])), 1), 0) :]
         ids = prompt(kept)
-        return (
-            Ids(ids, targets=ids if args.learn_from == "all" else [PAD] * len(ids)),
-            part,
-            kept != query,
-            part != response,
-        )
+        targets = ids if args.learn_from == "all" else [PAD] * len(ids)
+        return Ids(ids, targets=targets), part, kept != query, part != response
 
     def in_chat(asked: str, answer: str, room: int) -> tuple[list[int], list[int], bool, bool]:
         """Likewise, under a chat template."""
@@ -1070,9 +1065,8 @@ def load_demonstrations(
             cuts.note(place, f"row(s) lost the end of their response, and its EOS, at {limit} tokens", lost_end)
             is_mute = in_turns(tokenizer) and "</think>" in answer and "</think>" in chat_frame(tokenizer, 1)[-1]
             cuts.note(place, "row(s) lost their reasoning, since the cue has closed the think block", is_mute)
-            if in_turns(tokenizer) and not (
-                is_mute or lost_start or lost_end or task.query_prefix or task.query_suffix
-            ):
+            is_edited = is_mute or lost_start or lost_end or task.query_prefix or task.query_suffix
+            if in_turns(tokenizer) and not is_edited:
                 whole = as_chat(tokenizer, asked, answer)
                 kind = "row(s) go on from the assistant's cue, as in use, where the template's finished turn differs"
                 cuts.note(place, kind, whole[: len(ids + response) - 1] != (ids + response)[:-1])

@@ -49,21 +49,23 @@ class Dialogue(str):
     messages: list[dict[str, str]]
 
 
-def with_messages(query: str, turns: Turns) -> Dialogue:
-    """A transcript is parted at its speakers. One that speaks twice in a row has one turn, as templates demand."""
-    if len(turns) == 1 and (opening := OPENS_TRANSCRIPT.match(turns[0][1])):
-        text = turns[0][1]
-        parting = "### ?" if opening[1] else "\n\n" if CUE in text.removesuffix(CUE) else r"\s"
-        _, *parts = re.split(rf"(?:\A\s*+|{parting}|\n\n)(System|Human|User|Assistant):", text)
-        spoken = [(SPEAKERS[name.lower()], text.strip()) for name, text in zip(parts[::2], parts[1::2], strict=True)]
-        runs = itertools.groupby((turn for turn in spoken if turn[1]), key=lambda turn: turn[0])
-        turns = [(speaker, "\n\n".join(text for _, text in run)) for speaker, run in runs]
+def as_dialogue(query: str, turns: Turns) -> str:
+    if not turns or turns[-1][0] == ASSISTANT:
+        return query
     dialogue = Dialogue(query)
-    is_open = turns and turns[-1][0] != ASSISTANT
-    dialogue.messages = [
-        {"role": "user" if who == HUMAN else who.lower(), "content": text} for who, text in turns if is_open
-    ]
+    dialogue.messages = [{"role": "user" if who == HUMAN else who.lower(), "content": text} for who, text in turns]
     return dialogue
+
+
+def transcript_turns(text: str) -> Turns:
+    """One who speaks twice in a row has one turn, as templates demand. Other text is the user's."""
+    if not (opening := OPENS_TRANSCRIPT.match(text)):
+        return [(HUMAN, text)]
+    parting = "### ?" if opening[1] else "\n\n" if CUE in text.removesuffix(CUE) else r"\s"
+    _, *parts = re.split(rf"(?:\A\s*+|{parting}|\n\n)(System|Human|User|Assistant):", text)
+    spoken = [(SPEAKERS[name.lower()], said.strip()) for name, said in zip(parts[::2], parts[1::2], strict=True)]
+    runs = itertools.groupby((turn for turn in spoken if turn[1]), key=lambda turn: turn[0])
+    return [(speaker, "\n\n".join(said for _, said in run)) for speaker, run in runs]
 
 
 def rendered_turns(value: Any) -> Turns | None:
@@ -88,9 +90,10 @@ def as_turns(value: Any) -> Turns | None:
 
 
 def has_more(value: Any) -> bool:
-    """Whether messages hold more than their text, which alone is kept."""
+    """Whether messages hold more than turns of text, which alone are kept."""
     messages = map(by_key, value if isinstance(value, list) else [value])
-    return any(message.get(key) for message in messages for key in ("toolcalls", "reasoningcontent", "thinking"))
+    has_field = any(message.get(key) for message in messages for key in ("toolcalls", "reasoningcontent", "thinking"))
+    return has_field or not all(text.strip() for _, text in (as_turns(value) or [])[:-1])
 
 
 def is_dialogue(value: Any) -> bool:
@@ -180,7 +183,7 @@ class Prompts:
         dialogues = [as_turns(answer) or rendered_turns(answer) for answer in answers]
         lists = [value for value in (*answers, *map(row.get, self.keys + self.history)) if as_turns(value)]
         self.columns.note("row(s) were taken out of a chat template", any(map(rendered_turns, answers)))
-        self.columns.note("row(s) lost their messages' tool calls or reasoning", any(map(has_more, lists)))
+        self.columns.note("row(s) lost tool calls, reasoning or empty turns", any(map(has_more, lists)))
         is_exact = self.args.verbatim
         if any(dialogues):
             turns, texts = self.from_messages(turns, dialogues, answers)
@@ -202,8 +205,10 @@ class Prompts:
             query = query.rstrip(" ")
             if query.endswith("Assistant:"):
                 texts, is_exact = [re.sub(r"\A\s*+Assistant:", "", text) for text in texts], False
-        if lists or any(dialogues) or len(turns) > 1 or OPENS_TRANSCRIPT.match(query):
-            query = with_messages(query, turns)
+        if lists or any(dialogues):
+            query = as_dialogue(query, turns)
+        elif turns and (len(turns) > 1 or OPENS_TRANSCRIPT.match(query)):
+            query = as_dialogue(query, turns[:-1] + transcript_turns(turns[-1][1]))
         return query, texts if is_exact else [self.spaced(query, text) for text in texts]
 
     def spaced(self, query: str, text: str) -> str:

@@ -97,6 +97,7 @@ def test_a_chat_model_gets_the_ids_of_its_own_template_from_every_layout(rows, t
         ({"text": f"\n\nHuman: a\n\nHuman: b\n\nAssistant: {GOOD}"}, chat("a\n\nb")),
         ({"text": f"### Human: a### Assistant: b### Human: c### Assistant: {GOOD}"}, chat(*"abc")),
         ({"text": f"User: a\nAssistant: b\nUser: c\nAssistant: {GOOD}"}, chat(*"abc")),
+        ({"messages": chat("User: a\nAssistant: b\nUser: c", GOOD)}, chat("User: a\nAssistant: b\nUser: c")),
         ({"messages": chat(Q, GOOD), "rating": 1}, chat(Q)),
         ({"prompt": Q, "response": GOOD}, None),
     ],
@@ -107,7 +108,7 @@ def test_every_file_keeps_the_turns_of_a_conversation(row, messages):
 
 def test_what_a_message_holds_besides_text_is_not_lost_silently(capsys):
     convert([{"messages": [*chat(Q), {"role": "assistant", "content": GOOD, "reasoning_content": "Hm."}]}])
-    assert "1 row(s) lost their messages' tool calls or reasoning" in capsys.readouterr().out
+    assert "1 row(s) lost tool calls, reasoning" in capsys.readouterr().out
 
 
 def without_messages(files):

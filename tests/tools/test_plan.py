@@ -165,6 +165,7 @@ def test_the_command_prints_tables_and_quotes_text(capsys):
         ("--gpus -1", "give --gpus from 0"),
         ("--gpu_gib lots", "--gpu_gib"),
         ("--offload_optimizer", "a --zero_stage"),
+        ("--task chat --task.query_length 9", "a plan reads no data"),
         ("--base_model base --ppo.gradient_acumulation_steps 2", "gradient_acumulation_steps"),
         ("--base_model base --ppo.local_batch_size 0", "at least 1"),
     ],
