@@ -48,9 +48,11 @@ SIZES = {
     r"\w*hidden_size\w*|n_embd|d_model|emb_dim|\w*embed\w*_(dim|size)|lru_width": 64,
 }
 ALSO_IF_UNSET = r"num_key_value_heads|eos_token_id|head_dim|num_experts_per_tok|n_\w+_experts|unpadded_vocab_size"
+INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 16, "budget": 16, "compress_ratio": 2}
 # Where sizes must agree in a way that their names do not tell.
 OWN_SIZES: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1]},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 4, "clip_qkv": 8.0}},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
@@ -58,7 +60,10 @@ OWN_SIZES: dict[str, dict[str, Any]] = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
     "mimo_v2_flash": {"num_key_value_heads": 2},
+    "qwen4_exp_text": {f"indexer_{name}": size for name, size in INDEXER.items()},
     "xlnet": {"d_head": 16},
+    "xlstm": {"qk_dim_factor": 1.0},
+    "xmod": {"default_language": "en_XX"},
     **dict.fromkeys(("zamba", "zamba2"), {"attention_hidden_size": 128}),
     "zaya": {"num_experts_per_tok": 1},
 }
@@ -105,7 +110,7 @@ def save_tiny(family: str, folder: str = "base", **settings: Any) -> None:
     kind = transformers.AutoModelForImageTextToText if has_images else AutoModelForCausalLM
     with torch.device("meta"):
         size = kind.from_config(config).num_parameters()
-    if size > 3e7:
+    if size > 1e8:
         raise ValueError(f"{size:,} weights")
     torch.manual_seed(0)
     model = kind.from_config(config, dtype=torch.float32)
