@@ -691,7 +691,12 @@ def check_version(record: dict[str, Any], path: Path | str) -> None:
 
 
 def context_length(config: PreTrainedConfig) -> int:
-    return max(getattr(config.get_text_config(), "max_position_embeddings", None) or 0, 0) or sys.maxsize
+    """Sparse attention picks some of a longer text's tokens, and picks others in a batch, so its budget counts too."""
+    sizes = vars(text := config.get_text_config())
+    limits = [sizes.get(name) for name in ("index_topk", "indexer_budget", "keep_window_size")]
+    limits += [sizes.get("index_topk_blocks", 0) * sizes.get("index_block_size", 0)]
+    limits += [getattr(text, "max_position_embeddings", None)]
+    return min((limit for limit in limits if limit and limit > 0), default=sys.maxsize)
 
 
 def require_fit(config: PreTrainedConfig, length: int, what: str, fix: str) -> None:

@@ -32,6 +32,8 @@ TOLERANCE, EQUAL = 1e-3, "equal"
 SIZES = {
     r"(pad|bos|eos|sep|decoder_start)_token_id|(pad|bos|eos)_index": 0,
     r"\w*token_(id|index)": 299,
+    # Longer than the rows of the trainers' own check, as in a real model, but shorter than ours.
+    r"(sliding_|attention_)?window(_size)?|attention_chunk_size": 16,
     r"\w*vocab_size\w*": 300,
     r"num_kv_shared_layers|num_nextn_predict_layers|\w*mtp\w*": 0,
     r"first_k_dense_replace|num_dense_layers|n_groups?|topk_group|num_expert_groups?": 1,
@@ -48,18 +50,20 @@ SIZES = {
     r"\w*hidden_size\w*|n_embd|d_model|emb_dim|\w*embed\w*_(dim|size)|lru_width": 64,
 }
 ALSO_IF_UNSET = r"num_key_value_heads|eos_token_id|head_dim|num_experts_per_tok|n_\w+_experts|unpadded_vocab_size"
-INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 16, "budget": 16, "compress_ratio": 2}
+INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 16, "budget": 2048, "compress_ratio": 2}
 # Where sizes must agree in a way that their names do not tell.
 OWN_SIZES: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1]},
     "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 4, "clip_qkv": 8.0}},
+    "dory": {"sliding_window": 64},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
     "mimo_v2_flash": {"num_key_value_heads": 2},
+    "moshi": {"sliding_window": 3000},  # its whole context, as in the real one
     "qwen4_exp_text": {f"indexer_{name}": size for name, size in INDEXER.items()},
     "xlnet": {"d_head": 16},
     "xlstm": {"qk_dim_factor": 1.0},
@@ -131,7 +135,7 @@ def save_tiny(family: str, folder: str = "base", **settings: Any) -> None:
 def gap_from_stock(stage: str, folder: str) -> float:
     """The largest, in the log-probs or scores of the model that this stage saved."""
     config, _ = ppo.open_pretrained(folder, "--base_model", False)
-    rows = [torch.randint(1, 257, (length,)).tolist() for length in (17, 4, 9)]
+    rows = [torch.randint(1, 257, (length,)).tolist() for length in (45, 4, 26)]
     ids = ppo.left_pad(rows, torch.device("cpu"))
     if stage == "Reward":
         stock = AutoModelForSequenceClassification.from_pretrained(folder)

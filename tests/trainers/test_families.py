@@ -27,6 +27,11 @@ def test_a_family_that_padding_shifts_is_refused(name, script, refused):
     refused(script, f"--base_model odd {OWN_HEAD[script]}", f"odd ({name})")
 
 
+def test_a_text_past_the_budget_of_sparse_attention_is_refused(refused):
+    families.save_tiny("deepseek_v32", "sparse", index_topk=12)
+    refused(ppo, f"--base_model sparse {OWN_HEAD[ppo]}", "takes 14 tokens, but sparse allows 12")
+
+
 @all_trainers
 @pytest.mark.parametrize("flags", ["", "--lora_rank 2 --dtype bf16"])
 def test_a_path_that_reads_the_pads_is_caught_at_start_up(script, flags, monkeypatch, refused):
