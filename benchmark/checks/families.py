@@ -206,7 +206,8 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     groups = defaultdict(list)
     for family in parser.parse_args().families:
-        groups[tuple(try_family(family).values())].append(family)
+        with contextlib.redirect_stdout(sys.stderr):  # or a library's notices would land in the table
+            groups[tuple(try_family(family).values())].append(family)
     unbuilt = groups.pop((), [])
     print(f"| {' | '.join(STAGES)} | Families |\n" + "| --- " * (len(STAGES) + 1) + "|")
     for results, families in sorted(groups.items()):
