@@ -3452,7 +3452,8 @@ def adapter_weights(model: nn.Module) -> set[Tensor]:
 
 def find_targets(trunk: PreTrainedModel, wanted: str) -> list[str]:
     """The trunk's linear layers whose full name holds any of the wanted parts. GPT-2's are of the type Conv1D."""
-    names = [name for name, module in trunk.named_modules() if isinstance(module, nn.Linear | Conv1D)]
+    layers = ((name, module) for name, module in trunk.named_modules() if isinstance(module, nn.Linear | Conv1D))
+    names = [name for name, layer in layers if "Router" not in type(layer).__name__]  # a router returns its choice too
     known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
     found: list[str] = []
     for part in wanted.replace(",", " ").split() or [""]:
@@ -4037,7 +4038,9 @@ def count_weights(config: PreTrainedConfig, args: Args, accelerator: Accelerator
     name = config.name_or_path
     with explained(f"build {name} as a language model", "choose a causal one"), torch.device("meta"):
         model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=args.trust_remote_code)
-        with explained(f"train {name} so", "drop --gradient_checkpointing or --lora_rank"):
+        with explained(
+            f"train {name} so", "drop --gradient_checkpointing or --lora_rank, or name other --lora_targets"
+        ):
             make_trainable(model, args, accelerator)
     usual = nn.Linear | Conv1D | nn.Embedding | nn.Conv1d | nn.Conv2d | nn.Conv3d
     parts = ((path.split(".")[-1], part) for path, part in model.named_modules() if not isinstance(part, usual))

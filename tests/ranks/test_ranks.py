@@ -6,8 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from chats import TALK, stock_ids, write_talks
 from launching import DDP, all_modes, allow_fp16, in_full, rollouts_of
 from support import (
+    CHAT,
     all_trainers,
     as_rank,
     close,
@@ -21,6 +23,9 @@ from support import (
     write_function,
     write_rows,
 )
+from transformers import AutoTokenizer
+
+from benchmark.checks import families
 
 
 def test_ranks_share_out_each_batch_of_labels():
@@ -62,6 +67,18 @@ def test_ranks_draw_their_own_queries_and_samples(ranks, stage):
     assert len(first | second) == 32
     first, second = drawn("dummy", "responses")  # the same query, so only the seeds set them apart
     assert not first & second
+
+
+@all_modes()
+def test_ranks_read_conversations_and_wait_for_no_image_encoder(ranks, stage):
+    families.save_tiny("gemma3", "nested")
+    Path("nested/chat_template.jinja").write_text(CHAT)
+    write_talks()
+    flags = "--task chat --base_model nested --task.query_length 200 --task.query_dataset talks"
+    ranks.train(stage, rm, f"{flags} --label_dataset talks --local_batch_size 4 --save_path scorer")
+    results = ranks.train(stage, ppo, f"{flags} --rewards.trained_model scorer --ppo.total_episodes 64", rollouts_of)
+    prompt = stock_ids(AutoTokenizer.from_pretrained("nested"), TALK)
+    assert [unpadded(result.seen[0][0].prompts)[0] for result in results] == [prompt] * 2
 
 
 def kl_coefs(patch, script):

@@ -76,6 +76,12 @@ def test_a_model_that_could_not_be_saved_is_refused_before_training(script, refu
     refused(script, "--dry_run" + " --task.stop_at_eos" * (script is ppo), "cannot save a model made from base")
 
 
+@pytest.mark.parametrize("name", ["phimoe", "gemma3"])
+def test_adapters_in_half_precision_train_and_merge(name, monkeypatch):
+    monkeypatch.setattr(families, "COMMON", f"{families.COMMON} --lora_rank 2 --dtype bf16")
+    assert set(families.try_family(name).values()) == {"equal"}
+
+
 def test_experts_that_lora_leaves_frozen_are_named(capsys):
     families.save_tiny("qwen2_moe", "experts", output_router_logits=True)
     flags, before = "--base_model experts --task.query_length 30 --lora_rank 2 --overwrite", weights_of("experts")
