@@ -4,6 +4,17 @@ import argparse
 import sys
 from pathlib import Path
 
+
+def parse_args() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", help="the prepared folder")
+    parser.add_argument("models", type=Path, help="the folder that holds reward/ and policy/")
+    return parser.parse_args()
+
+
+if __name__ == "__main__":  # --help need not wait seconds for the libraries below
+    parse_args()
+
 import torch
 import transformers
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
@@ -14,10 +25,7 @@ from lm_human_preference_details import train_reward_accelerate as rm
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", help="the prepared folder")
-    parser.add_argument("models", type=Path, help="the folder that holds reward/ and policy/")
-    args = parser.parse_args()
+    args = parse_args()
     transformers.logging.disable_progress_bar()
     name, flags = str(args.models / "reward"), ppo.parse_args(["--task", "chat"])
     reward = ppo.Reward(ppo.RewardSource(name), "MODELS", flags)

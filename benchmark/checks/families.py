@@ -17,6 +17,16 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+
+def parse_args() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("families", nargs="*", help="model types, such as gemma3; by default all")
+    return parser.parse_args()
+
+
+if __name__ == "__main__":  # --help need not wait seconds for the libraries below
+    parse_args()
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -200,12 +210,10 @@ def try_family(family: str) -> dict[str, str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("families", nargs="*", default=list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     groups = defaultdict(list)
-    for family in parser.parse_args().families:
+    for family in parse_args().families or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         with contextlib.redirect_stdout(sys.stderr):  # or a library's notices would land in the table
             groups[tuple(try_family(family).values())].append(family)
     unbuilt = groups.pop((), [])
