@@ -1296,7 +1296,7 @@ def users_text(value: Any, place: str, tokenizer: Tokenizer, role: str = "user")
 
 
 def with_lengths(task: Any, name: str, layout: str, config: Any, tokenizer: Tokenizer, held_out: bool = False) -> Any:
-    """T holds 95% of the references. Q holds the longest query, as far as the model has room, and up to 4,096."""
+    """Q holds the longest query that there is room for. T is twice what 95% of references take: models write more."""
     if not task.lengths_from_data or type(task.query_length) is type(task.response_length) is int:
         return task
     is_rows = name not in ("books", "tldr", "tldr_part", "cnndm", "dummy") or Path(name).exists()
@@ -1310,7 +1310,7 @@ def with_lengths(task: Any, name: str, layout: str, config: Any, tokenizer: Toke
         references += [len(encode(tokenizer, require_text(text, place))) + 1 for text in texts if text]
     room, length = context_length(config) - frame - 2, task.response_length
     if type(length) is not int:  # a default, and so of a type such as `Published`
-        length = min(max(math.ceil(np.quantile(references, 0.95)), 32) if references else length, room // 2)
+        length = min(2 * max(math.ceil(np.quantile(references, 0.95)), 16) if references else length, room // 2)
     longest = max(min(max(queries), room - length, 4096), 1)
     longest = task.query_length if type(task.query_length) is int else longest
     if os.environ.get("RANK", "0") == "0":

@@ -309,7 +309,7 @@ def test_a_chat_model_without_the_chat_task_is_warned(tokenizer, script, capsys)
 
 @pytest.mark.parametrize("script", [sft, rm, ppo, report], ids=["sft", "reward", "policy", "evaluation"])
 def test_the_chat_task_takes_its_lengths_from_the_data(tokenizer, script, monkeypatch):
-    write_talks(response=(response := " good" * 40), folder="data/chat")
+    write_talks(response=(response := " good" * 20), folder="data/chat")
     monkeypatch.setitem(SMALL, script, "--task chat")
     reward = write_function("return [1.0] * len(responses)")
     if script is report:
@@ -319,7 +319,7 @@ def test_the_chat_task_takes_its_lengths_from_the_data(tokenizer, script, monkey
         folder = run(script, f"--base_model base {flags.get(script, '--local_batch_size 8')}").folder
         task = json.loads((folder / "args.json").read_text())["task"]
     assert task["query_length"] == len(stock_ids(tokenizer, TALK)) - len(stock_ids(tokenizer, turns("")))
-    assert task["response_length"] == len(tokenizer.encode(response)) + 1
+    assert task["response_length"] == 2 * (len(tokenizer.encode(response)) + 1)
     assert task.get("stop_at_eos", True) and task.get("truncate_token") is None
 
 
