@@ -1414,7 +1414,7 @@ def decode_response(tokenizer: Tokenizer, ids: Iterable[int]) -> str:
 
 def response_texts(tokenizer: Tokenizer, responses: Tensor, ends: Ends) -> list[str]:
     """What they say, without the end token or what a template puts before that. [B, T] -> B texts."""
-    closing = template_ids(tokenizer, chat_frame(tokenizer, 2)[-1]) if ends and in_turns(tokenizer) else []
+    closing = template_ids(tokenizer, chat_frame(tokenizer, 2)[-1]) if in_turns(tokenizer) and ends is not None else []
     lead = decode(tokenizer, itertools.takewhile(lambda token: token not in end_ids(tokenizer), closing))
     rows = zip(unpadded(responses.masked_fill(stops := is_end(responses, ends), PAD)), stops.any(1), strict=True)
     return [decode_response(tokenizer, row).removesuffix(lead if has_ended else "") for row, has_ended in rows]
@@ -1677,7 +1677,7 @@ class QueryStream:
             for flag, text in (("start_text", task.start_text), ("end_text", task.end_text))
         )
         self.eos = find_eos(tokenizer) if task.stop_at_eos else None
-        self.ends = end_ids(tokenizer) if task.stop_at_eos else None
+        self.ends: Ends = end_ids(tokenizer) if task.stop_at_eos and end_ids(tokenizer) != [self.eos] else self.eos
         self.prompt = functools.partial(as_prompt, tokenizer, prefix=task.query_prefix, suffix=task.query_suffix)
         # A response that never ends is scored with an EOS after its T tokens.
         self.longest = len(self.prompt([])) + task.query_length + task.response_length + task.stop_at_eos

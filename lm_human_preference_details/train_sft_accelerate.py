@@ -1135,7 +1135,7 @@ def decode_response(tokenizer: Tokenizer, ids: Iterable[int]) -> str:
 
 def response_texts(tokenizer: Tokenizer, responses: Tensor, ends: Ends) -> list[str]:
     """What they say, without the end token or what a template puts before that. [B, T] -> B texts."""
-    closing = template_ids(tokenizer, chat_frame(tokenizer, 2)[-1]) if ends and in_turns(tokenizer) else []
+    closing = template_ids(tokenizer, chat_frame(tokenizer, 2)[-1]) if in_turns(tokenizer) and ends is not None else []
     lead = decode(tokenizer, itertools.takewhile(lambda token: token not in end_ids(tokenizer), closing))
     rows = zip(unpadded(responses.masked_fill(stops := is_end(responses, ends), PAD)), stops.any(1), strict=True)
     return [decode_response(tokenizer, row).removesuffix(lead if has_ended else "") for row, has_ended in rows]

@@ -236,6 +236,7 @@ def test_memory_does_not_grow(ranks, stage):
 def layer_calls(patch, script):
     from transformers.models.gpt2.modeling_gpt2 import GPT2Attention
 
+    patch.setattr(script, "require_stock", lambda *_: None)  # its passes are no part of a step
     calls = spy(patch, GPT2Attention, "forward")
     return at_each_update(patch, script, lambda _: len(calls))
 
