@@ -3,8 +3,8 @@
 #
 #     benchmark/recipes/chat.sh SOURCE
 #
-# SOURCE holds pairs of dialogues, such as helpful-base/test.jsonl.gz of Anthropic's hh-rlhf, on which this takes about
-# two hours on two cores. Variables: BASE_MODEL, DATA and OUT (folders), and REWARD_FLAGS and PPO_FLAGS.
+# SOURCE holds pairs of dialogues, such as helpful-base/test.jsonl.gz of Anthropic's hh-rlhf. docs/results.md has a
+# run on half of that. Variables: BASE_MODEL, DATA and OUT (folders), and REWARD_FLAGS and PPO_FLAGS.
 . "$(dirname "$(readlink -f "$0")")/preamble.sh"
 
 (($# == 1)) || refuse "one source is needed; give a file of compared dialogues"
