@@ -60,6 +60,7 @@ from lm_human_preference_details.train_policy_accelerate import (
     FORMAT_VERSION,
     InputError,
     Reward,
+    Row,
     as_prompt,
     avoid_cudnn_attention,
     check_task,
@@ -80,18 +81,21 @@ def compare(args: Args) -> dict[str, Any]:
     args = replace(args, task=measured(args))
     models = {name: Model(name, args) for name in dict.fromkeys((*args.models, args.base_model or args.models[0]))}
     base = models[args.base_model or args.models[0]]
-    queries, references = load_queries(args, base.tokenizer)
+    whole: list[Row] = []
+    queries, references = load_queries(args, base.tokenizer, whole)
     opponents = args.against or ((REFERENCES,) if references else args.models[:1])
     require(references or REFERENCES not in opponents, "the queries have no `reference`; give --against a model")
     has_reward = args.rewards.trained_model or args.rewards.function
     reward = Reward(args.rewards, "--rewards.trained_model", args) if has_reward else None  # type: ignore[arg-type]
+    whole = [Row(row.query, row.place, reward.columns(row.place, row.columns)) for row in whole] if reward else []
     judge = open_judge(args) or reward
     require(judge or not args.against, "--against needs a judge; give a --judge. flag or a reward")
     require(
         judge is reward or opponents != args.models or len(opponents) > 1, "the judge has no pair; give two --models"
     )
     scorers = [source for source in dict.fromkeys((reward, judge)) if isinstance(source, Reward)]
-    check_references(scorers, [queries[index] + text for index, text in references.items()])
+    sources = [source for scorer in scorers for source in scorer.sources]
+    check_references(sources, [queries[index] + text for index, text in references.items()])
     trainer.say_doubts()
 
     responses = {}
@@ -104,14 +108,15 @@ def compare(args: Args) -> dict[str, Any]:
     for source in scorers:
         source.load(lambda model: model.eval().to(find_device(args)), args.batch_size)
     for name, rows in responses.items():
-        add_measures(rows, queries, {} if name == REFERENCES else references, reward)
+        add_measures(rows, queries, {} if name == REFERENCES else references, reward, whole)
 
     matches = []
     for name, opponent in itertools.product(args.models, opponents):
         if judge and name != opponent:
             pairs = [(queries[i], responses[name][i]["text"], row["text"]) for i, row in responses[opponent].items()]
-            matches.append({"model": name, "against": opponent, **win_rates(judge_pairs(judge, pairs, args), pairs)})
-    for source in filter(attrgetter("shortened"), scorers):
+            verdicts = judge_pairs(judge, pairs, args, [whole[i] for i in responses[opponent] if whole])
+            matches.append({"model": name, "against": opponent, **win_rates(verdicts, pairs)})
+    for source in filter(attrgetter("shortened"), sources):
         print(printable(f"{source.shortened} texts were shortened to fit {source.name}, from the query's start."))
     report = {
         "format_version": FORMAT_VERSION,

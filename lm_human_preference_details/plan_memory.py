@@ -197,7 +197,8 @@ class Job:
         """A frozen model costs nothing if it is a trained one with its adapters off."""
         base, reward = self.shapes["base"], self.shapes.get("reward")
         parts: Parts = {}
-        has_reference = self.trainer == "policy" or (self.trainer == "reward" and self.samples())
+        pays_kl = self.trainer == "policy" and (self.flags["ppo.advantage"] == "gae" or self.flags["rewards.kl_coef"])
+        has_reference = pays_kl or (self.trainer == "reward" and self.samples())
         if has_reference and not next(iter(networks.values())).only_adapters:
             parts["reference"] = size * base.total + (exact_size - size) * base.exact
         if reward and not (
@@ -483,6 +484,8 @@ def read_shapes(trainer: str, flags: Flags) -> tuple[dict[str, Shape], list[str]
             notes.append(f"There is no {name} yet, so it is taken to have the shape of --base_model.")
         return shapes["base"] if is_to_come or not name else read_shape(name, f"--{flag}", trust)
 
+    if flags["rewards.others"]:
+        notes.append("Only the first source of reward is counted; add the weights of the other models.")
     if flags["rewards.function"]:
         notes.append("Whatever the reward function holds is not counted.")
     else:

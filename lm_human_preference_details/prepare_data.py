@@ -42,7 +42,8 @@ def prepare(args: Args) -> None:
                 with tally.reading(f"{table.name} " * (len(sources) > 1) + row.place, output):
                     expect(not row.fault, row.fault)
                     fields = by_key(row.fields)
-                    store.add(layout.read(fields), side_of(str(fields.get("split"))) or table.side)
+                    side = side_of(str(fields.get("split"))) or table.side
+                    store.add(layout.read(fields), side, layout.others(row.fields))
         tally.show(args.source)
         for side, name, line in counted(
             (from_ratings if True in stand_alone else from_examples)(store, args), "writing"
@@ -59,8 +60,8 @@ def detect_all(args: Args, tally: Tally) -> list[tuple[Table, Layout]]:
         columns = Columns(table, args, tally.note)
         layout = detect(columns)
         unused = columns.listing(key for key in columns.written if key not in columns.used)
-        say(f"{table.name}: {table.container}; {layout.description}." + f" Not used: {unused}." * bool(unused))
-        sources.append((table, layout))
+        say(f"{table.name}: {table.container}; {layout.description}." + f" Other columns: {unused}." * bool(unused))
+        sources.append((table, Layout(layout.description, layout.read, layout.flags, columns.travelling)))
     require(sources, f"{args.source} holds no data that --only {args.only} matches; check SOURCE and that flag")
     used = " ".join(f"{table.flags} {layout.flags}" for table, layout in sources).split()
     for flag, value in vars(args).items():

@@ -7,14 +7,15 @@ Each update:
   4. Estimate how much better than expected each token turned out: its advantage.
   5. For a few epochs, make the better tokens more likely, but only so far, and fit the values to the returns.
   6. Raise or lower the price of KL, to hold the KL near its target.
+RLOO and GRPO (--ppo.advantage) have no values. They sample a group of K responses to a query, and compare those.
 
     python lm_human_preference_details/train_policy_accelerate.py --base_model distilbert/distilgpt2 \\
         --rewards.trained_model models/quickstart/reward --task.query_dataset data/quickstart --ppo.total_episodes 1024
 
 Shapes: B responses, Q query tokens, T response tokens, L tokens in all, V vocabulary, d hidden size.
 A query is bare; a prompt is a query with its prefix and suffix. A score is one number a response; rewards are one
-a token. minimal/ppo.py is the same method without the options. Numbers such as A14 (2019), B12 (2020) and C1
-(DeepSpeed-Chat's options) are listed in docs/details.md.
+a token. minimal/ppo.py is the same method without the options. Numbers such as A14 (2019), B12 (2020), C1
+(DeepSpeed-Chat's options) and G2 (the other methods) are listed in docs/details.md.
 """
 
 import argparse
@@ -27,6 +28,7 @@ import errno
 import fcntl
 import functools
 import importlib.util
+import inspect
 import io
 import itertools
 import json
@@ -47,7 +49,7 @@ import warnings
 import weakref
 import zlib
 from array import array
-from collections import Counter, defaultdict
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, field, replace
 from datetime import timedelta
@@ -110,6 +112,10 @@ class PublishedName(str):
     """Likewise, for a name."""
 
 
+class PublishedRate(float):
+    """Likewise, for a coefficient."""
+
+
 @dataclass
 class Task:
     # a file or folder of queries, a Hub id, books, tldr, tldr_part, cnndm or dummy
@@ -144,7 +150,7 @@ class PolicyTask(Task):
 
 @dataclass
 class AdaptiveKL:
-    target: float | None = 6.0  # the KL a response to steer towards; None keeps kl_coef fixed
+    target: float | None = PublishedRate(6)  # the KL a response to steer towards; None keeps kl_coef fixed
     horizon: int = 10000  # episodes over which kl_coef changes by about a fifth at most
 
 
@@ -153,14 +159,35 @@ class RewardSource:
     # a saved reward model, or any sequence classifier; empty leaves the head untrained
     trained_model: str = "models/reward/pytorch_model.bin"
     label: str = ""  # the classifier's label to reward, by name or index; the score is its log-odds
-    function: str = ""  # FILE.py:NAME, in place of a model; NAME(queries, responses) gives a number for each text
+    function: str = ""  # FILE.py:NAME; NAME(queries, responses, any columns by name) gives a number for each text
     _: KW_ONLY
     pair: bool | None = None  # an encoder reads query and response as a pair; None does so if it has one output
+    weight: float = 1  # multiplies the score; like label and pair, it goes with the model or function before it
+    ensemble: Literal["sum", "mean", "least"] = "sum"  # how several reward models combine; other sources are added
+    others: str = ""  # the sources after the first, as JSON; repeating trained_model or function fills it in
+
+    @staticmethod
+    def gather(flags: list[str]) -> list[str]:
+        """Each model or function among the flags begins a source. An empty one drops those of its kind before it."""
+        parser, kinds = argparse.ArgumentParser(add_help=False, allow_abbrev=False), ("trained_model", "function")
+        for name in (*kinds, "trained-model", "label", "pair", "weight"):
+            named = functools.partial(lambda *pair: pair, name.replace("-", "_"))
+            parser.add_argument(f"--rewards.{name}", dest="given", action="append", nargs="?", type=named)
+        (found, rest), sources = parser.parse_known_args(flags), [dict[str, str]()]
+        require(all(found.given or []), "a --rewards. flag lacks its value; see --help")
+        for name, text in found.given or []:
+            if name in kinds and not text:
+                sources = [source for source in sources if not source.get(name)] or [{}]
+            elif name in kinds and any(map(sources[-1].get, kinds)):
+                sources.append({})
+            sources[-1][name] = text
+        first = sources[0] | ({"others": json.dumps(sources[1:])} if sources[1:] else {})
+        return rest + [f"--rewards.{name}={text}" for name, text in first.items()]
 
 
 @dataclass
 class Rewards(RewardSource):
-    kl_coef: float = 0.15  # the starting price of KL
+    kl_coef: float = PublishedRate(0.15)  # the starting price of KL
     adaptive_kl: AdaptiveKL | None = field(default_factory=AdaptiveKL)
     clip: float | None = None  # keep each score within this distance of 0
 
@@ -196,7 +223,7 @@ class PPO:
     local_batch_size: int = 64  # responses a rank an update
     local_rollout_batch_size: int = 64  # responses that a rank samples at once
     nminibatches: int = 1  # optimiser steps an epoch; must divide the batch
-    noptepochs: int = 4  # passes over each rollout
+    noptepochs: int = Published(4)  # passes over each rollout
     gradient_accumulation_steps: int = 1  # micro-batches that a minibatch is split into; must divide it
     lr: float = 1e-5  # Adam's starting rate
     eps: float = 1e-5  # Adam's epsilon
@@ -206,7 +233,24 @@ class PPO:
     gamma: float = 1  # discount a token
     lam: float = 0.95  # GAE's lambda
     whiten_rewards: bool = True  # scale each minibatch's rewards to variance 1
-    whiten_advantages: bool = True  # and its advantages to mean 0 and variance 1
+    whiten_advantages: bool = True  # and its advantages to mean 0 and variance 1; under grpo, each group's
+    advantage: Literal["gae", "rloo", "grpo"] = "gae"  # PPO, or a method with no critic, and with defaults of its own
+    group_size: int = Published(1)  # K: responses to each query; must divide the batch
+    # the loss is a mean over all tokens; or over responses, of each one's mean, its sum divided by T, or its sum
+    token_weights: Literal["token", "response", "constant", "sum"] = cast(Any, PublishedName("token"))
+    kl_estimator: Literal["k1", "k2", "k3", "k3_ratio"] = cast(Any, PublishedName("k1"))  # of each token's KL
+    kl_in: Literal["reward", "loss"] = cast(Any, PublishedName("reward"))  # where the KL is paid
+    cliprange_high: float | None = None  # how far a ratio may usefully rise; None is cliprange
+    ent_coef: float = 0  # weight of a bonus for the mean entropy of a token
+
+
+# G2, G3: what each method's paper sets. These take the place of `Published` defaults, and so give way to flags.
+WITHOUT_CRITIC = {"noptepochs": 1, "target": None}
+METHODS: dict[str, dict[str, Any]] = {
+    "gae": {},
+    "rloo": dict(WITHOUT_CRITIC, group_size=4, kl_coef=0.03, token_weights="sum"),
+    "grpo": dict(WITHOUT_CRITIC, group_size=8, kl_coef=0.04, token_weights="response", kl_estimator="k3", kl_in="loss"),
+}
 
 
 @dataclass
@@ -323,6 +367,7 @@ def parse_args(argv: Sequence[str] | None = None, default: Args | None = None) -
     require(chosen.task is None or chosen.task in TASKS, f"--task {chosen.task} is unknown; give one of {names}")
     description = f"{__doc__.splitlines()[0]}\n\n--task NAME starts from ready settings: {names}."
     description += " --print_flags prints every setting as JSON, and stops."
+    flags = source.gather(flags) if (source := getattr(Args(), "rewards", None)) else flags
     args = parse_flags(flags, description, default=copy.deepcopy(TASKS.get(chosen.task, default or Args())))
     if chosen.print_flags:
         print(json.dumps(asdict(args)))
@@ -403,10 +448,37 @@ def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> tuple[Tens
     return advantages, advantages + values
 
 
-def policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, cliprange: float) -> tuple[Tensor, Tensor]:
-    """A21: a ratio gains nothing by leaving 1 ± cliprange. All [tokens] -> the loss, and the share clipped."""
-    ratio = (logprobs - old_logprobs).exp()
-    return pessimistic_mean(-advantages * ratio, -advantages * ratio.clamp(1 - cliprange, 1 + cliprange))
+def rloo(returns: Tensor) -> Tensor:
+    """G2: each return less the mean of the others in its group. [groups, K] -> [groups, K]."""
+    return returns - (returns.sum(1, keepdim=True) - returns) / (returns.shape[1] - 1)
+
+
+def grpo(returns: Tensor, scale: bool = True) -> Tensor:
+    """G3: each return less its group's mean, in units of the group's deviation. [groups, K] -> [groups, K]."""
+    deviation, mean = torch.std_mean(returns, dim=1, keepdim=True)
+    return (returns - mean) / (deviation + 1e-4 if scale else 1)
+
+
+def token_weights(has_action: Tensor, kind: str, usual_count: Tensor) -> Tensor:
+    """G4: what each token weighs, against a plain mean over `usual_count` tokens. [B, T] -> [B, T], 0 at a pad."""
+    rows, length = has_action.shape
+    divisors = {"response": rows * has_action.sum(1, keepdim=True), "constant": rows * length, "sum": rows}
+    return has_action * usual_count / divisors.get(kind, usual_count)
+
+
+def estimate_kl(log_ratio: Tensor, estimator: str, ratio: Tensor | float = 1) -> Tensor:
+    """G5: each token's KL, from its log π - log ρ. `ratio` is π over the policy that sampled. All [B, T]."""
+    if estimator in ("k1", "k2"):
+        return log_ratio if estimator == "k1" else log_ratio.square() / 2
+    return (torch.expm1(-log_ratio) + log_ratio) * (ratio if estimator == "k3_ratio" else 1)
+
+
+def policy_loss(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, cliprange: float, high: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """A21: a ratio gains nothing by leaving 1 - cliprange to 1 + high. All [tokens] -> the loss, the share clipped."""
+    ratio, high = (logprobs - old_logprobs).exp(), cliprange if high is None else high
+    return pessimistic_mean(-advantages * ratio, -advantages * ratio.clamp(1 - cliprange, 1 + high))
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, cliprange: float) -> tuple[Tensor, Tensor]:
@@ -598,13 +670,13 @@ class RewardModel(nn.Module):
 
 
 class Policy(nn.Module):
-    """The language model, with a value head on its trunk that starts at 0 (A14) or with a separate critic (B10)."""
+    """The language model, with a value head on its trunk that starts at 0 (A14), a separate critic (B10) or neither."""
 
-    def __init__(self, lm: PreTrainedModel, critic: RewardModel | None = None) -> None:
+    def __init__(self, lm: PreTrainedModel, critic: RewardModel | None = None, has_values: bool = True) -> None:
         super().__init__()
-        self.lm, self.critic = lm, critic
+        self.lm, self.critic, self.has_values = lm, critic, has_values
         self.aside: Callable[..., Tensor] = call  # runs the critic, under DeepSpeed in an engine of its own
-        if critic is None:
+        if critic is None and has_values:
             self.value_head = Head(output_width(lm), 1)
             nn.init.zeros_(self.value_head.weight)
             nn.init.zeros_(self.value_head.bias)
@@ -612,6 +684,8 @@ class Policy(nn.Module):
     def forward(self, prompts: Tensor, responses: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
         """[B, Q], [B, T] -> log-probs, entropies and values, each [B, T]."""
         logprobs, entropy, hidden = read_responses(self.lm, prompts, responses, temperature)
+        if not self.has_values:
+            return logprobs, entropy, torch.zeros_like(logprobs)
         if self.critic is None:  # A7: the value head reads what the vocabulary layer reads
             return logprobs, entropy, self.value_head(hidden).squeeze(-1)
         return logprobs, entropy, self.aside(self.critic, *before_each_slot(prompts, responses))
@@ -657,7 +731,7 @@ def longest_first(prompts: Tensor, responses: Tensor) -> Tensor:
 @torch.no_grad()
 def collect_rollout(
     policy: Policy,
-    reference: PreTrainedModel,
+    reference: PreTrainedModel | None,
     score: Scorer,
     eos: Ends,
     args: Args,
@@ -683,10 +757,11 @@ def collect_rollout(
     def join(parts: Iterable[Tensor]) -> Tensor:
         return torch.cat(list(parts))[order.argsort()]
 
-    with in_use(reference, prompts.device):
-        reference_logprobs = join(read_responses(reference, *one)[0] for one in passes)
     logprobs, _, values = map(join, zip(*(policy(*one) for one in passes), strict=True))
-    kl, (_, has_value) = logprobs - reference_logprobs, masks(responses)
+    kl, (_, has_value) = torch.zeros_like(logprobs), masks(responses)
+    if reference is not None:
+        with in_use(reference, prompts.device):
+            kl = logprobs - join(read_responses(reference, *one)[0] for one in passes)
     lap("score")
     return Rollout(queries, prompts, responses, logprobs, values * has_value, kl, scores, ended)
 
@@ -698,23 +773,34 @@ def ppo_loss(
 
     `usual_counts` [2] are the numbers of actions and of values in the minibatch's average micro-batch.
     """
-    has_action, has_value = masks(batch.responses)
+    ppo, (has_action, has_value) = args.ppo, masks(batch.responses)
     logprobs, entropy, values = policy(batch.prompts, batch.responses, args.task.temperature)
-    new, old = logprobs[has_action], batch.logprobs[has_action]  # B14: a pad is in no mean
+    # G6: before the only step, a ratio is 1. Measured, it could be clipped by rounding alone.
+    is_only_step = ppo.advantage != "gae" and ppo.noptepochs * ppo.nminibatches == 1
+    moved = logprobs - (logprobs.detach() if is_only_step else batch.logprobs)
+    weights = token_weights(has_action, ppo.token_weights, usual_counts[0])
+    action, gain = moved, weights * advantages
+    if ppo.advantage == "rloo":  # G2: the whole response is one action, of which each token carries an equal part
+        action, gain = moved.sum(1, keepdim=True).expand_as(moved), gain / has_action.sum(1, keepdim=True)
+    action, gain = action[has_action], gain[has_action]  # B14: a pad is in no mean
+    term, clipfrac = policy_loss(action, torch.zeros_like(action), gain, ppo.cliprange, ppo.cliprange_high)
     values, old_values, targets = values[has_value], batch.values[has_value], returns[has_value]
-    policy_term, policy_clipfrac = policy_loss(new, old, advantages[has_action], args.ppo.cliprange)
-    value_term, value_clipfrac = value_loss(values, old_values, targets, args.ppo.cliprange_value)
-    # B17: a micro-batch counts by its tokens, so that every token of the minibatch weighs the same.
-    policy_share, value_share = len(new) / usual_counts[0], len(values) / usual_counts[1]
-    loss = policy_share * policy_term + args.ppo.vf_coef * value_share * value_term  # A22: no entropy bonus
+    value_term, value_clipfrac = value_loss(values, old_values, targets, ppo.cliprange_value)
+    extra = -ppo.ent_coef * entropy[has_action].mean() if ppo.ent_coef else 0
+    if ppo.kl_in == "loss" and args.rewards.kl_coef:
+        kl = estimate_kl(batch.kl + logprobs - batch.logprobs, ppo.kl_estimator, moved.exp())
+        extra += args.rewards.kl_coef * (weights * kl)[has_action].mean()
+    # B17: a micro-batch counts by its tokens, so that splitting a minibatch leaves its step unchanged.
+    policy_share, value_share = len(action) / usual_counts[0], len(values) / usual_counts[1]
+    loss = policy_share * (term + extra) + ppo.vf_coef * value_share * value_term
     with torch.no_grad():
         stats = {
-            "loss/policy": policy_term,
+            "loss/policy": term,
             "loss/value": value_term,
             "loss/total": loss / policy_share,
             "policy/entropy": entropy[has_action].mean(),
-            "policy/approxkl": 0.5 * (new - old).square().mean(),
-            "policy/clipfrac": policy_clipfrac,
+            "policy/approxkl": 0.5 * (logprobs - batch.logprobs)[has_action].square().mean(),
+            "policy/clipfrac": clipfrac,
             "val/clipfrac": value_clipfrac,
             "val/vpred": values.mean(),
             "val/error": (values - targets).square().mean(),
@@ -737,14 +823,19 @@ def run_epochs(
 ) -> list[dict[str, Tensor]]:
     """A23: each epoch shuffles afresh and takes one step a minibatch. Returns each micro-batch's statistics."""
     ppo, stats = args.ppo, []
+    if ppo.advantage != "gae":  # G6: before a shuffle parts the groups
+        groups = rewards.sum(1).view(-1, ppo.group_size)
+        compared = (rloo(groups) if ppo.advantage == "rloo" else grpo(groups, ppo.whiten_advantages)).view(-1, 1)
     for _ in range(ppo.noptepochs):
         for rows in torch.randperm(len(rewards)).chunk(ppo.nminibatches):
-            # A20: whitening spans the minibatch, so splitting it into micro-batches leaves the step unchanged.
             minibatch = rollout.select(rows)
             has_action, has_value = masks(minibatch.responses)
-            scaled = whiten(rewards[rows], has_value, keep_mean=True) if ppo.whiten_rewards else rewards[rows]
-            advantages, returns = gae(scaled, minibatch.values, ppo.gamma, ppo.lam)
-            advantages = whiten(advantages, has_action) if ppo.whiten_advantages else advantages * has_action
+            if ppo.advantage == "gae":  # A20: whitening spans the minibatch, never a micro-batch
+                scaled = whiten(rewards[rows], has_value, keep_mean=True) if ppo.whiten_rewards else rewards[rows]
+                advantages, returns = gae(scaled, minibatch.values, ppo.gamma, ppo.lam)
+                advantages = whiten(advantages, has_action) if ppo.whiten_advantages else advantages * has_action
+            else:
+                advantages, returns = compared[rows] * has_action, minibatch.values  # all 0, as is their loss
             counts = torch.stack([has_action.sum(), has_value.sum()]) / ppo.gradient_accumulation_steps
             counts = learner.accelerator.reduce(counts, "mean")
             for part in longest_first(minibatch.prompts, minibatch.responses).chunk(ppo.gradient_accumulation_steps):
@@ -758,7 +849,8 @@ def run_epochs(
 
 @leaving_no_trace()
 def train(args: Args) -> None:
-    ppo, adaptive_kl, started = args.ppo, args.rewards.adaptive_kl, time.time()
+    args, started = with_method(args), time.time()
+    ppo, adaptive_kl = args.ppo, args.rewards.adaptive_kl
     check_sizes(args)
     args, accelerator = make_accelerator(args, ppo.gradient_accumulation_steps * (2 if args.pretraining.dataset else 1))
     inputs = check_inputs(args := settled(args), accelerator)
@@ -787,26 +879,30 @@ def train(args: Args) -> None:
             critic_alone = update <= args.critic.warmup_updates
             learner.begin(update, updates, ppo.noptepochs * ppo.nminibatches, resting=["lr", "lora_lr"] * critic_alone)
             with autocast(args, accelerator):
-                rollout = roll_out(*stream.take(ppo.local_batch_size), log.lap)
-            _, has_value = masks(rollout.responses)
-            rewards = shape_rewards(rollout.scores, rollout.kl, kl_coef, has_value)
+                rollout = roll_out(*stream.take(ppo.local_batch_size, ppo.group_size), log.lap)
+            kl, (_, has_value) = estimate_kl(rollout.kl, ppo.kl_estimator), masks(rollout.responses)
+            rewards = shape_rewards(rollout.scores, kl, kl_coef * (ppo.kl_in == "reward"), has_value)
             blocks = inputs.text.take(ppo.local_batch_size) if inputs.text else None
-            stats = run_epochs(learner, rollout, rewards, blocks, args)
+            priced = replace(args, rewards=replace(args.rewards, kl_coef=kl_coef))
+            stats = run_epochs(learner, rollout, rewards, blocks, priced)
             log.trained(unpadded(torch.cat([rollout.prompts, rollout.responses], dim=1)))
 
             metrics = rollout_metrics(rollout, kl_coef, stream.ends or inputs.tokenizer.eos_token_id, accelerator)
             metrics |= epoch_metrics(stats, accelerator) | learner.metrics("ppo") | {"ppo/episode": update * batch_size}
+            metrics |= inputs.reward.metrics("rewards") | group_metrics(rollout.scores, ppo.group_size, accelerator)
             if inputs.held_out and log.wants_samples(update):
                 with checkpoints.after_the_step(), own_randomness(args.seed, accelerator), autocast(args, accelerator):
                     metrics |= response_metrics("eval", roll_out(*inputs.held_out), accelerator)
+                    metrics |= inputs.reward.metrics("eval/rewards")
             if log.wants_samples(update):
-                log.samples(update, sample_table(rollout, rewards, inputs.tokenizer))
-            log.metrics(update, metrics, on_bar={"score": "objective/scores", "kl": "objective/kl"})
+                log.samples(update, measured(sample_table(rollout, rewards, inputs.tokenizer), args))
+            on_bar = measured({"score": "objective/scores", "kl": "objective/kl"}, args)
+            log.metrics(update, measured(metrics, args), on_bar)
             watch(history, log, inputs, args, accelerator)
 
             if adaptive_kl and adaptive_kl.target is not None and not critic_alone:
-                kl = metrics["objective/kl"].item()  # A29: over all ranks, so that they keep one coefficient
-                kl_coef = adapt_kl_coef(kl_coef, kl, adaptive_kl.target, batch_size, adaptive_kl.horizon)
+                mean_kl = metrics["objective/kl"].item()  # A29: over all ranks, so that they keep one coefficient
+                kl_coef = adapt_kl_coef(kl_coef, mean_kl, adaptive_kl.target, batch_size, adaptive_kl.horizon)
             checkpoints.reached(update, kl_coef=kl_coef, history=history, **inputs.places())
 
     summary = log.finish() | {"first_metrics": history[0]}
@@ -991,6 +1087,19 @@ def rollout_metrics(rollout: Rollout, kl_coef: float, eos: Ends, accelerator: Ac
     }
 
 
+def group_metrics(scores: Tensor, size: int, accelerator: Accelerator) -> dict[str, Any]:
+    """G6: a group with equal scores teaches nothing."""
+    groups = accelerator.gather(scores).view(-1, size)
+    return {"objective/equal_groups": (groups == groups[:, :1]).all(1).float().mean()} if size > 1 else {}
+
+
+def measured(figures: dict[str, Any], args: Args) -> dict[str, Any]:
+    """Without those of a critic or a reference that the run does not have."""
+    absent = r"ppo/(loss/value|val/(clipfrac|vpred|error|mean|var)|returns/).*" * (args.ppo.advantage != "gae")
+    absent += r"|(objective/|eval/)?kl" * (not has_reference(args))
+    return {name: value for name, value in figures.items() if not re.fullmatch(absent, name)}
+
+
 NO_TWIN = ("val/vpred", "val/error", "loss/pretraining")  # their plain names mean the whole update too
 
 
@@ -1052,12 +1161,12 @@ def diagnose(history: list[dict[str, float]], is_late: bool, is_half: bool, args
     if len(history) <= WINDOW:
         return
     first, names = history[0], ("kl", "ended", "variety", "scores")
-    kl, ended, varied, score = (np.mean([row[f"objective/{name}"] for row in history[-WINDOW:]]) for name in names)
+    kl, ended, varied, score = (np.mean([row.get(f"objective/{it}", 0) for row in history[-WINDOW:]]) for it in names)
     target = args.rewards.adaptive_kl and args.rewards.adaptive_kl.target
     calm = "try a higher --rewards.kl_coef or a lower --ppo.lr"
     if kl > (4 * target if target else length):
         yield "KL runs away", f"the KL has run away to {kl:.1f}, where the score means little; {calm}"
-    if kl < -0.01 * length and all(row["objective/kl"] < 0 for row in history[-WINDOW:]):
+    if kl < -0.01 * length and all(row.get("objective/kl", 0) < 0 for row in history[-WINDOW:]):
         yield "negative KL", f"the KL stays negative ({kl:.2f}), so it pays rather than costs; try a lower --ppo.lr"
     least = 0 if args.task.penalty_reward_value is None else 0.5 if is_late else 0.1
     if ended < least:  # early on, learning to end is part of the task
@@ -1229,7 +1338,7 @@ def listing(folder: Path) -> Iterator[tuple[str, int]]:
 def require_own(folder: Path, fix: str) -> None:
     """A folder is replaced only if it holds nothing but what this trainer saved there."""
     record = training_record(folder)
-    marks = record.keys() & {"ppo", "labels", "epochs"}  # each trainer has one of these flags
+    marks = record.keys() & {"ppo", "labels", "epochs", "beta"}  # these flags tell the trainers apart
     is_ours = "world_size" in record and marks <= vars(Args()).keys()
     for name, size in listing(folder):
         is_usual = Path(name).name in SUBFOLDERS or re.fullmatch(FORMAT_1_FILES, Path(name).name)
@@ -1297,10 +1406,11 @@ def check_sizes(args: Args) -> None:
     require_range(args, 1, math.inf, "ppo.total_episodes ppo.local_batch_size ppo.local_rollout_batch_size")
     require_range(args, 1, math.inf, "ppo.nminibatches ppo.noptepochs ppo.gradient_accumulation_steps")
     require_range(args, 1, math.inf, "local_eval_samples")
+    require_range(args, 1 if ppo.advantage == "gae" else 2, math.inf, "ppo.group_size")
     require_range(args, 0, math.inf, "ppo.lr ppo.cliprange ppo.cliprange_value ppo.vf_coef rewards.kl_coef")
     require_range(args, 0, math.inf, "ppo.eps rewards.clip", open_below=True)
     require_range(args, 0, math.inf, "critic.lr critic.warmup_updates critic.weight_decay")
-    require_range(args, 0, math.inf, "task.truncate_after pretraining.coef")
+    require_range(args, 0, math.inf, "task.truncate_after pretraining.coef ppo.cliprange_high ppo.ent_coef")
     require_range(args, 0, 1, "ppo.gamma ppo.lam")
     require_range(args, 0, 0.999999, "ema_decay")
     require_range(args, 0, 50256, "task.truncate_token")
@@ -1309,14 +1419,39 @@ def check_sizes(args: Args) -> None:
         require_range(args, 0, math.inf, "rewards.adaptive_kl.target rewards.adaptive_kl.horizon", open_below=True)
     has_use = args.pretraining.dataset or args.pretraining == Pretraining()
     require(has_use, "the --pretraining. flags need a text; give a --pretraining.dataset, or drop them")
-    (size, left_over), parts = divmod(ppo.local_batch_size, ppo.nminibatches), ppo.gradient_accumulation_steps
-    uneven = f"--ppo.nminibatches {ppo.nminibatches} does not divide --ppo.local_batch_size {ppo.local_batch_size}"
-    require(not left_over, f"{uneven}; change one of them")
+    for name, count in (("nminibatches", ppo.nminibatches), ("group_size", ppo.group_size)):
+        uneven = f"--ppo.{name} {count} does not divide --ppo.local_batch_size {ppo.local_batch_size}"
+        require(ppo.local_batch_size % count == 0, f"{uneven}; change one of them")
+    size, parts = ppo.local_batch_size // ppo.nminibatches, ppo.gradient_accumulation_steps
     uneven = f"--ppo.gradient_accumulation_steps {parts} does not divide the minibatch of {size}"
     require(size % parts == 0, f"{uneven}; change it or --ppo.local_batch_size")
     too_few = f"whitening rewards needs 8 responses a minibatch, not {size}"  # A18
     fix = "raise --ppo.local_batch_size, or pass --ppo.no_whiten_rewards"
     require(size >= 8 or not ppo.whiten_rewards, f"{too_few}; {fix}")
+
+
+def with_method(args: Args) -> Args:
+    """The defaults of the method's paper, where no flag or task says otherwise."""
+
+    def adopt(flags: Any) -> Any:
+        is_open = (name for name, it in vars(flags).items() if type(it) in (Published, PublishedName, PublishedRate))
+        return replace(flags, **{name: paper[name] for name in is_open if name in paper})
+
+    if not (paper := METHODS[method := args.ppo.advantage]):
+        return args
+    usual = dict(flatten(asdict(Args())))
+    for flag, value in flatten(asdict(args)):
+        is_idle = re.match(r"critic\.|ppo\.(cliprange_value|vf_coef|gamma|lam)", flag) and value != usual[flag]
+        require(not is_idle, f"--{flag} is for a critic, and {method} has none; leave it at {usual.get(flag)!r}")
+    ppo = replace(adopt(args.ppo), whiten_rewards=False)
+    ppo.whiten_advantages &= method == "grpo"
+    adaptive_kl = args.rewards.adaptive_kl and adopt(args.rewards.adaptive_kl)
+    return replace(args, ppo=ppo, rewards=replace(adopt(args.rewards), adaptive_kl=adaptive_kl))
+
+
+def has_reference(args: Args) -> bool:
+    """G3. PPO measures its KL even where it pays nothing for it."""
+    return args.ppo.advantage == "gae" or args.rewards.kl_coef > 0
 
 
 def find_truncate_token(task: PolicyTask, tokenizer: Tokenizer) -> int | None:
@@ -1393,7 +1528,7 @@ class Inputs(NamedTuple):
         """How far the data has been read, for a checkpoint."""
         return {
             "queries": self.queries.counts,
-            "shortened": sum(gather_object([self.reward.shortened])),
+            "shortened": sum(gather_object([source.shortened for source in self.reward.sources])),
             "text": self.text and self.text.place,
         }
 
@@ -1422,21 +1557,26 @@ def check_inputs(args: Args, accelerator: Accelerator) -> Inputs:
     upload_to = upload_name(args, reward) if args.upload_model else ""
     queries = QueryStream(task, tokenizer, critic.config if critic else config, args.seed, accelerator)
     require_fit(config, queries.longest, "a prompt with its response", SHORTEN)
+    reward.check_rows(queries)
     held_out = None
     if name := held_out_name(args.eval_dataset, task.query_dataset, "queries"):
         stream = QueryStream(replace(task, query_dataset=name), tokenizer, config, args.seed, accelerator, True)
+        reward.check_rows(stream, held_out=True)
         held_out = stream.take(args.local_eval_samples)
         accelerator.print(stream.report("Held-out queries"))
     text = TextStream(args, tokenizer, accelerator) if args.pretraining.dataset else None
     sources: dict[str, Any] = {
         "base_model": args.base_model,
         "task.query_dataset": queries.documents,
-        "rewards.trained_model": "" if reward.function else reward.name,
         "critic.model": args.critic.model,
         "pretraining.dataset": text.documents if text else "",
     }
-    if reward.function and run_format(args) > 1:  # format 1 kept only the flag
-        sources["rewards.function"] = function_code(reward.name)
+    for number, source in enumerate(reward.sources, 1):
+        flag = f"rewards{number}" if number > 1 else "rewards"
+        sources[f"{flag}.trained_model"] = "" if source.function else source.name
+        if source.function and run_format(args) > 1:  # format 1 kept only the flag
+            columns = {"columns": queries.columns.checksum} if queries.columns else {}
+            sources[f"{flag}.function"] = function_code(source.name) | columns
     sizes = [count_weights(config, args, accelerator)]
     sizes += [(sizes[0][0], sizes[0][1] // 3)] * bool(args.ema_decay)  # the average has no moments
     sizes += [count_weights(critic.config, critic_args(args), accelerator)] if critic else []
@@ -1444,9 +1584,13 @@ def check_inputs(args: Args, accelerator: Accelerator) -> Inputs:
     if critic:
         check_saving(critic.config, critic.tokenizer, args, as_scorer=True)
     checkpoints = PolicyCheckpoints(args, sources, sizes, accelerator)
-    check_frozen("reference", trains_only_adapters(args), args, accelerator)
-    check_frozen("reward", reward.function or shares_trunk(reward, critic, args), args, accelerator)
-    is_idle = trains_only_adapters(args) and args.critic.lr is not None and args.ppo.lr != PPO.lr
+    check_frozen("reference", trains_only_adapters(args) or not has_reference(args), args, accelerator)
+    is_shared = all(source.function or shares_trunk(source, critic, args) for source in reward.sources)
+    check_frozen("reward", is_shared, args, accelerator)
+    if (args.ppo.kl_estimator, args.ppo.kl_in) == ("k1", "loss"):
+        doubt("k1", "as a loss, k1 has no gradient on average, so the KL is free; try --ppo.kl_estimator k2")
+    is_idle = args.critic.lr is not None or args.ppo.advantage != "gae"
+    is_idle = is_idle and trains_only_adapters(args) and args.ppo.lr != PPO.lr
     warn_if(is_idle, "--ppo.lr has no weights to train: the adapters' rate is --lora_lr", accelerator)
     return Inputs(config, tokenizer, reward, critic, truncate_token, queries, held_out, upload_to, checkpoints, text)
 
@@ -1455,7 +1599,7 @@ def check_inputs(args: Args, accelerator: Accelerator) -> Inputs:
 
 
 class Reward:
-    """Our reward model, any sequence classifier, or a function. Opening one loads no weights."""
+    """Our reward model, any sequence classifier, or a function, with any `others`. Opening loads no weights."""
 
     def __init__(self, source: RewardSource, flag: str, args: Args, bos: bool = True) -> None:
         """`bos` is for an untrained head, which reads as the base model does."""
@@ -1464,11 +1608,21 @@ class Reward:
         self.model: Any = None
         self.shortened = 0  # texts that were too long to score whole
         self.saved: dict[str, Any] = {}  # what train_reward_accelerate.py recorded
+        self.parts: dict[str, Tensor] = {}  # of the latest scores, by name
+        self.source, self.sources = source, [self, *(Reward(other, flag, args, bos) for other in other_sources(source))]
+        self.named: list[tuple[str, bool]] = [column for it in self.sources[1:] for column in it.named]
+        self.members = [it for it in self.sources if not (it.source.function or it.source.label)]  # the reward models
+        require(math.isfinite(source.weight), f"--rewards.weight is {source.weight}; give a finite number")
+        is_apt = self.members[1:] or source.ensemble == "sum"
+        require(is_apt, "--rewards.ensemble needs two reward models; repeat --rewards.trained_model, or drop it")
+        if source.others and source.ensemble == "sum" and all(it.source.weight == 1 for it in self.sources):
+            doubt("sum", f"the score is the sum of {' and '.join(it.name for it in self.sources)}")
         if source.function:
-            alone = source.trained_model in ("", RewardSource.trained_model) and not source.label
+            require(source.trained_model in ("", RewardSource.trained_model), "a source is one thing; use `others`")
             require(source.pair is None, "--rewards.pair is for an encoder, not a function; drop it")
-            require(alone, f"--rewards.function takes the place of {flag} and its label; give only one of them")
+            require(not source.label, "--rewards.label is for a classifier, not a function; put it after one")
             self.function = load_function(source.function)
+            self.named += named_columns(self.function, self.name).items()
             return
         if Path(self.name).name == "pytorch_model.bin":  # the published default names a file in the saved folder
             self.name = str(Path(self.name).parent)
@@ -1522,6 +1676,8 @@ class Reward:
         self.batch_size = batch_size
         if not self.name:
             warn("--rewards.trained_model is empty, so scores come from an untrained head")
+        for other in self.sources[1:]:
+            other.load(place, batch_size, dtype, read)
         if self.function or self.model:
             return
         if self.is_ours:
@@ -1533,11 +1689,51 @@ class Reward:
                 check_scores(self.model, self.classify, self.tokenizer, self.log_odds)
             self.model = place(self.model)
 
-    def score_texts(self, queries: list[str], responses: list[str]) -> Tensor:
-        """Bare queries, and responses without their closing EOS -> scores [B]."""
+    def columns(self, place: str, row: dict[str, Any]) -> dict[str, Any]:
+        """Those of a row that the functions name."""
+        for key in (key for key, is_needed in self.named if is_needed and key not in row):
+            fix = "add that column, or give the argument a default"
+            raise InputError(f"the reward function names `{key}`, but {place} has only {list(row)}; {fix}")
+        return {key: row[key] for key, _ in self.named if key in row}
+
+    def check_rows(self, stream: "QueryStream", held_out: bool = False) -> None:
+        """Have the stream bring the columns that the functions name. A dry run calls them."""
+        if stream.published or stream.documents == ["dummy"]:
+            self.columns(stream.task.query_dataset, {"query": ""})
+        elif self.named:
+            stream.columns = checked(self.columns, read_rows(stream.task.query_dataset, "queries", "it", held_out))
+        rows = [query.row for query in itertools.islice(stream.cut_forever(Counter()), 8 * self.args.dry_run)]
+        for source in (source for source in self.sources if source.function and rows):
+            source.text_parts([row.query for row in rows], ["A stand-in for 1 response."] * len(rows), rows)
+
+    def score_texts(self, queries: list[str], responses: list[str], rows: Sequence["Row"] = ()) -> Tensor:
+        """Bare queries, and responses without their closing EOS -> scores [B]. A function reads the `rows`."""
+        return self.combine([source.text_parts(queries, responses, rows) for source in self.sources])
+
+    def text_parts(self, queries: list[str], responses: list[str], rows: Sequence["Row"]) -> dict[str, Tensor]:
         if self.function:
-            return call_function(self.function, self.name, queries, responses)
-        return self.score_rows(list(map(self.fitted_ids, queries, responses)))
+            return function_parts(self.function, self.name, rows or list(map(Row, queries)), responses)
+        return {"": self.score_rows(list(map(self.fitted_ids, queries, responses)))}
+
+    def combine(self, results: list[dict[str, Tensor]]) -> Tensor:
+        """Each source's parts [B], by name -> their weighted sum [B], or G10's mean or least of the reward models."""
+        self.parts, added, pooled = {}, list[Tensor](), list[Tensor]()
+        for number, (it, parts) in enumerate(zip(self.sources, results, strict=True), 1):
+            for name, scores in parts.items():
+                (pooled if it in self.members else added).append(scores := it.source.weight * scores.cpu())
+                if name or self.source.others:
+                    name = name or re.split("[:/]", it.name.rstrip("/"))[-1]
+                    self.parts[f"{name}_{number}" if name in self.parts else name] = scores
+        if pooled[1:]:
+            self.parts["disagreement"] = torch.stack(pooled).std(0)
+            pool: Any = {"sum": torch.sum, "mean": torch.mean, "least": torch.amin}[self.source.ensemble]
+            pooled = [pool(torch.stack(pooled), 0)]
+        return torch.stack(added + pooled).sum(0)
+
+    def metrics(self, group: str) -> dict[str, float]:
+        """The mean of each part over all ranks, where one that a rank lacks counts as 0."""
+        ranks = gather_object([{name: scores.mean().item() for name, scores in self.parts.items()}])
+        return {f"{group}/{name}": sum(it.get(name, 0) for it in ranks) / len(ranks) for name in ChainMap(*ranks)}
 
     def fitted_ids(self, query: str, response: str) -> list[int]:
         """Text can take more of the reward's tokens than the policy's. The query's start goes first, and is counted."""
@@ -1603,6 +1799,15 @@ class Reward:
         return logits[:, self.label] - logits[:, others].logsumexp(1)
 
 
+def other_sources(source: RewardSource) -> list[RewardSource]:
+    pairs = {"True": True, "False": False, "None": None}
+    with explained("read the rewards after the first", "give --rewards.weight a number, --rewards.pair True or False"):
+        return [
+            RewardSource(**it | {"weight": float(it.get("weight", 1)), "pair": pairs[str(it.get("pair"))]})
+            for it in json.loads(source.others or "[]")
+        ]
+
+
 def find_label(label: str, names: dict[int, str], model_flag: str) -> int:
     flag = model_flag.rpartition(".")[0] + ".label"
     require(names or not label, f"{flag} is for a classifier, and {model_flag} gives one score; drop it")
@@ -1627,19 +1832,36 @@ def load_function(source: str) -> Any:
     return getattr(module, name)
 
 
-def call_function(function: Any, name: str, queries: list[str], responses: list[str]) -> Tensor:
-    fix = "make it return one finite number for each response"
+def named_columns(function: Any, name: str) -> dict[str, bool]:
+    """Its arguments after the first two, and whether it needs each. One with a default other than None is its own."""
+    with explained(f"call {name}", "give it the arguments (queries, responses), and then any columns"):
+        given = (signature := inspect.signature(function)).bind_partial([], []).arguments
+    rest = (it for it in signature.parameters.values() if it.name not in given and "VAR" not in it.kind.name)
+    return {it.name: it.default is it.empty for it in rest if it.default is it.empty or it.default is None}
+
+
+def function_parts(function: Any, name: str, rows: Sequence["Row"], responses: list[str]) -> dict[str, Tensor]:
+    """What it returns, by name: each [B]. A plain list has the name ""."""
+    fix, parts = "make it return one finite number for each response, or a dict of such lists", {}
+    wanted = [key for key in named_columns(function, name) if any(key in row.columns for row in rows)]
+    columns = {key: [row.columns.get(key) for row in rows] for key in wanted}
     try:
-        result = function(list(queries), list(responses))
+        result = function([row.query for row in rows], list(responses), **columns)
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         raise InputError(f"{name} raised {error!r:.200} at {frame.filename} line {frame.lineno}; {fix}") from error
-    with explained(f"read what {name} returned, {result!r:.60}, as numbers", fix):
-        scores = torch.tensor([float(score) for score in result])
-    require(len(scores) == len(queries), f"{name} returned {len(scores)} scores for {len(queries)} responses; {fix}")
-    for score, response in zip(scores.tolist(), responses, strict=True):
-        require(math.isfinite(score), f"{name} returned {score} for the response {response!r:.60}; {fix}")
-    return scores
+    for key, values in result.items() if isinstance(result, dict) and result else [("", result)]:
+        with explained(f"read what {name} returned, {values!r:.60}, as numbers", fix):
+            parts[str(key)] = scores = torch.tensor([float(score) for score in values])
+        found, last = f"{name}{key and f' (in {key!r})'} returned", rows[min(len(scores), len(rows) - 1)].place
+        require(len(scores) == len(rows), f"{found} {len(scores)} scores for {len(rows)} responses, at {last}; {fix}")
+        for score, response, row in zip(scores.tolist(), responses, rows, strict=True):
+            require(math.isfinite(score), f"{found} {score} for the response {response!r:.60} to {row.place}; {fix}")
+    return parts
+
+
+def call_function(function: Any, name: str, queries: list[str], responses: list[str]) -> Tensor:
+    return torch.stack([*function_parts(function, name, list(map(Row, queries)), responses).values()]).sum(0)
 
 
 def function_code(source: str) -> dict[str, Any]:
@@ -1681,22 +1903,24 @@ def load_scorer(critic: RewardModel | None, args: Args, inputs: Inputs, accelera
     own = frozen_args(critic_args(args), args.reward_zero_stage, args.offload_reward)
     place = functools.partial(place_frozen, args=own, accelerator=accelerator)
     reward.load(place, pass_size(args.ppo), DTYPES[own.dtype], weight_reader(own, accelerator))
-    same_ids = not reward.function and reward.is_ours and reward.reads_ids_of(inputs.config, tokenizer)
-    same_ids = same_ids and not reward.reads_exchange and (reward.tokenizer.chat_template or not in_turns(tokenizer))
+    shares_ids = functools.cache(lambda source: source.reads_ids_of(inputs.config, tokenizer))
+
+    def parts_of(source: Reward, queries: Tensor, scored: Tensor) -> dict[str, Tensor]:
+        same_ids = not source.function and source.is_ours and not source.reads_exchange and shares_ids(source)
+        asked, device = with_texts(tokenizer, queries), accelerator.device
+        with calling_together(device) if source.function else in_use(source.model, device):
+            if same_ids and (source.tokenizer.chat_template or not in_turns(tokenizer)):
+                answered = unpadded(scored.masked_fill(is_end(scored, ends), PAD))
+                return {"": source.score_rows(list(map(source.join, asked, answered)))}
+            # The policy's ids would be nonsense to this source, or lack its template's ending.
+            texts = [text_of(tokenizer, query) for query in asked]
+            return source.text_parts(texts, response_texts(tokenizer, scored, ends), getattr(queries, "rows", ()))
 
     def score(queries: Tensor, responses: Tensor) -> tuple[Tensor, Tensor]:
         scored, ended = truncate(responses, inputs.truncate_token, args.task.truncate_after)
         if ends is not None:
             ended &= is_end(responses, ends).any(1)
-        asked, device = with_texts(tokenizer, queries), accelerator.device
-        with calling_together(device) if reward.function else in_use(reward.model, device):
-            if same_ids:
-                answered = unpadded(scored.masked_fill(is_end(scored, ends), PAD))
-                scores = reward.score_rows(list(map(reward.join, asked, answered)))
-            else:  # the policy's ids would be nonsense to this reward, or lack its template's ending
-                texts = [text_of(tokenizer, query) for query in asked]
-                scores = reward.score_texts(texts, response_texts(tokenizer, scored, ends))
-        return scores.to(ended.device), ended
+        return reward.combine([parts_of(source, queries, scored) for source in reward.sources]).to(ended.device), ended
 
     return score
 
@@ -1709,12 +1933,14 @@ def load_models(
     args: Args, inputs: Inputs, accelerator: Accelerator, setup: "SetupClock"
 ) -> tuple[Policy, PreTrainedModel, Scorer]:
     """The policy, the reference and the reward. Each leaves the CPU as soon as it can, to make room for the next."""
-    lm, reference = load_with_reference(inputs.config, args, accelerator, setup, "policy", check=check_policy)
+    lm, reference = load_with_reference(
+        inputs.config, args, accelerator, setup, "policy", has_reference(args), check_policy
+    )
     critic = None
     if inputs.critic:
         critic = load_critic(inputs.critic, critic_args(args), accelerator)
         setup.lap("critic")
-    policy, score = Policy(lm, critic), load_scorer(critic, args, inputs, accelerator)
+    policy, score = Policy(lm, critic, args.ppo.advantage == "gae"), load_scorer(critic, args, inputs, accelerator)
     setup.lap("reward")
     return policy, reference, score
 
@@ -1722,7 +1948,8 @@ def load_models(
 def policy_groups(policy: Policy, args: Args) -> list[dict[str, Any]]:
     """B10: one optimiser trains the policy and the critic, each at its own rate. A value head is part of the policy."""
     critic_lr = args.ppo.lr if args.critic.lr is None else args.critic.lr
-    values = weight_groups(policy.critic or policy.value_head, critic_lr, critic_args(args), "critic_")
+    valuer = policy.critic or getattr(policy, "value_head", nn.Identity())
+    values = weight_groups(valuer, critic_lr, critic_args(args), "critic_")
     return weight_groups(policy.lm, args.ppo.lr, args) + [
         group | ({} if policy.critic else {"network": ""}) for group in values
     ]
@@ -2302,6 +2529,14 @@ def shuffled_forever(count: int, seed: int, skip: int) -> Iterator[int]:
     return itertools.islice(itertools.chain.from_iterable(passes), skip, None)
 
 
+class Row(NamedTuple):
+    """What a reward function reads."""
+
+    query: str  # whole, however the policy's was cut
+    place: str = "a query"
+    columns: dict[str, Any] = {}
+
+
 class QueryStream:
     """A28: one endless order on all ranks, shuffled anew for each pass and dealt out in turn."""
 
@@ -2326,6 +2561,7 @@ class QueryStream:
         # A response that never ends is scored with an EOS after its T tokens.
         self.longest = len(self.prompt([])) + task.query_length + task.response_length + task.stop_at_eos
         require_fit(config, self.longest, "a prompt with its response", SHORTEN)
+        self.path, self.columns = find_file(task.query_dataset, "queries", held_out), cast(Lazy, [])
         self.seed, self.documents = seed, load_documents(task.query_dataset, tokenizer, held_out)
         for text in self.documents if in_turns(tokenizer) and not self.published else []:
             if isinstance(text, Query):  # one that the template refuses, or that cannot fit, fails now
@@ -2334,14 +2570,16 @@ class QueryStream:
         self.counts: Counter[str] = Counter()  # of the documents drawn, and so the place in the order
         self.queries = self.cut_forever(self.counts)
 
-    def cut_forever(self, counts: Counter[str]) -> Iterator[list[int]]:
+    def cut_forever(self, counts: Counter[str]) -> Iterator[Any]:
         """It starts after the documents that `counts` holds when the first query is asked for."""
         name, skipped_in_a_row = self.task.query_dataset, 0
         for index in shuffled_forever(len(self.documents), self.seed, counts.total()):
-            text = self.documents[int(index)]
+            text, place = self.documents[int(index)], f"{self.path} row {index + 1}"
             if not isinstance(text, Query):
-                text = clean_document(users_text(text, f"{name} row {index + 1}", self.tokenizer), self.published)
+                text = clean_document(users_text(text, place, self.tokenizer), self.published)
             query, is_cut = cut_text(self.tokenizer, text, self.task, self.start, self.end)
+            whole = text_of(self.tokenizer, query) if getattr(self.tokenizer, "in_format_1", False) else text
+            vars(query)["row"] = Row(whole, place, self.columns[int(index)] if self.columns else {})
             counts["skipped" if not query else "shortened" if is_cut else "whole"] += 1
             skipped_in_a_row = 0 if query else skipped_in_a_row + 1
             unusable = (
@@ -2351,12 +2589,13 @@ class QueryStream:
             if query:
                 yield query
 
-    def take(self, count: int) -> tuple[Tensor, Tensor]:
-        """This rank's next queries, bare [B, Q] and as prompts."""
+    def take(self, count: int, repeats: int = 1) -> tuple[Tensor, Tensor]:
+        """This rank's next queries, bare [B, Q] and as prompts. G6: the repeats of one stay together, on one rank."""
         rank, ranks, device = self.accelerator.process_index, self.accelerator.num_processes, self.accelerator.device
-        queries = list(itertools.islice(self.queries, count * ranks))[rank::ranks]
+        drawn = list(itertools.islice(self.queries, count // repeats * ranks))[rank::ranks]
+        queries = [query for query in drawn for _ in range(repeats)]
         bare: Any = left_pad(queries, device)
-        bare.texts = [text_of(self.tokenizer, query) for query in queries]
+        bare.texts, bare.rows = [text_of(self.tokenizer, it) for it in queries], [it.row for it in queries]
         return bare, left_pad(list(map(self.prompt, queries)), device)
 
     def report(self, label: str = "Queries drawn") -> str:
@@ -3844,7 +4083,7 @@ def save_policy(
         save_lm(policy.lm, inputs.tokenizer, folder)
         if policy.critic and inputs.critic:
             save_critic(policy.critic, inputs.critic, folder / "critic")
-        else:
+        elif policy.has_values:
             for place in filter(Path.is_dir, (folder, folder / "adapter")):
                 save_file(policy.value_head.state_dict(), place / "value_head.safetensors")
         if average:  # the policy is saved, so its weights may give way
@@ -4001,7 +4240,7 @@ FREE_FLAGS = (
 TUNING_FLAGS = (
     r"(\w+\.)?(lr|eps|weight_decay|scheduler|total_episodes|noptepochs|cliprange|cliprange_value|vf_coef|gamma|lam|"
     r"penalty_reward_value|kl_coef|adaptive_kl.*|dtype|lora_lr|adam_beta.|decay_all|warmup_steps|max_grad_norm|dropout|"
-    r"clip|coef|function)"
+    r"clip|coef|function|cliprange_high|ent_coef|token_weights|kl_estimator|kl_in|weight|ensemble)"
 )
 
 

@@ -108,6 +108,10 @@ class PublishedName(str):
     """Likewise, for a name."""
 
 
+class PublishedRate(float):
+    """Likewise, for a coefficient."""
+
+
 @dataclass
 class Task:
     # a file or folder of queries, a Hub id, books, tldr, tldr_part, cnndm or dummy
@@ -275,6 +279,7 @@ def parse_args(argv: Sequence[str] | None = None, default: Args | None = None) -
     require(chosen.task is None or chosen.task in TASKS, f"--task {chosen.task} is unknown; give one of {names}")
     description = f"{__doc__.splitlines()[0]}\n\n--task NAME starts from ready settings: {names}."
     description += " --print_flags prints every setting as JSON, and stops."
+    flags = source.gather(flags) if (source := getattr(Args(), "rewards", None)) else flags
     args = parse_flags(flags, description, default=copy.deepcopy(TASKS.get(chosen.task, default or Args())))
     if chosen.print_flags:
         print(json.dumps(asdict(args)))
@@ -1024,7 +1029,7 @@ def listing(folder: Path) -> Iterator[tuple[str, int]]:
 def require_own(folder: Path, fix: str) -> None:
     """A folder is replaced only if it holds nothing but what this trainer saved there."""
     record = training_record(folder)
-    marks = record.keys() & {"ppo", "labels", "epochs"}  # each trainer has one of these flags
+    marks = record.keys() & {"ppo", "labels", "epochs", "beta"}  # these flags tell the trainers apart
     is_ours = "world_size" in record and marks <= vars(Args()).keys()
     for name, size in listing(folder):
         is_usual = Path(name).name in SUBFOLDERS or re.fullmatch(FORMAT_1_FILES, Path(name).name)
@@ -1658,6 +1663,14 @@ def shuffled_forever(count: int, seed: int, skip: int) -> Iterator[int]:
     return itertools.islice(itertools.chain.from_iterable(passes), skip, None)
 
 
+class Row(NamedTuple):
+    """What a reward function reads."""
+
+    query: str  # whole, however the policy's was cut
+    place: str = "a query"
+    columns: dict[str, Any] = {}
+
+
 class QueryStream:
     """A28: one endless order on all ranks, shuffled anew for each pass and dealt out in turn."""
 
@@ -1682,6 +1695,7 @@ class QueryStream:
         # A response that never ends is scored with an EOS after its T tokens.
         self.longest = len(self.prompt([])) + task.query_length + task.response_length + task.stop_at_eos
         require_fit(config, self.longest, "a prompt with its response", SHORTEN)
+        self.path, self.columns = find_file(task.query_dataset, "queries", held_out), cast(Lazy, [])
         self.seed, self.documents = seed, load_documents(task.query_dataset, tokenizer, held_out)
         for text in self.documents if in_turns(tokenizer) and not self.published else []:
             if isinstance(text, Query):  # one that the template refuses, or that cannot fit, fails now
@@ -1690,14 +1704,16 @@ class QueryStream:
         self.counts: Counter[str] = Counter()  # of the documents drawn, and so the place in the order
         self.queries = self.cut_forever(self.counts)
 
-    def cut_forever(self, counts: Counter[str]) -> Iterator[list[int]]:
+    def cut_forever(self, counts: Counter[str]) -> Iterator[Any]:
         """It starts after the documents that `counts` holds when the first query is asked for."""
         name, skipped_in_a_row = self.task.query_dataset, 0
         for index in shuffled_forever(len(self.documents), self.seed, counts.total()):
-            text = self.documents[int(index)]
+            text, place = self.documents[int(index)], f"{self.path} row {index + 1}"
             if not isinstance(text, Query):
-                text = clean_document(users_text(text, f"{name} row {index + 1}", self.tokenizer), self.published)
+                text = clean_document(users_text(text, place, self.tokenizer), self.published)
             query, is_cut = cut_text(self.tokenizer, text, self.task, self.start, self.end)
+            whole = text_of(self.tokenizer, query) if getattr(self.tokenizer, "in_format_1", False) else text
+            vars(query)["row"] = Row(whole, place, self.columns[int(index)] if self.columns else {})
             counts["skipped" if not query else "shortened" if is_cut else "whole"] += 1
             skipped_in_a_row = 0 if query else skipped_in_a_row + 1
             unusable = (
@@ -1707,12 +1723,13 @@ class QueryStream:
             if query:
                 yield query
 
-    def take(self, count: int) -> tuple[Tensor, Tensor]:
-        """This rank's next queries, bare [B, Q] and as prompts."""
+    def take(self, count: int, repeats: int = 1) -> tuple[Tensor, Tensor]:
+        """This rank's next queries, bare [B, Q] and as prompts. G6: the repeats of one stay together, on one rank."""
         rank, ranks, device = self.accelerator.process_index, self.accelerator.num_processes, self.accelerator.device
-        queries = list(itertools.islice(self.queries, count * ranks))[rank::ranks]
+        drawn = list(itertools.islice(self.queries, count // repeats * ranks))[rank::ranks]
+        queries = [query for query in drawn for _ in range(repeats)]
         bare: Any = left_pad(queries, device)
-        bare.texts = [text_of(self.tokenizer, query) for query in queries]
+        bare.texts, bare.rows = [text_of(self.tokenizer, it) for it in queries], [it.row for it in queries]
         return bare, left_pad(list(map(self.prompt, queries)), device)
 
     def report(self, label: str = "Queries drawn") -> str:
@@ -3459,7 +3476,7 @@ FREE_FLAGS = (
 TUNING_FLAGS = (
     r"(\w+\.)?(lr|eps|weight_decay|scheduler|total_episodes|noptepochs|cliprange|cliprange_value|vf_coef|gamma|lam|"
     r"penalty_reward_value|kl_coef|adaptive_kl.*|dtype|lora_lr|adam_beta.|decay_all|warmup_steps|max_grad_norm|dropout|"
-    r"clip|coef|function)"
+    r"clip|coef|function|cliprange_high|ent_coef|token_weights|kl_estimator|kl_in|weight|ensemble)"
 )
 
 

@@ -203,6 +203,7 @@ def parse_args(argv: Sequence[str] | None = None, default: Args | None = None) -
     require(chosen.task is None or chosen.task in TASKS, f"--task {chosen.task} is unknown; give one of {names}")
     description = f"{__doc__.splitlines()[0]}\n\n--task NAME starts from ready settings: {names}."
     description += " --print_flags prints every setting as JSON, and stops."
+    flags = source.gather(flags) if (source := getattr(Args(), "rewards", None)) else flags
     args = parse_flags(flags, description, default=copy.deepcopy(TASKS.get(chosen.task, default or Args())))
     if chosen.print_flags:
         print(json.dumps(asdict(args)))
@@ -665,7 +666,7 @@ def listing(folder: Path) -> Iterator[tuple[str, int]]:
 def require_own(folder: Path, fix: str) -> None:
     """A folder is replaced only if it holds nothing but what this trainer saved there."""
     record = training_record(folder)
-    marks = record.keys() & {"ppo", "labels", "epochs"}  # each trainer has one of these flags
+    marks = record.keys() & {"ppo", "labels", "epochs", "beta"}  # these flags tell the trainers apart
     is_ours = "world_size" in record and marks <= vars(Args()).keys()
     for name, size in listing(folder):
         is_usual = Path(name).name in SUBFOLDERS or re.fullmatch(FORMAT_1_FILES, Path(name).name)
@@ -2644,7 +2645,7 @@ FREE_FLAGS = (
 TUNING_FLAGS = (
     r"(\w+\.)?(lr|eps|weight_decay|scheduler|total_episodes|noptepochs|cliprange|cliprange_value|vf_coef|gamma|lam|"
     r"penalty_reward_value|kl_coef|adaptive_kl.*|dtype|lora_lr|adam_beta.|decay_all|warmup_steps|max_grad_norm|dropout|"
-    r"clip|coef|function)"
+    r"clip|coef|function|cliprange_high|ent_coef|token_weights|kl_estimator|kl_in|weight|ensemble)"
 )
 
 

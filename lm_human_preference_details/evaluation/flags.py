@@ -10,7 +10,7 @@ import re
 import sys
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import tyro
 
@@ -24,6 +24,10 @@ class Published(int):
 
 class PublishedName(str):
     """Likewise, for a name."""
+
+
+class PublishedRate(float):
+    """Likewise, for a coefficient."""
 
 
 @dataclass
@@ -54,9 +58,30 @@ class RewardSource:
     # a saved reward model, or any sequence classifier; empty leaves the head untrained
     trained_model: str = "models/reward/pytorch_model.bin"
     label: str = ""  # the classifier's label to reward, by name or index; the score is its log-odds
-    function: str = ""  # FILE.py:NAME, in place of a model; NAME(queries, responses) gives a number for each text
+    function: str = ""  # FILE.py:NAME; NAME(queries, responses, any columns by name) gives a number for each text
     _: KW_ONLY
     pair: bool | None = None  # an encoder reads query and response as a pair; None does so if it has one output
+    weight: float = 1  # multiplies the score; like label and pair, it goes with the model or function before it
+    ensemble: Literal["sum", "mean", "least"] = "sum"  # how several reward models combine; other sources are added
+    others: str = ""  # the sources after the first, as JSON; repeating trained_model or function fills it in
+
+    @staticmethod
+    def gather(flags: list[str]) -> list[str]:
+        """Each model or function among the flags begins a source. An empty one drops those of its kind before it."""
+        parser, kinds = argparse.ArgumentParser(add_help=False, allow_abbrev=False), ("trained_model", "function")
+        for name in (*kinds, "trained-model", "label", "pair", "weight"):
+            named = functools.partial(lambda *pair: pair, name.replace("-", "_"))
+            parser.add_argument(f"--rewards.{name}", dest="given", action="append", nargs="?", type=named)
+        (found, rest), sources = parser.parse_known_args(flags), [dict[str, str]()]
+        require(all(found.given or []), "a --rewards. flag lacks its value; see --help")
+        for name, text in found.given or []:
+            if name in kinds and not text:
+                sources = [source for source in sources if not source.get(name)] or [{}]
+            elif name in kinds and any(map(sources[-1].get, kinds)):
+                sources.append({})
+            sources[-1][name] = text
+        first = sources[0] | ({"others": json.dumps(sources[1:])} if sources[1:] else {})
+        return rest + [f"--rewards.{name}={text}" for name, text in first.items()]
 
 
 # Copied from train_policy_accelerate.py: paper_task to SETTINGS
@@ -136,6 +161,7 @@ def parse_args(argv: Sequence[str] | None = None, default: Args | None = None) -
     require(chosen.task is None or chosen.task in TASKS, f"--task {chosen.task} is unknown; give one of {names}")
     description = f"{__doc__.splitlines()[0]}\n\n--task NAME starts from ready settings: {names}."
     description += " --print_flags prints every setting as JSON, and stops."
+    flags = source.gather(flags) if (source := getattr(Args(), "rewards", None)) else flags
     args = parse_flags(flags, description, default=copy.deepcopy(TASKS.get(chosen.task, default or Args())))
     if chosen.print_flags:
         print(json.dumps(asdict(args)))

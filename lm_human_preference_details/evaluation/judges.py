@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import Lock
@@ -19,6 +19,7 @@ from lm_human_preference_details.evaluation.flags import Args, Judge, RewardSour
 from lm_human_preference_details.evaluation.models import Model
 from lm_human_preference_details.train_policy_accelerate import (
     Reward,
+    Row,
     as_prompt,
     encode,
     explained,
@@ -141,10 +142,12 @@ def open_judge(args: Args) -> "Reward | Replies | None":
     return Replies(judge.model, f"{judge.model} {weights}", functools.partial(ask_model, model), Path(judge.cache))
 
 
-def judge_pairs(judge: "Reward | Replies", pairs: list[tuple[str, str, str]], args: Args) -> list[list[float | None]]:
+def judge_pairs(
+    judge: "Reward | Replies", pairs: list[tuple[str, str, str]], args: Args, rows: Sequence[Row] = ()
+) -> list[list[float | None]]:
     if isinstance(judge, Reward):
         queries, *sides = map(list, zip(*pairs, strict=True))
-        own, other = (judge.score_texts(queries, texts) for texts in sides)
+        own, other = (judge.score_texts(queries, texts, rows) for texts in sides)
         ties = (first == second for _, first, second in pairs)  # rounding must not part two equal texts
         gaps = zip((own - other).sign().tolist(), ties, strict=True)
         return [[0.5 if tie else (1 + sign) / 2] for sign, tie in gaps]

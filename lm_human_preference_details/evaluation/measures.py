@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lm_human_preference_details.train_policy_accelerate import PAD, Reward
+from lm_human_preference_details.train_policy_accelerate import PAD, Reward, Row
 from lm_human_preference_details.train_reward_accelerate import wilson
 from lm_human_preference_details.train_sft_accelerate import rouge
 
@@ -85,12 +85,19 @@ def win_rates(verdicts: Sequence[Sequence[float | None]], pairs: Sequence[tuple[
     }
 
 
-def add_measures(responses: Responses, queries: list[str], references: dict[int, str], reward: "Reward | None") -> None:
+def add_measures(
+    responses: Responses,
+    queries: list[str],
+    references: dict[int, str],
+    reward: "Reward | None",
+    rows: Sequence[Row] = (),
+) -> None:
     texts = {index: row["text"] for index, row in responses.items()}
     for index, text in texts.items():
         responses[index]["characters"] = len(text.strip())
     if reward:
-        scores = reward.score_texts([queries[index] for index in texts], list(texts.values()))
+        asked, whole = ([items[index] for index in texts if items] for items in (queries, rows))
+        scores = reward.score_texts(asked, list(texts.values()), whole)
         for index, score in zip(texts, scores.tolist(), strict=True):
             responses[index]["score"] = score
     for kind, values in rouge(list(references.values()), [texts[index] for index in references]).items():

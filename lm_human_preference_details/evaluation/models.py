@@ -16,6 +16,7 @@ from lm_human_preference_details.evaluation.measures import Responses, token_kl
 from lm_human_preference_details.train_policy_accelerate import (
     SHORTEN,
     Query,
+    Row,
     adopt_task,
     as_prompt,
     check_logprobs,
@@ -45,8 +46,11 @@ from lm_human_preference_details.train_policy_accelerate import (
 )
 
 
-def load_queries(args: Args, tokenizer: Tokenizer) -> tuple[list[str], dict[int, str]]:
-    """Queries, cut once as in training so that all models read the same words, and the references of some or all."""
+def load_queries(args: Args, tokenizer: Tokenizer, whole: list[Row] | None = None) -> tuple[list[str], dict[int, str]]:
+    """Queries, cut once as in training so that all models read the same words, and the references of some or all.
+
+    Their rows are added to `whole`.
+    """
     task, name = args.task, held_out_name(args.eval_dataset, args.task.query_dataset, "queries")
     require(name, f"{task.query_dataset} is no folder with held-out queries; give them to --eval_dataset")
     start = single_token(tokenizer, task.start_text, "--task.start_text")
@@ -54,13 +58,16 @@ def load_queries(args: Args, tokenizer: Tokenizer) -> tuple[list[str], dict[int,
     rows, references, shortened = read_rows(name, "queries", "--eval_dataset", True), {}, 0
     queries: list[str] = []
     for place, row in rows[: args.count]:
-        ids, is_cut = cut_text(tokenizer, query_text(row, place, tokenizer), task, start, end)  # type: ignore[arg-type]
+        query = query_text(row, place, tokenizer)
+        ids, is_cut = cut_text(tokenizer, query, task, start, end)  # type: ignore[arg-type]
         if ids:
             if (reference := row.get("reference", row.get("response"))) is not None:
                 text = require_text(reference, place)  # a template does the work of the first space
                 references[len(queries)] = text.removeprefix(" ") if tokenizer.chat_template else text
             queries.append(text_of(tokenizer, ids))
             shortened += is_cut
+            if whole is not None:
+                whole.append(Row(query, place, row))
     require(
         queries, f"the queries of {name} are empty or lack --task.start_text or --task.end_text; change one of them"
     )

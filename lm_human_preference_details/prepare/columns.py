@@ -48,6 +48,8 @@ NUMBERED = re.compile(
     "|generation|choice)([0-9]{1,2}|[a-h])"
 )
 METADATA = re.compile(r".*id|\d*|idx|index|split|source|category|topic|type|lang(uage)?|url|title|date|meta(data)?")
+# Names that the trainers give a meaning. A column that has one and merely travels along is renamed.
+RESERVED = re.compile(r"query|prompt|messages|reference|responses?|best|chosen|rejected|groups|sample\d*")
 
 
 class Columns:
@@ -59,6 +61,7 @@ class Columns:
         self.sample: list[Fields] = []
         self.repeated: set[str] = set()
         self.used: list[str] = []
+        self.kept: set[str] = set()  # used, and travelling too
         size, fault = 0, "has no rows, or only a header"
         for row in table.rows():
             if row.fault:
@@ -94,6 +97,12 @@ class Columns:
     def others(self) -> list[str]:
         """The columns without a meaning, apart from ids and the like."""
         return [key for key in self.written if key not in self.used and not METADATA.fullmatch(key)]
+
+    def travelling(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """A row's columns that have no meaning here, for a reward function to name."""
+        spent = {"", "split", *self.used} - self.kept
+        kept = {name.strip(): value for name, value in fields.items() if key_of(name) not in spent}
+        return {"source_" * bool(RESERVED.fullmatch(name)) + name: value for name, value in kept.items()}
 
     def mostly(self, test: Callable[[Fields], object]) -> bool:
         """Whether it holds for over half of the first rows, of those that it can read."""

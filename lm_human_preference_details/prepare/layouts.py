@@ -118,6 +118,7 @@ def one_answer(columns: Columns) -> Layout:
         expect(response.strip(), "an empty answer")
         return [Example(query, [response], rating=rate(row) if rating else None)]
 
+    columns.kept |= {"answer"} if not rating and not in_dialogue else set()  # a reward function may check against it
     numbers = [key for key in columns.others() if to_number(columns.sample[0].get(key)) is not None]
     hint = f" (--rating_column would compare them by one of {columns.listing(numbers)})" * bool(numbers)
     description = rated if rating else f"demonstrations in {columns.listing(answer)}{hint}"

@@ -55,6 +55,7 @@ class Example(NamedTuple):
     is_news: bool = False
     groups: dict[str, str] | None = None  # for the reward model's accuracy by group
     messages: list[dict[str, str]] | None = None  # the turns before the responses, if they come from a conversation
+    columns: dict[str, Any] | None = None  # the row's others, which travel with it
 
 
 Fields = dict[str, Any]  # a row's values, by `key_of` their column
@@ -64,6 +65,7 @@ class Layout(NamedTuple):
     description: str
     read: Callable[[Fields], list[Example]]
     flags: str = ""  # those that have a bearing on it
+    others: Callable[[dict[str, Any]], dict[str, Any]] = lambda fields: {}  # the columns that travel with a row
 
 
 class Skip(Exception):

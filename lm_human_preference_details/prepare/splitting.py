@@ -42,18 +42,19 @@ class Store:
         """It comes from the text itself, so sources that are prepared apart still agree on a query's side."""
         return int.from_bytes(hashlib.sha256(f"{self.seed} {text!a}".encode()).digest()[:8]) // 2
 
-    def add(self, examples: list[Example], side: str) -> None:
+    def add(self, examples: list[Example], side: str, columns: dict[str, Any] | None = None) -> None:
         for example in examples:
             query, responses, rating = example.query, example.responses, example.rating
             post = example.post or " ".join(query.casefold().split()) or "\n".join(sorted(responses))
             answer = None if rating is None else self.draw(responses[0])
             rank = SIDES.index("news" if example.is_news else side)
-            body = json.dumps([*example[:-1], getattr(query, "messages", example.messages)])
+            body = json.dumps([*example[:-2], getattr(query, "messages", example.messages), columns], default=str)
             values = self.draw(query), answer, rating, len(responses), self.draw(post), rank, body
             self.run("INSERT INTO examples VALUES (?, ?, ?, ?, ?, ?, ?)", values)
 
     def get(self, number: int) -> Example:
-        return Example(*json.loads(self.run("SELECT body FROM examples WHERE rowid = ?", [number]).fetchone()[0]))
+        (body,) = self.run("SELECT body FROM examples WHERE rowid = ?", [number]).fetchone()
+        return Example(*json.loads(body, parse_constant=lambda _: None))  # JSON has no NaN
 
     def ratings(self, query: str) -> dict[int, float]:
         """By the number of each text's first row. Repeated texts merge at their mean."""
@@ -104,14 +105,17 @@ def choose_sides(store: Store, args: Args) -> Callable[[int, str], str]:
     return lambda post, side: sides.get(side) or ("test" if post < limit else "train")
 
 
-def asking(query: str, example: Example) -> dict[str, Any]:
-    return {"query": query} | ({"messages": example.messages} if example.messages else {})
+def asking(query: str, example: Example, *others: Example) -> dict[str, Any]:
+    """A comparison that is made of several rows has the columns in which they agree."""
+    columns = (example.columns or {}).items()
+    shared = {name: value for name, value in columns if all((it.columns or {}).get(name) == value for it in others)}
+    return {"query": query} | ({"messages": example.messages} if example.messages else {}) | shared
 
 
 def as_comparison(store: Store, query: str, contest: Contest) -> dict[str, Any]:
     pair, winner = contest
     examples = list(map(store.get, pair))
-    return asking(query, examples[0]) | {"responses": [it.responses[0] for it in examples], "best": pair.index(winner)}
+    return asking(query, *examples) | {"responses": [it.responses[0] for it in examples], "best": pair.index(winner)}
 
 
 def from_examples(store: Store, args: Args) -> Lines:
@@ -203,6 +207,6 @@ def from_ratings(store: Store, args: Args) -> Lines:
         if len(contests) < len(numbers):
             say(f"{len(numbers) - len(contests)} {side} texts have no partner at --min_gap {args.min_gap}.")
         yield from ((side, "comparisons", as_comparison(store, "", contest)) for contest in contests)
-        for text in (" ".join(store.get(number).responses[0].split()) for number in numbers):
-            query = opening(text, args.query_words)
-            yield side, "queries", {"query": query, "reference": text.removeprefix(query)}
+        for example in map(store.get, numbers):
+            query = opening(text := " ".join(example.responses[0].split()), args.query_words)
+            yield side, "queries", asking(query, example) | {"reference": text.removeprefix(query)}

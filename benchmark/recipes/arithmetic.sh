@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# Teach a small chat model to add two-digit numbers, with GRPO and a reward that checks the answer.
+#
+#     benchmark/recipes/arithmetic.sh
+#
+# Variables: SEED, BASE_MODEL, DATA and OUT (folders), and PPO_FLAGS and REPORT_FLAGS, which override those below.
+. "$(dirname "$(readlink -f "$0")")/preamble.sh"
+
+[ $# = 0 ] || refuse "this recipe takes no arguments; put flags in PPO_FLAGS"
+: "${SEED:=1}" "${BASE_MODEL:=HuggingFaceTB/SmolLM2-135M-Instruct}" "${DATA:=data/arithmetic}" "${OUT:=models/arithmetic}"
+shared=(--task chat --seed "$SEED" --task.query_dataset "$DATA" --task.query_length 32 --task.response_length 16
+    --rewards.function "$root/benchmark/recipes/answers.py:score")
+
+if todo "$DATA"; then
+    trap 'rm -f "$sums"' EXIT
+    sums=$(mktemp)
+    # Each pair of numbers comes in one order only, so no held-out sum is a training one turned round.
+    for a in {10..99}; do
+        for ((b = a; b < 100; b++)); do
+            (((a * a + b / 2) % 2)) && sum="$a + $b" || sum="$b + $a"
+            echo "{\"system\": \"Answer briefly.\", \"question\": \"$sum =\", \"answer\": $((a + b))}"
+        done
+    done > "$sums"
+    "$PYTHON" "$scripts/prepare_data.py" "$sums" --output_dir "$DATA"
+fi
+if todo "$OUT/policy"; then
+    "$PYTHON" "$scripts/train_policy_accelerate.py" "${shared[@]}" --base_model "$BASE_MODEL" --save_path "$OUT/policy" \
+        --ppo.advantage grpo --ppo.total_episodes 1280 --ppo.local_batch_size 64 --ppo.gradient_accumulation_steps 1 \
+        --ppo.lr 2e-5 --no_use_tensorflow_adam --rewards.kl_coef 0 --task.penalty_reward_value 0 --eval_dataset '' \
+        --checkpoint_every 10 --resume ${PPO_FLAGS:-}
+fi
+if todo "$OUT/report.html"; then
+    "$PYTHON" "$scripts/evaluate_policy.py" "${shared[@]}" --models "$BASE_MODEL" "$OUT/policy" --against "$BASE_MODEL" \
+        --batch_size 64 --output_dir "$OUT" ${REPORT_FLAGS:-}
+fi
