@@ -12,7 +12,7 @@ FLAGS :=
 # Huge pages spare a CPU run the page faults of its large, short-lived tensors.
 export THP_MEM_ALLOC_ENABLE ?= 1
 
-.PHONY: setup sync test test-ranks quickstart ablation
+.PHONY: setup sync test test-ranks quickstart methods ablation
 
 setup: .venv/installed
 
@@ -28,6 +28,9 @@ test-ranks: setup
 
 quickstart: | $(MODELS)/policy
 	$(BIN)/python benchmark/recipes/quickstart_report.py $(MODELS) $(DATA)/test/queries.jsonl
+
+methods: | $(MODELS)/reward
+	$(BIN)/python benchmark/recipes/methods.py --reward $(MODELS)/reward
 
 ablation: | $(DATA)
 	PYTHON=$(BIN)/python benchmark/experiments/ablation.sh

@@ -889,7 +889,7 @@ def train(args: Args) -> None:
 
             metrics = rollout_metrics(rollout, kl_coef, stream.ends or inputs.tokenizer.eos_token_id, accelerator)
             metrics |= epoch_metrics(stats, accelerator) | learner.metrics("ppo") | {"ppo/episode": update * batch_size}
-            metrics |= inputs.reward.metrics("rewards") | group_metrics(rollout.scores, ppo.group_size, accelerator)
+            metrics |= inputs.reward.metrics("rewards") | group_metrics(rollout, ppo.group_size, accelerator)
             if inputs.held_out and log.wants_samples(update):
                 with checkpoints.after_the_step(), own_randomness(args.seed, accelerator), autocast(args, accelerator):
                     metrics |= response_metrics("eval", roll_out(*inputs.held_out), accelerator)
@@ -1087,10 +1087,11 @@ def rollout_metrics(rollout: Rollout, kl_coef: float, eos: Ends, accelerator: Ac
     }
 
 
-def group_metrics(scores: Tensor, size: int, accelerator: Accelerator) -> dict[str, Any]:
-    """G6: a group with equal scores teaches nothing."""
-    groups = accelerator.gather(scores).view(-1, size)
-    return {"objective/equal_groups": (groups == groups[:, :1]).all(1).float().mean()} if size > 1 else {}
+def group_metrics(rollout: Rollout, size: int, accelerator: Accelerator) -> dict[str, Any]:
+    """G6: a group with equal scores teaches nothing. Its responses may well be alike, so one counts for variety."""
+    groups, firsts = accelerator.gather((rollout.scores.view(-1, size), rollout.responses[::size].contiguous()))
+    equal = (groups == groups[:, :1]).all(1).float().mean()
+    return {"objective/equal_groups": equal, "objective/variety": variety(firsts)} if size > 1 else {}
 
 
 def measured(figures: dict[str, Any], args: Args) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lm_human_preference_details.prepare.flags import Args, flagged
 from lm_human_preference_details.prepare.rows import MAX_ROW_CHARACTERS, Fields, Table, by_key, key_of, readable
