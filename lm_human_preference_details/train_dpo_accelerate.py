@@ -10,8 +10,6 @@
 Shapes: B comparisons, N responses each, L tokens in all. G7 is among the details in docs/details.md.
 """
 
-import atexit
-import codecs
 import contextlib
 import functools
 import io
@@ -20,19 +18,20 @@ import json
 import math
 import os
 import re
+import resource
 import shutil
 import sys
 import time
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
-from importlib.metadata import version
+from importlib import import_module, metadata
 from operator import attrgetter
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal, NamedTuple
-from unittest import mock
 
 import tyro
 
@@ -78,9 +77,7 @@ class RunArgs:
 
 @dataclass
 class Task:
-    query_length: int | None = (
-        None  # a longer query loses its start, or its oldest turns; None is what there is room for
-    )
+    query_length: int | None = None  # a longer query loses its oldest turns, then its start; None is all that fits
     response_length: int | None = None  # a longer response is cut, and has no EOS; None is half of the model's limit
     chat_template: bool = True  # put each query in the tokenizer's chat template, if it has one
     chat_template_kwargs: str = "{}"  # arguments for that template, as JSON: '{"enable_thinking": false}'
@@ -157,10 +154,8 @@ if __name__ == "__main__":  # --help and a wrong flag need not wait seconds for 
     with as_command():
         parse_args()
 
-import datasets
 import huggingface_hub
 import numpy as np
-import peft
 import torch
 import torch.nn.functional as F
 import transformers
@@ -170,9 +165,6 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
-from transformers import PreTrainedConfig, PreTrainedModel
-from transformers import PreTrainedTokenizerBase as Tokenizer
-from transformers.pytorch_utils import Conv1D
 
 # ---- The algorithm
 
@@ -199,25 +191,22 @@ def response_logprobs(model: nn.Module, items: Sequence[Item], args: Args, devic
     wanted = pad_sequence([torch.arange(len(p + r)) >= len(p) for p, r in pairs], True).to(device)[:, 1:]
     head = next(module for module in model.modules() if isinstance(module, Vocabulary))
     is_half = args.dtype != "fp32" and not args.zero_stage  # DeepSpeed casts the weights instead
-    with head.register_forward_pre_hook(lambda _, inputs: inputs[0][wanted][None]):  # a query needs no logits
-        with torch.autocast(device.type, DTYPES[args.dtype] if is_half else None, is_half):
-            logits = model(ids[:, :-1], use_cache=False).logits[0]
+    half = torch.autocast(device.type, DTYPES[args.dtype] if is_half else None, is_half)
+    with half, head.register_forward_pre_hook(lambda _, inputs: inputs[0][wanted][None]):  # a query needs no logits
+        logits = model(ids[:, :-1], use_cache=False).logits[0]
     a_token = -F.cross_entropy(logits, ids[:, 1:][wanted], reduction="none")
     sums = torch.stack([part.sum() for part in a_token.split([len(response) for _, response in pairs])])
     return sums.split([len(item.responses) for item in items])
 
 
-def judge(logprobs: Tensor, reference: list[float], item: Item, args: Args) -> dict[str, Tensor]:
+def judge(logprobs: Tensor, reference: list[float], item: Item, args: Args) -> tuple[Tensor, dict[str, float]]:
     """One comparison's loss and statistics. The chosen response's log-prob often falls too, so both are logged."""
     log_ratios = logprobs - logprobs.new_tensor(reference)
-    return {
-        "loss": dpo_loss(log_ratios, logprobs.new_tensor(list(map(len, item.responses))), args),
-        "accuracy": (log_ratios[0] > log_ratios[1:]).all().float(),  # a tie is no win
-        "chosen_score": args.beta * log_ratios[0],
-        "rejected_score": args.beta * log_ratios[1:].mean(),
-        "chosen_logprob": logprobs[0],
-        "rejected_logprob": logprobs[1:].mean(),
-    }
+    loss = dpo_loss(log_ratios, logprobs.new_tensor(list(map(len, item.responses))), args)
+    stats = {"loss": loss, "accuracy": (log_ratios[0] > log_ratios[1:]).all()}  # a tie is no win
+    for name, values in (("score", args.beta * log_ratios), ("logprob", logprobs)):
+        stats |= {f"chosen_{name}": values[0], f"rejected_{name}": values[1:].mean()}
+    return loss, {name: float(value.item()) for name, value in stats.items()}
 
 
 def deal(order: Any, args: Args, accelerator: Accelerator) -> list[list[list[int]]]:
@@ -230,15 +219,11 @@ def deal(order: Any, args: Args, accelerator: Accelerator) -> list[list[list[int
 @torch.no_grad()
 def measure(model: nn.Module, items: list[Item], order: Any, args: Args, accelerator: Accelerator) -> list[Any]:
     """The log-probs of all the items, in the micro-batches that training uses, so that both round alike."""
-    parts, found = list(itertools.chain(*deal(order, args, accelerator))), []
+    parts, found = list(itertools.chain(*deal(order, args, accelerator))), list[Any]()
     for part in tqdm(parts, "log-probs", leave=False, delay=5, disable=not accelerator.is_main_process):
         logprobs = response_logprobs(model.eval(), [items[index] for index in part], args, accelerator.device)
         found += zip(part, (row.tolist() for row in logprobs), strict=True)
     return [row for _, row in sorted(dict(reversed(gather_object(found))).items())]
-
-
-def means(group: str, results: list[dict[str, Tensor]]) -> dict[str, float]:
-    return {f"{group}/{name}": float(np.mean([row[name].item() for row in results])) for name in results[0]}
 
 
 def train(args: Args) -> None:
@@ -253,39 +238,36 @@ def train(args: Args) -> None:
     scaler = torch.GradScaler(accelerator.device.type, 2**12, enabled=args.dtype == "fp16" and not args.zero_stage)
     orders = list(map(np.random.default_rng(args.seed).permutation, [len(items)] * args.epochs))
     batches = [batch for order in orders for batch in deal(order, args, accelerator)]
-    set_seed(args.seed, device_specific=True)
     # The reference is the model before its first step, so no second one is held.
-    sides = (items, orders[0]), (held_out, range(len(held_out)))
-    reference, held_reference = run.restore(scaler) or [measure(model, *side, args, accelerator) for side in sides]
+    sides = (items, orders[0]), (held_out, np.arange(len(held_out)))
+    reference, held_reference = run.start(scaler) or [measure(model, *side, args, accelerator) for side in sides]
 
-    for step in run.steps(len(batches)):
-        results = []
+    for step in tqdm(range(run.step + 1, len(batches) + 1), args.exp_name, disable=not accelerator.is_main_process):
+        results: dict[str, list[dict[str, Any]]] = {"train": []}
         for group in adam.param_groups:
             group["lr"] = group["peak_lr"] * anneal(step - 1, len(batches), args.warmup_steps, args.scheduler)
         for part in batches[step - 1]:
             with accelerator.accumulate(model.train()):
                 logprobs = response_logprobs(model, [items[index] for index in part], args, accelerator.device)
                 judged = [judge(row, reference[i], items[i], args) for row, i in zip(logprobs, part, strict=True)]
-                accelerator.backward(scaler.scale(torch.stack([result["loss"] for result in judged]).mean()))
-            results += [{name: value.detach().cpu() for name, value in result.items()} for result in judged]
+                accelerator.backward(scaler.scale(torch.stack([loss for loss, _ in judged]).mean()))
+            results["train"] += gather_object([stats | {"lr": group["lr"]} for _, stats in judged])
         if not args.zero_stage:  # DeepSpeed has clipped and stepped in the backward pass
             scaler.unscale_(adam)
             nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm or math.inf)
             scaler.step(adam)
             scaler.update()
             adam.zero_grad()
-        metrics, samples = means("train", gather_object(results)) | {"train/lr": adam.param_groups[0]["lr"]}, []
         if held_out and (every := args.print_sample_output_freq) and (step % every == 0 or step == len(batches)):
             rows = zip(measure(model, *sides[1], args, accelerator), held_reference, held_out, strict=True)
-            metrics |= means("test", results := [judge(torch.tensor(row), *rest, args) for row, *rest in rows])
-            samples = [as_sample(*pair, tokenizer) for pair in zip(held_out[:16], results, strict=False)]
-        run.log(step, metrics, samples)
+            results["test"] = [judge(torch.tensor(row), before, item, args)[1] for row, before, item in rows]
+        run.log(step, results, (tokenizer.batch_decode([item.prompt, *item.responses]) for item in held_out[:16]))
         if args.save_path and args.checkpoint_every and step % args.checkpoint_every == 0:
-            run.checkpoint(step, scaler=scaler.state_dict(), reference=[reference, held_reference])
+            run.checkpoint(scaler=scaler.state_dict(), reference=[reference, held_reference])
 
-    weights = trained_weights(model, args, accelerator) if args.save_path else {}
-    model, adam = accelerator.free_memory(model, adam)
-    run.finish(lambda folder: save_model(weights, config, tokenizer, folder, args))
+    if args.save_path:
+        save_model(model, config, tokenizer, run)
+    run.finish()
 
 
 # Copied from train_policy_accelerate.py: make_adam to anneal
@@ -316,7 +298,8 @@ def anneal(step: int, steps: int, warmup: int, scheduler: str, per_update: int =
 # ---- Plumbing: reading comparisons
 
 CONVERT = "or convert it with `lmhp-prepare SOURCE --output_dir DIR`"
-Rows = Sequence[tuple[str, dict[str, Any]]]  # each object, after the place that an error should name
+open_tokenizer = functools.partial(transformers.AutoTokenizer.from_pretrained, sanitize_control_tokens=True)
+gpt2_tokenizer = functools.cache(lambda: open_tokenizer("openai-community/gpt2"))
 
 
 # Copied from train_policy_accelerate.py: first_line to explained
@@ -335,179 +318,86 @@ def explained(what: str, fix: str) -> Iterator[None]:
         raise InputError(f"cannot {what} ({first_line(error)}); {fix}") from error
 
 
-# Copied from train_policy_accelerate.py: as_unicode to require_text
-def as_unicode(data: bytes) -> str:
-    return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-
-
-def parse_rows(data: bytes, path: str, layout: str, flag: str) -> Rows:
-    """JSON lines or one JSON array, read whole."""
-    with explained(f"read {path}", f"save it as JSON lines in UTF-8, {CONVERT}"):
-        text = as_unicode(data)
-    if text.lstrip().startswith("["):
-        rows = [(f"{path} item {n}", row) for n, row in enumerate(parse_json(text, path), 1)]
-    else:
-        lines = ((f"{path} line {n}", line) for n, line in enumerate(io.StringIO(text, newline=None), 1))
-        rows = [(place, parse_json(line, place)) for place, line in lines if line.strip()]
-    require(rows, f"{path} is empty; give {flag} a file of {layout}")
-    return [(place, as_row(row, place)) for place, row in rows]
-
-
-def parse_json(text: str, place: str) -> Any:
-    with explained(f"read {place} as JSON", f"write one JSON object a line, {CONVERT}"):
-        return json.loads(text)
-
-
-def as_row(value: Any, place: str) -> dict[str, Any]:
-    require(isinstance(value, dict), f"{place} is not a JSON object; write one object a line, {CONVERT}")
-    return value
-
-
-def require_text(value: Any, place: str) -> str:
-    if not isinstance(value, str):
-        shown = json.dumps(value, default=str)[:40]
-        raise InputError(f"{place} has {shown} where text belongs; write a string, {CONVERT}")
-    require(not re.search("[\ud800-\udfff]", value), f"{place} has half of a Unicode surrogate pair; remove it")
-    return value
-
-
-def read_rows(name: str, flag: str, side: str) -> Rows:
-    """Those of a file, which is read whole, of a prepared folder, or of the Hub."""
-    with explained(f"read {name}", f"check {flag}, {CONVERT}"):
+def read_rows(name: str, side: str) -> dict[str, Any]:
+    """By place: those of the Hub, a prepared folder or a file. A line stays text until its place can be named."""
+    with explained(f"read {name}", f"check that name, and save the file as JSON lines in UTF-8, {CONVERT}"):
         if re.fullmatch(r"\w+/o(ff|n)line_\d+k\.json", name) and not Path(name).exists():
             name = huggingface_hub.hf_hub_download("vwxyzjn/lm-human-preferences", name, repo_type="dataset")
-        if re.fullmatch(r"(?!data/)[\w-]+/[\w.-]+(?<!\.json)(?<!\.jsonl)", name) and not Path(name).exists():
-            return [(f"{name} row {n}", row) for n, row in enumerate(datasets.load_dataset(name, split=side), 1)]
-        places = [Path(name, folder, "comparisons.jsonl") for folder in ("valid",) * (side == "test") + (side, "")]
-        path = next(filter(Path.exists, places), Path(name))
-        require(path.stat().st_size <= 2**30, f"{path} is over the limit of 1 GiB; use a part of it")
-        return parse_rows(path.read_bytes(), str(path), "comparisons", flag)
+        if re.fullmatch(r"(?!data/)[\w-]+/[\w-]+", name) and not Path(name).exists():
+            rows = import_module("datasets").load_dataset(name, split=side)
+            return {f"{name} row {number}": row for number, row in enumerate(rows, 1)}
+        folders = ("train", "") if side == "train" else ("valid", "test", "")
+        path = next(filter(Path.exists, (Path(name, it, "comparisons.jsonl") for it in folders)), Path(name))
+        assert path.stat().st_size <= 2**30, "it is over the limit of 1 GiB"
+        assert (text := (data := path.read_bytes()).decode(json.detect_encoding(data))).strip("[] \r\n"), "it is empty"
+        kind, rows = ("item", json.loads(text)) if text.lstrip()[0] == "[" else ("line", re.split(r"\r\n?|\n", text))
+        return {f"{path} {kind} {number}": row for number, row in enumerate(rows, 1) if str(row).strip()}
 
 
-def read_comparison(row: dict[str, Any], place: str) -> tuple[str, list[dict[str, str]], list[str]]:
+def read_comparison(row: Any) -> tuple[str, list[dict[str, str]], list[str]]:
     """Its query, its turns, and its responses with the chosen one first."""
-    if {"chosen", "rejected"} <= row.keys():
+    row = json.loads(row) if isinstance(row, str) else row
+    if "chosen" in row:
         row = row | {"responses": [row["chosen"], row["rejected"]], "best": 0}
-    texts = [row.get("query", row.get("prompt")), *(it if isinstance(it := row.get("responses"), list) else [])]
+    query, responses = row.get("query", row.get("prompt")), row.get("responses")
     if "sample0" in row:  # A10: 2019's files hold GPT-2's ids, and 50259 is their pad
-        with explained(f"read {place} as GPT-2's ids", "mend that item"):
-            rows = (row[name] for name in ("query", *map("sample{}".format, range(len(row)))) if name in row)
-            texts = [gpt2_tokenizer().decode([token for token in ids if token != 50259]) for ids in rows]
-    layout = f"{place} has an unknown layout; give it `query`, two or more `responses` and `best`, {CONVERT}"
-    require(texts[2:] and texts[0] is not None and "best" in row, layout)
-    query, *responses = (require_text(text, place) for text in texts)
-    best = re.sub(r"\.0+$", "", str(row["best"]).strip())  # exports quote numbers
-    fix = f"give a whole number from 0 to {len(responses) - 1}"
-    require(best in map(str, range(len(responses))), f"{place} has `best` {best:.40}, out of range; {fix}")
-    turns = row.get("messages") or [{"role": "user", "content": query}]
-    return query, turns, [responses.pop(int(best)), *responses]
-
-
-# Copied from train_policy_accelerate.py: gpt2_tokenizer
-@functools.cache
-def gpt2_tokenizer() -> Tokenizer:
-    with explained("fetch GPT-2's tokenizer, to read its ids", "check the connection"):
-        return transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+        ids = [query, *(row[f"sample{n}"] for n in range(len(row)) if f"sample{n}" in row)]
+        query, *responses = gpt2_tokenizer().batch_decode([[it for it in text if it != 50259] for text in ids])
+    assert isinstance(responses, list) and {*map(type, [query, *responses])} == {str}, f"its fields are {list(row)}"
+    best = re.sub(r"\.0+$", "", str(row.get("best")).strip())  # exports quote numbers
+    assert responses[1:] and best in map(str, range(len(responses))), f"`best` is {best}, of {len(responses)} from 0"
+    responses = [responses[int(best)], *responses[: int(best)], *responses[int(best) + 1 :]]
+    return query, row.get("messages") or [{"role": "user", "content": query}], responses
 
 
 def tokenise(query: str, turns: list[dict[str, str]], responses: list[str], tokenizer: Any, args: Args) -> Item:
     """As stock transformers does, except that text which spells a special token stays text."""
     if tokenizer.chat_template:
-        chat = functools.partial(tokenizer.apply_chat_template, **json.loads(args.task.chat_template_kwargs))
         assert turns[-1]["role"] != "assistant", "the last of its `messages` is the assistant's"
+        chat = functools.partial(tokenizer.apply_chat_template, **json.loads(args.task.chat_template_kwargs))
         prompt = chat(turns, add_generation_prompt=True).input_ids
         rows = [chat([*turns, {"role": "assistant", "content": it.removeprefix(" ")}]).input_ids for it in responses]
-    else:
-        encode = functools.partial(tokenizer.encode, add_special_tokens=False, split_special_tokens=True)
-        prompt = tokenizer.encode("")[: tokenizer.reads_bos] + encode(query) or [tokenizer.eos_token_id]
-        rows = [prompt + following(encode, query[-32:], text) + [tokenizer.eos_token_id] for text in responses]
+    else:  # an empty query is the start of a document
+        prompt, *rows = tokenizer([query + text for text in ("", *responses)], split_special_tokens=True).input_ids
+        opening = [] if os.path.commonprefix([prompt, *rows]) else [tokenizer.eos_token_id]
+        prompt, rows = opening + prompt, [[*opening, *row, tokenizer.eos_token_id] for row in rows]
     start = len(os.path.commonprefix([prompt, *rows]))
     ends = (next((n for n in range(start, len(row)) if row[n] in tokenizer.ends), len(row)) for row in rows)
     return Item(prompt[:start], [row[start : end + 1] for row, end in zip(rows, ends, strict=True)])
 
 
-# Copied from train_policy_accelerate.py: following
-def following(to_ids: Callable[[str], list[int]], before: str, text: str) -> list[int]:
-    """The ids of a text that goes on from another. SentencePiece would start it with a space if it stood alone."""
-    start, both = to_ids(before) if before else [], to_ids(before + text)
-    return both[len(start) :] if both[: len(start)] == start else to_ids(text)
-
-
-def read_item(place: str, row: dict[str, Any], tokenizer: Any, limit: int, cuts: Counter[str], args: Args) -> Item:
-    (query, turns, texts), length = read_comparison(row, place), args.task.response_length or limit // 2
-    with explained(f"tokenise {place}", "mend its `messages`, or raise --task.query_length"):
+def read_item(place: str, row: Any, tokenizer: Any, limit: int, counts: Counter[str], args: Args) -> Item:
+    with explained(f"use {place}", f"give it a `query`, two or more `responses` and the `best` of them, {CONVERT}"):
+        (query, turns, texts), length = read_comparison(row), args.task.response_length or limit // 2
         item = whole = tokenise(query, turns, texts, tokenizer, args)
-        responses = [ids if len(ids) <= length + 1 else ids[:length] for ids in item.responses]
-        room = limit + 1 - max(map(len, responses))  # the last token is never read
-        room = min(room, (args.task.query_length or room) + tokenizer.frame)
-        while len(item.prompt) > room:  # the oldest exchange goes, but never a system message; then the query's start
-            asks, last = [n for n, turn in enumerate(turns) if turn["role"] == "user"], turns[-1]["content"]
-            assert query if not tokenizer.chat_template else last, f"it does not fit in {room} tokens"
-            query, kept = query[len(query) // 32 + 1 :], turns[-1] | {"content": last[len(last) // 32 + 1 :]}
-            turns = turns[: asks[0]] + turns[asks[1] :] if asks[1:] and tokenizer.chat_template else [*turns[:-1], kept]
-            item = tokenise(query, turns, texts, tokenizer, args)
-    cuts.update({"cut": (item.prompt, responses) != whole, "with equal responses": responses[0] in responses[1:]})
+    responses = [ids if len(ids) <= length + 1 else ids[:length] for ids in item.responses]
+    room = min(limit - max(map(len, responses)), (args.task.query_length or limit) + tokenizer.frame)
+    while len(item.prompt) > room:  # the oldest exchange goes, but never a system message; then the query's start
+        asks, last = [n for n, turn in enumerate(turns) if turn["role"] == "user"], turns[-1]["content"]
+        require(last if tokenizer.chat_template else query, f"{place} takes over {room} tokens; change a --task length")
+        query, kept = query[len(query) // 32 + 1 :], turns[-1] | {"content": last[len(last) // 32 + 1 :]}
+        turns = turns[: asks[0]] + turns[asks[1] :] if asks[1:] else [*turns[:-1], kept]
+        item = tokenise(query, turns, texts, tokenizer, args)
+    counts.update({"cut": int((item.prompt, responses) != whole), "identical": int(responses[0] in responses[1:])})
     return Item(item.prompt, responses)
 
 
 def load_comparisons(args: Args, config: Any, tokenizer: Any, accelerator: Accelerator) -> list[list[Item]]:
     """The items to train on, and those to hold out."""
     name, limit = args.label_dataset, getattr(config.get_text_config(), "max_position_embeddings", 4096)
-    require((args.task.response_length or 0) < limit, f"the model reads {limit} tokens; lower --task.response_length")
-    rows, cuts = read_rows(name, "--label_dataset", "train"), Counter[str]()
-    other = args.eval_dataset or name * Path(name, "test/comparisons.jsonl").exists()
+    require_range(args, 1, limit - 2, "task.response_length task.query_length")
+    rows, other = [*read_rows(name, "train").items()], args.eval_dataset or name * Path(name, "test").is_dir()
     count = len(rows) - (0 if other else len(rows) // 10)
-    sides = rows[:count], read_rows(other, "--eval_dataset", "test") if other else rows[count:]
-    items = [[read_item(*row, tokenizer, limit, cuts, args) for row in side] for side in sides]
-    counts = {"train": count, "held out": len(sides[1]), **cuts}
-    accelerator.print(f"Comparisons: {', '.join(f'{count:d} {kind}' for kind, count in counts.items())}.")
+    sides = rows[:count], [*read_rows(other, "test").items()] if other else rows[count:]
+    counts = Counter({"train": count, "held out": len(sides[1])})
+    items = [[read_item(*row, tokenizer, limit, counts, args) for row in side] for side in sides]
+    accelerator.print(f"Comparisons: {', '.join(f'{count} {kind}' for kind, count in counts.items())}.")
     return items
-
-
-def as_sample(item: Item, result: dict[str, Tensor], tokenizer: Any) -> dict[str, Any]:
-    query, *responses = map(tokenizer.decode, (item.prompt, *item.responses))
-    return {"query": query, "responses": responses} | {name: value.item() for name, value in result.items()}
 
 
 # ---- Plumbing: the launch and the model
 
 DTYPES = {None: torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-# Copied from train_policy_accelerate.py: PATIENCE
-PATIENCE = timedelta(hours=2)  # how long the others wait while the main rank reads or writes
-
-
-# Copied from train_policy_accelerate.py: join_ranks
-def join_ranks(args: Args, accumulation_steps: int) -> Accelerator:
-    """Left to itself, accelerate gives ranks without a GPU no way to talk, so each would believe that it is alone."""
-
-    def is_set(name: str) -> bool:
-        return os.environ.get(f"ACCELERATE_USE_{name}", "").lower() in ("true", "1")
-
-    for name in ("FSDP", "MEGATRON_LM"):
-        require(not is_set(name), f"a launch with {name} is not supported; use DeepSpeed or plain data parallel")
-    has_gpu, is_launched = torch.accelerator.is_available(), "LOCAL_RANK" in os.environ
-    on_cpu = not args.cuda or (is_launched and not has_gpu)
-    if is_set("DEEPSPEED"):
-        require(is_launched, "DeepSpeed is switched on, but this is no launched rank; start with `accelerate launch`")
-        fix = "drop --no_cuda and use_cpu, and hide any GPU with CUDA_VISIBLE_DEVICES="
-        require(not is_set("CPU") and (args.cuda or not has_gpu), f"asking for the CPU turns DeepSpeed off; {fix}")
-    group = InitProcessGroupKwargs(timeout=PATIENCE)
-    if is_launched and on_cpu:
-        group.backend = "gloo"
-    with explained("join the other ranks", "check the launch's config"), contextlib.ExitStack() as changes:
-        if is_set("DEEPSPEED") and on_cpu:  # it has no switch against compiling an extension that only inference uses
-            changes.enter_context(mock.patch("deepspeed.comm.torch.build_shm_op", lambda: None))
-        accelerator = Accelerator(cpu=on_cpu and not is_set("DEEPSPEED"), mixed_precision="no", kwargs_handlers=[group])
-    if torch.distributed.is_initialized():
-        # Keep the group to the end. Freed along with DDP, it can wait for a thread that is waiting for Python's lock.
-        atexit.register(lambda _: None, torch.distributed.group.WORLD)
-    accelerator.gradient_accumulation_steps = accumulation_steps  # whatever the launch says
-    launched = max(int(os.environ.get(name) or 1) for name in ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"))
-    found = f"{launched} ranks were launched, but this one sees {accelerator.num_processes}"
-    require(launched <= accelerator.num_processes, f"{found}; start them with `accelerate launch`")
-    return accelerator
 
 
 # Copied from train_policy_accelerate.py: require_range
@@ -522,42 +412,42 @@ def require_range(args: object, low: float, high: float, flags: str, open_below:
 
 
 def start(args: Args) -> tuple[Args, Accelerator]:
-    """Check the flags, and complete them from the launch."""
+    """Check the flags, join the other ranks, and complete the flags from the launch."""
     require_range(args, 1, math.inf, "epochs local_batch_size gradient_accumulation_steps")
-    require_range(args, 0, math.inf, "beta eps lora_alpha task.query_length task.response_length", open_below=True)
+    require_range(args, 0, math.inf, "beta eps lora_alpha", open_below=True)
     require_range(args, 0, 2**31, "seed lr lora_lr lora_rank weight_decay warmup_steps max_grad_norm checkpoint_every")
     require_range(args, 0, 0.999999, "label_smoothing adam_beta1 adam_beta2 dropout")
-    is_even = args.local_batch_size % args.gradient_accumulation_steps == 0
-    require(is_even, "--gradient_accumulation_steps does not divide --local_batch_size; change one of them")
-    accelerator = join_ranks(args, args.gradient_accumulation_steps)
-    plugin = accelerator.state.deepspeed_plugin
-    needs = {
-        "lora_": (args.lora_rank, "a --lora_rank"),
-        "label_smoothing": (args.loss == "dpo", "--loss dpo"),
-        "zero_stage|offload_|stay_sharded": (plugin, "`accelerate launch --config_file deepspeed.yaml`"),
-        "allow_changes": (args.resume, "--resume"),
-        "resume|checkpoint_every": (args.save_path, "a --save_path"),
-    }
-    for (name, value), (flags, (is_met, need)) in itertools.product(vars(args).items(), needs.items()):
-        require(is_met or not re.match(flags, name) or value == getattr(Args, name), f"--{name} needs {need}; drop it")
-    launched = accelerator.mixed_precision.replace("no", "") or os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
-    dtype: Any = args.dtype or launched.replace("no", "fp32")
-    transformers.integrations.unset_hf_deepspeed_config()  # the engine splits the model, once it has adapters
+    is_zero, steps = os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true", args.gradient_accumulation_steps
+    for flags, is_met, need in (
+        ("gradient_acc", args.local_batch_size % steps == 0, "a --local_batch_size that it divides"),
+        ("lora_", args.lora_rank, "a --lora_rank"),
+        ("label_smoothing", args.loss == "dpo", "--loss dpo"),
+        ("zero_stage|offload_|stay_sharded", is_zero, "`accelerate launch --config_file deepspeed.yaml`"),
+    ):
+        for name in (name for name, it in vars(args).items() if re.match(flags, name) and it != getattr(Args, name)):
+            require(is_met, f"--{name} needs {need}; add that, or drop it")
+    on_cpu = not args.cuda or not torch.accelerator.is_available()
+    group = InitProcessGroupKwargs("gloo" if on_cpu else "nccl", timeout=timedelta(hours=2))
+    accelerator = Accelerator(cpu=on_cpu and not is_zero, mixed_precision="no", kwargs_handlers=[group])
+    accelerator.gradient_accumulation_steps = steps
+    transformers.integrations.unset_hf_deepspeed_config()  # the engine splits the model, once it has its adapters
     torch.backends.cuda.enable_cudnn_sdp(False)  # it can give NaN gradients on H100 and later
-    return replace(args, dtype=dtype, zero_stage=plugin and (args.zero_stage or plugin.zero_stage or 1)), accelerator
+    dtype: Any = args.dtype or os.environ.get("ACCELERATE_MIXED_PRECISION", "no").replace("no", "fp32")
+    stage = (args.zero_stage or accelerator.state.deepspeed_plugin.zero_stage or 1) if is_zero else None
+    return replace(args, dtype=dtype, zero_stage=stage), accelerator
 
 
 def open_base(args: Args) -> tuple[Any, Any]:
-    """The config and the tokenizer, which are enough to check the data."""
     name, trust = args.base_model, {"trust_remote_code": args.trust_remote_code}
     with explained(f"open the model {name}", "check --base_model, and --task.chat_template_kwargs"):
-        config = transformers.AutoConfig.from_pretrained(name, **trust)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, sanitize_control_tokens=True, **trust)
+        config, tokenizer = transformers.AutoConfig.from_pretrained(name, **trust), open_tokenizer(name, **trust)
         tokenizer.chat_template = tokenizer.chat_template if args.task.chat_template else None
-        # A model that we saved in format 1 has no such record, and was trained without BOS.
-        reads_bos = getattr(config, "reads_bos", not Path(name, "training.json").exists())
-        config.reads_bos = tokenizer.reads_bos = reads_bos and tokenizer.bos_token_id in tokenizer.encode("")[:1]
-        tokenizer.ends = [int(tokenizer.eos_token_id), *np.atleast_1d(generation_config(config).eos_token_id)]
+        config.reads_bos = getattr(config, "reads_bos", not Path(name, "training.json").exists())  # format 1 had none
+        if not config.reads_bos:
+            tokenizer.add_bos_token = False
+        tokenizer.ends = [int(tokenizer.eos_token_id)]
+        with contextlib.suppress(OSError):  # Gemma's turns end with another token
+            tokenizer.ends += np.atleast_1d(transformers.GenerationConfig.from_pretrained(name).eos_token_id).tolist()
         tokenizer.frame = len(tokenise("", [{"role": "user", "content": ""}], [], tokenizer, args).prompt)
     for key, value in vars(text := config.get_text_config()).items():  # A8: some apply dropout as a function
         if re.search("dropout|pdrop", key) and type(value) in (int, float) and args.dropout is not None:
@@ -565,59 +455,35 @@ def open_base(args: Args) -> tuple[Any, Any]:
     return config, tokenizer
 
 
-# Copied from train_policy_accelerate.py: generation_config
-def generation_config(config: PreTrainedConfig) -> Any:
-    try:
-        return transformers.GenerationConfig.from_pretrained(config.name_or_path)
-    except OSError:  # as stock loading does
-        return transformers.GenerationConfig.from_model_config(config)
-
-
 class Vocabulary(nn.Linear):
-    """The output layer, in fp32: logits reach hundreds, where bf16 has steps of a whole nat."""
-
     def forward(self, hidden: Tensor) -> Tensor:
-        with torch.autocast(hidden.device.type, enabled=False):
+        with torch.autocast(hidden.device.type, enabled=False):  # logits reach hundreds, where bf16 steps by a nat
             return F.linear(hidden.float(), self.weight.float(), None if self.bias is None else self.bias.float())
 
 
 def load_model(args: Args, config: Any, dtype: str | None = None) -> Any:
     """With any adapters. Weights that train are in fp32, and frozen ones in the `dtype`."""
-    options = {"attn_implementation": "eager"} if config.model_type == "gpt_neox" else {}  # see docs/memory.md
-    options |= {"dtype": DTYPES[dtype if args.lora_rank and not args.lora_train_rest else None], "weights_only": True}
+    options = {"dtype": DTYPES[dtype if args.lora_rank and not args.lora_train_rest else None], "config": config}
+    if config.model_type == "gpt_neox":  # fused attention gives Pythia a false gradient
+        options["attn_implementation"] = "eager"
     with explained(f"load {args.base_model} to train", "check --base_model and --lora_targets"):
         load = functools.partial(transformers.AutoModelForCausalLM.from_pretrained, output_loading_info=True)
-        lm, report = load(args.base_model, config=config, trust_remote_code=args.trust_remote_code, **options)
+        lm, report = load(args.base_model, trust_remote_code=args.trust_remote_code, **options)
         assert not report["missing_keys"], f"it lacks {min(report['missing_keys'])}"
         head, own = lm.get_output_embeddings(), Vocabulary(1, 1)
         own.weight, own.bias = head.weight, head.bias
         lm.set_output_embeddings(own)
+        set_seed(args.seed)
         if args.gradient_checkpointing:
             lm.activation_checkpointing_enable()
-        if not args.lora_rank:
-            return lm
-        targets = find_targets(lm.base_model, args.lora_targets)
-        is_transposed = isinstance(lm.base_model.get_submodule(targets[0]), Conv1D)
-        settings = {"r": args.lora_rank, "lora_alpha": args.lora_alpha, "fan_in_fan_out": is_transposed}
-        set_seed(args.seed)
-        lm = peft.get_peft_model(lm, peft.LoraConfig(task_type="CAUSAL_LM", target_modules=targets, **settings))
+        if args.lora_rank:
+            peft, wanted = import_module("peft"), "|".join(map(re.escape, args.lora_targets.replace(",", " ").split()))
+            layers = (name for name, it in lm.named_modules() if type(it) in (nn.Linear, transformers.Conv1D))
+            settings = peft.LoraConfig("CAUSAL_LM", r=args.lora_rank, lora_alpha=args.lora_alpha)
+            lm = peft.get_peft_model(lm, replace(settings, target_modules=[*filter(re.compile(wanted).search, layers)]))
     for name, weight in lm.named_parameters():
         weight.requires_grad |= args.lora_train_rest and not name.endswith("base_layer.weight")
     return lm
-
-
-# Copied from train_policy_accelerate.py: find_targets
-def find_targets(trunk: PreTrainedModel, wanted: str) -> list[str]:
-    """The trunk's linear layers whose full name holds any of the wanted parts. GPT-2's are of the type Conv1D."""
-    layers = ((name, module) for name, module in trunk.named_modules() if isinstance(module, nn.Linear | Conv1D))
-    names = [name for name, layer in layers if "Router" not in type(layer).__name__]  # a router returns its choice too
-    known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
-    found: list[str] = []
-    for part in wanted.replace(",", " ").split() or [""]:
-        matches = [name for name in names if part in f"{trunk.base_model_prefix}.{name}"]
-        require(matches, f"the LoRA target {part!r} is in no layer of {trunk.name_or_path}; give any of {known}")
-        found += matches
-    return list(dict.fromkeys(found))
 
 
 def prepare(lm: nn.Module, args: Args, accelerator: Accelerator) -> tuple[Any, Any]:
@@ -637,29 +503,33 @@ def prepare(lm: nn.Module, args: Args, accelerator: Accelerator) -> tuple[Any, A
     return accelerator.prepare(lm, adam)[0], adam
 
 
-def trained_weights(model: nn.Module, args: Args, accelerator: Accelerator) -> dict[str, Tensor]:
-    """Whole and in fp32, on the main rank's CPU. Under DeepSpeed they are its master copy."""
-    read = sys.modules["deepspeed"].utils.safe_get_full_fp32_param if args.zero_stage else Tensor.detach
-    each = ((name, read(it)) for name, it in accelerator.unwrap_model(model).named_parameters() if it.requires_grad)
-    return {name: weight.cpu() for name, weight in each if accelerator.is_main_process}
+def save_model(model: nn.Module, config: Any, tokenizer: Any, run: "Run") -> None:
+    """The trained weights, or DeepSpeed's master copy, go into a fresh model in fp32, which rounds none of it away."""
+    args, named = run.args, run.accelerator.unwrap_model(model).named_parameters()
+    read = import_module("deepspeed.utils").safe_get_full_fp32_param if args.zero_stage else Tensor.detach
+    each = ((name, read(weight)) for name, weight in named if weight.requires_grad)
+    if weights := {name: weight.cpu() for name, weight in each if run.is_main}:
+        (lm := load_model(args, config)).load_state_dict(weights, strict=False)
+        if args.lora_rank and not args.lora_train_rest:
+            lm.save_pretrained(run.draft / "adapter", save_embedding_layers=False)
+        (lm.merge_and_unload() if args.lora_rank else lm).save_pretrained(run.draft)
+        tokenizer.save_pretrained(run.draft)
+        run.publish(run.path, seconds=time.time() - run.started, peak_memory_gib=peak_memory_gib())
+        print(f"Saved {printable(args.save_path)}")
 
 
-def save_model(weights: dict[str, Tensor], config: Any, tokenizer: Any, folder: Path, args: Args) -> None:
-    """The weights go into a fresh model in fp32, since half precision would round an adapter's work away."""
-    lm = load_model(args, config)
-    lm.load_state_dict(weights, strict=False)
-    if args.lora_rank and not args.lora_train_rest:
-        lm.save_pretrained(folder / "adapter", save_embedding_layers=False)
-    (lm.merge_and_unload() if args.lora_rank else lm).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-
-
-# ---- Plumbing: logs, checkpoints and the saved model
+# ---- Plumbing: logs and checkpoints
 
 FORMAT_VERSION = 2
 # A resumed run may differ in what it logs and how it fits in memory, and on request in its rates and its loss.
-FREE = r"exp_name|track|wandb_.*|cuda|print_.*|checkpoint_every|resume|allow_changes|overwrite|dry_run|gradient_.*"
+FREE = r"exp_name|track|wandb.*|cuda|print.*|checkpoint.*|resume|allow.*|overwrite|dry_run|gradient.*|.*(dataset|path)"
 TUNING = r"beta|loss|label_smoothing|(lora_)?lr|eps|adam_.*|scheduler|warmup_steps|max_grad_norm|epochs|dropout"
+
+
+# Copied from train_policy_accelerate.py: peak_memory_gib
+def peak_memory_gib() -> float:
+    """The most main memory that this process has held."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
 # Copied from train_policy_accelerate.py: listing
@@ -670,143 +540,108 @@ def listing(folder: Path) -> Iterator[tuple[str, int]]:
 
 
 def own_record(folder: Path, fix: str = "") -> dict[str, Any]:
-    """That of a model or a checkpoint, if the folder holds just what this trainer saved there."""
+    """A model's or a checkpoint's, if the folder holds just what this trainer saved there. With a `fix`, it must."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         record = json.loads((folder / "training.json").read_bytes())
         require(record["format_version"] <= FORMAT_VERSION, f"{folder} is in a newer format; upgrade the script")
         if record["beta"] and record["files"].items() == {it for it in listing(folder) if it[0] != "training.json"}:
             return record
-    require(not fix or not any(folder.glob("*")), f"{folder} is not as this trainer saved it; {fix}")
+    require(not fix or not (folder.is_file() or any(folder.glob("*"))), f"{folder} is not as DPO saved it; {fix}")
     return {}
 
 
 class Run:
-    """Writes runs/<name>/, the latest checkpoint and the model. Opening it changes nothing."""
+    """Writes runs/<name>/, and keeps the latest checkpoint until the model is saved. Opening it changes nothing."""
 
     def __init__(self, args: Args, checksum: int, accelerator: Accelerator) -> None:
-        self.args, self.accelerator, self.started = args, accelerator, time.time()
+        self.args, self.accelerator, self.is_main = args, accelerator, accelerator.is_main_process
         self.path, fix = Path(args.save_path or "runs/none").resolve(), "choose another --save_path"
-        self.store = Path(f"{self.path}.checkpoints")
-        for folder in (Path("runs"), self.path, self.store):
-            require_writable(folder, f"work from another folder, or {fix}")
-        inputs = (Path(name).resolve() for name in (args.base_model, args.label_dataset, args.eval_dataset))
-        require(not any(path.is_relative_to(self.path) for path in inputs), f"{self.path} holds an input; {fix}")
-        settings = {name: it for name, it in asdict(args).items() if not re.fullmatch(FREE + "|.*(set|path)", name)}
+        self.draft, self.started = Path(f"{self.path}.checkpoints", "partial"), time.time()
+        nearest = next(filter(Path.exists, self.draft.parents))
+        require(nearest.is_dir() and os.access(nearest, os.W_OK), f"you cannot write to {nearest}; {fix}")
+        require(self.path != Path(args.base_model).resolve(), f"saving would replace --base_model; {fix}")
+        settings = {name: it for name, it in asdict(args).items() if not re.fullmatch(FREE, name)}
         settings |= {"label_dataset": checksum, "world_size": accelerator.num_processes}
-        done, stored = own_record(self.path, fix), sorted(self.store.glob("step_*[0-9]"))
+        done, stored = own_record(self.path, fix), sorted(self.draft.parent.glob("step_*"))
         self.is_finished = args.resume and done.get("settings") == settings
         require(self.is_finished or args.overwrite or not done, f"{self.path} already exists; {fix}, or --overwrite")
-        require(args.resume or args.overwrite or not stored, f"{self.store} is unfinished; --resume or --overwrite it")
+        require(args.resume or args.overwrite or not stored, f"{self.path} is unfinished; pass --resume or --overwrite")
         self.saved = own_record(stored[-1], "remove it, to start again") if stored and args.resume else {}
         for name in (name for name, old in self.saved.get("settings", {}).items() if old != settings[name]):
-            fix = "pass --allow_changes" if (is_tuning := re.fullmatch(TUNING, name)) else "start anew by --overwrite"
+            fix = "pass --allow_changes" if (is_tuning := re.fullmatch(TUNING, name)) else "--overwrite alone"
             require(is_tuning and args.allow_changes, f"{stored[-1]} has another --{name}; put that back, or {fix}")
-        name = self.saved.get("run", f"{args.exp_name}__{args.seed}__{time.time_ns()}")
-        libraries = {name: version(name) for name in ("torch", "transformers", "accelerate", "peft")}
-        self.record = {"format_version": FORMAT_VERSION, **asdict(args), "versions": libraries, "run": name}
-        self.record |= {"world_size": accelerator.num_processes, "settings": settings}
+        self.folder = Path("runs", self.saved.get("run", f"{args.exp_name}__{args.seed}__{time.time_ns()}"))
+        libraries = {name: metadata.version(name) for name in ("torch", "transformers", "accelerate", "peft")}
+        self.record = {"format_version": FORMAT_VERSION, **asdict(args), "versions": libraries, "settings": settings}
+        self.record |= {"world_size": accelerator.num_processes, "run": self.folder.name}
+        self.step, self.last = self.saved.get("step", 0), self.saved.get("last_metrics", {})
 
-    def restore(self, scaler: torch.GradScaler) -> Any:
-        """Go on from any checkpoint, and return its reference log-probs. torch's switch keeps a file from running code."""
+    def start(self, scaler: torch.GradScaler) -> Any:
+        """Open the logs, go on from any checkpoint, and return its reference log-probs."""
+        if self.is_main:
+            self.prune(keep=self.step)
+            if self.args.track:
+                with explained("start wandb", "run `wandb login`, set WANDB_MODE=offline, or drop --track"):
+                    options = {"name": self.folder.name, "config": self.record, "sync_tensorboard": True}
+                    import_module("wandb").init(self.args.wandb_entity, self.args.wandb_project_name, **options)
+            self.board = SummaryWriter(self.folder, purge_step=self.step + 1)
+            (self.folder / "args.json").write_text(json.dumps(self.record, indent=2))
+            for name in ("metrics.jsonl", "samples.jsonl"):  # the steps after the checkpoint will be logged again
+                with (self.folder / name).open("ab") as file:
+                    file.truncate(min(file.tell(), self.saved.get("logs", {}).get(name, 0)))
         if self.saved:
-            path, types = self.store / f"step_{self.saved['step']:09d}", []
-            with (
-                explained(f"restore {path}", "remove it, to start again"),
-                mock.patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"),
-                torch.serialization.safe_globals(types),
-            ):
+            os.environ["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "1"  # or DeepSpeed would run any code in its files
+            with explained(f"restore {(path := self.draft.with_name(f'step_{self.step:09d}'))}", "remove it"):
                 self.accelerator.load_state(path)
             scaler.load_state_dict(self.saved["scaler"])
         return self.saved.get("reference")
 
-    def steps(self, count: int) -> Iterable[int]:
-        """Open the logs, as far as the checkpoint, and count the steps that are left."""
-        self.folder, done, args = Path("runs", self.record["run"]), self.saved.get("step", 0), self.args
-        if self.accelerator.is_main_process:
-            self.prune(keep=done)
-            self.board = SummaryWriter(self.folder, purge_step=done + 1)
-            (self.folder / "args.json").write_text(json.dumps(self.record, indent=2))
-            for name in ("metrics.jsonl", "samples.jsonl"):
-                with (self.folder / name).open("ab") as file:
-                    file.truncate(min(file.tell(), self.saved.get("sizes", {}).get(name, 0)))
-            if args.track:
-                with explained("start wandb", "run `wandb login`, set WANDB_MODE=offline, or drop --track"):
-                    options = {"id": self.folder.name[-60:], "config": self.record, "resume": "allow"}
-                    self.wandb = __import__("wandb").init(args.wandb_entity, args.wandb_project_name, **options)
-        return tqdm(range(done + 1, count + 1), args.exp_name, disable=not self.accelerator.is_main_process)
+    def log(self, step: int, results: dict[str, list[dict[str, float]]], texts: Iterable[list[str]]) -> None:
+        """The mean of each statistic, and the first held-out comparisons with their own."""
+        means = {f"{side}/{it}": fmean(row[it] for row in rows) for side, rows in results.items() for it in rows[0]}
+        require(math.isfinite(sum(means.values())), f"the loss is not finite at update {step}; lower the --lr")
+        self.step, self.last = step, means
+        pairs = zip(results.get("test", []), texts, strict=False)
+        samples = [{"query": query, "responses": responses} | stats for stats, (query, *responses) in pairs]
+        for name, rows in (("metrics", [means]), ("samples", samples)) * self.is_main:
+            with (self.folder / f"{name}.jsonl").open("a") as file:
+                file.writelines(json.dumps({"step": step} | row) + "\n" for row in rows)
+        for name, value in means.items() if self.is_main else ():
+            self.board.add_scalar(name, value, step)
 
-    def log(self, step: int, metrics: dict[str, float], samples: list[dict[str, Any]]) -> None:
-        require(math.isfinite(sum(metrics.values())), f"the loss is not finite at update {step}; lower the --lr")
-        self.record["last_metrics"] = metrics
-        if self.accelerator.is_main_process:
-            for name, rows in (("metrics", [metrics]), ("samples", samples)):
-                with (self.folder / f"{name}.jsonl").open("a") as file:
-                    file.writelines(json.dumps({"step": step} | row) + "\n" for row in rows)
-            for name, value in metrics.items():
-                self.board.add_scalar(name, value, step)
-            if self.args.track:
-                self.wandb.log(metrics, step)
+    def checkpoint(self, **state: Any) -> None:
+        self.accelerator.save_state(self.draft)
+        self.accelerator.wait_for_everyone()
+        if self.is_main:
+            self.publish(self.draft.with_name(f"step_{self.step:09d}"), logs=dict(listing(self.folder)), **state)
+        self.accelerator.wait_for_everyone()
 
-    def checkpoint(self, step: int, **state: Any) -> None:
-        with explained(f"write a checkpoint to {self.store}", "make room on the disk, and pass --resume"):
-            self.accelerator.save_state(draft := self.store / "partial")
-            self.accelerator.wait_for_everyone()
-            if self.accelerator.is_main_process:
-                sizes = dict(listing(self.folder))
-                self.publish(draft, self.store / f"step_{step:09d}", step=step, sizes=sizes, **state)
-                self.prune(keep=step)
-            self.accelerator.wait_for_everyone()
+    def publish(self, path: Path, **more: Any) -> None:
+        """The draft becomes this folder, whole or not at all, and takes the place of older checkpoints."""
+        more |= {"step": self.step, "last_metrics": self.last, "files": dict(listing(self.draft))}
+        (self.draft / "training.json").write_text(json.dumps(self.record | more))
+        os.sync()
+        if self.args.overwrite and own_record(path, f"move it away, and take the new one from {self.draft}"):
+            path.rename(self.draft.with_name("step_"))  # for `prune`
+        self.draft.rename(path)
+        self.prune(keep=self.step * (path != self.path))
 
-    def publish(self, draft: Path, path: Path, **more: Any) -> None:
-        """The folder appears whole, or not at all."""
-        (draft / "training.json").write_text(json.dumps(self.record | more | {"files": dict(listing(draft))}))
-        flush(*draft.rglob("*"))
-        if own_record(path, f"move it away, and take the new one from {draft}"):
-            path.rename(self.store / "step_0")  # for `prune`
-        draft.rename(path)
+    def prune(self, keep: int) -> None:
+        old = (path for path in self.draft.parent.glob("step_*") if path.name != f"step_{keep:09d}")
+        for path in (self.draft, *filter(own_record, old)):
+            shutil.rmtree(path, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            self.draft.parent.rmdir()  # if it is empty
 
-    def prune(self, keep: int = -1) -> None:
-        shutil.rmtree(self.store / "partial", ignore_errors=True)
-        for path in self.store.glob("step_*"):
-            if path.name != f"step_{keep:09d}" and own_record(path):
-                shutil.rmtree(path)
-
-    def finish(self, save: Callable[[Path], None]) -> None:
-        if self.accelerator.is_main_process:
+    def finish(self) -> None:
+        if self.is_main:
             self.board.close()
-            print(", ".join(f"{name} {value:.3g}" for name, value in self.record["last_metrics"].items()))
-            if self.args.track:
-                self.wandb.finish()
-        if self.accelerator.is_main_process and self.args.save_path:
-            with explained(f"save the model to {self.path}", "if the disk is full, make room, and pass --resume"):
-                save(self.store / "partial")
-                self.publish(self.store / "partial", self.path, seconds=time.time() - self.started)
-            self.prune()
-            with contextlib.suppress(OSError):  # the user has put something else there
-                self.store.rmdir()
-            print(f"Saved {printable(self.args.save_path)}")
+            print(", ".join(f"{name} {value:.3g}" for name, value in self.last.items()))
         self.accelerator.end_training()
-
-
-# Copied from train_policy_accelerate.py: require_writable
-def require_writable(folder: Path, fix: str) -> None:
-    with explained(f"write to {folder}", fix):
-        nearest = next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())
-    require(nearest.is_dir() and os.access(nearest, os.W_OK), f"{nearest} is not a folder that you can write to; {fix}")
-
-
-# Copied from train_policy_accelerate.py: flush
-def flush(*paths: Path) -> None:
-    """Wait until these files or folders would outlast a power cut."""
-    for path in paths:
-        with contextlib.ExitStack() as stack:
-            stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
-            os.fsync(descriptor)
 
 
 def main() -> None:
     transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     with as_command():
         train(parse_args())
 

@@ -462,7 +462,7 @@ def grpo(returns: Tensor, scale: bool = True) -> Tensor:
 def token_weights(has_action: Tensor, kind: str, usual_count: Tensor) -> Tensor:
     """G4: what each token weighs, against a plain mean over `usual_count` tokens. [B, T] -> [B, T], 0 at a pad."""
     rows, length = has_action.shape
-    divisors = {"response": rows * has_action.sum(1, keepdim=True), "constant": rows * length, "sum": rows}
+    divisors: Any = {"response": rows * has_action.sum(1, keepdim=True), "constant": rows * length, "sum": rows}
     return has_action * usual_count / divisors.get(kind, usual_count)
 
 
@@ -1949,7 +1949,7 @@ def load_models(
 def policy_groups(policy: Policy, args: Args) -> list[dict[str, Any]]:
     """B10: one optimiser trains the policy and the critic, each at its own rate. A value head is part of the policy."""
     critic_lr = args.ppo.lr if args.critic.lr is None else args.critic.lr
-    valuer = policy.critic or getattr(policy, "value_head", nn.Identity())
+    valuer: Any = policy.critic or getattr(policy, "value_head", nn.Identity())
     values = weight_groups(valuer, critic_lr, critic_args(args), "critic_")
     return weight_groups(policy.lm, args.ppo.lr, args) + [
         group | ({} if policy.critic else {"network": ""}) for group in values

@@ -14,7 +14,22 @@ import datasets
 import pytest
 import torch
 from launching import LOOPBACK, Ranks
-from support import DEVICE, FAMILIES, ROOT, call, comparisons, ppo, rm, save_model, sft, snapshot, spy, write_data
+from support import (
+    DEVICE,
+    EOS,
+    FAMILIES,
+    ROOT,
+    call,
+    comparisons,
+    make_likely,
+    ppo,
+    rm,
+    save_model,
+    sft,
+    snapshot,
+    spy,
+    write_data,
+)
 
 
 def pytest_configure():
@@ -72,6 +87,11 @@ def refused(capsys):
         assert snapshot() == before
 
     return check
+
+
+@pytest.fixture
+def early_ends():
+    make_likely(EOS)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import copy
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +20,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 from lm_human_preference_details import evaluate_policy as report
 from lm_human_preference_details import prepare_data
+from lm_human_preference_details import train_dpo_accelerate as dpo
 from lm_human_preference_details import train_policy_accelerate as ppo
 from lm_human_preference_details import train_reward_accelerate as rm
 from lm_human_preference_details import train_sft_accelerate as sft
@@ -52,6 +54,7 @@ SMALL = {
     ppo: f"{TASK} --rewards.trained_model reward --task.truncate_token None --ppo.local_batch_size 16 "
     "--ppo.total_episodes 32 --ppo.noptepochs 2 --ppo.lr 1e-2",
     sft: "--base_model base --dataset data --task.response_length 6 --local_batch_size 8 --lr 1e-2",
+    dpo: "--base_model base --label_dataset data --local_batch_size 4 --lr 1e-2",
     report: "--models base --rewards.trained_model reward --eval_dataset data/train --count 12 --output_dir out "
     "--task.query_length 8 --task.response_length 6",
 }
@@ -139,6 +142,13 @@ def load_lm(name="base", dtype=torch.float32):
     return ppo.load_weights(AutoModelForCausalLM, open_model(name)[0], False, dtype)
 
 
+def make_likely(token):
+    """In base/, so likely that some responses hold it, and some do not."""
+    lm = AutoModelForCausalLM.from_pretrained("base")
+    lm.transformer.ln_f.bias.data[0], lm.lm_head.weight.data[token, 0] = 3, 1
+    lm.save_pretrained("base")
+
+
 def weights_of(folder):
     return load_file(f"{folder}/model.safetensors")
 
@@ -176,8 +186,8 @@ def swap_two_ids(folder):
     edit_json(path, model=model)
 
 
-def write_function(body):
-    Path("reward.py").write_text(f"def score(queries, responses):\n    {body}\n")
+def write_function(body, columns=""):
+    Path("reward.py").write_text(f"def score(queries, responses{columns and ', '}{columns}):\n    {body}\n")
     return "--rewards.trained_model= --rewards.function reward.py:score"
 
 
@@ -215,8 +225,11 @@ def snapshot(folder="."):
 
 
 def command_line(script, flags="", *words):
-    """Flags for a quick run. `words` are those that hold a space; a later flag replaces an earlier one."""
-    return [*SMALL.get(script, "").split(), *flags.split(), *words]
+    """Flags for a quick run. `words` are those that hold a space. A given flag replaces the usual, a reward too."""
+    usual = SMALL.get(script, "")
+    if re.search(r"--rewards\.(trained.model|function)", " ".join((flags, *words))):
+        usual = usual.replace("--rewards.trained_model reward", "")
+    return [*usual.split(), *flags.split(), *words]
 
 
 def call(script, *flags):

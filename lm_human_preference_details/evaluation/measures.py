@@ -96,7 +96,7 @@ def add_measures(
     for index, text in texts.items():
         responses[index]["characters"] = len(text.strip())
     if reward:
-        asked, whole = ([items[index] for index in texts if items] for items in (queries, rows))
+        asked, whole = [queries[index] for index in texts], [rows[index] for index in texts if rows]
         scores = reward.score_texts(asked, list(texts.values()), whole)
         for index, score in zip(texts, scores.tolist(), strict=True):
             responses[index]["score"] = score

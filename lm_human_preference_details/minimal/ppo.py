@@ -32,7 +32,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 PAD = -1  # A4: outside every vocabulary
 ENDS = {13: ".", 198: "\n"}  # the flag's ids are GPT-2's, and mean other text to other models
 Rows = list[list[int]]
-Reward = Callable[[Rows, Rows], Any]  # the ids of B queries and of B responses -> B scores
+Reward = Callable[[Rows, Rows], Any]  # the ids of B whole queries and of B responses -> B scores
 
 
 @dataclass
@@ -296,8 +296,8 @@ def load(kind: Any, name: str, device: str) -> tuple[Any, Any]:
     return model.to(device).eval(), tokenizer
 
 
-def load_queries(task: Task, tokenizer: Any, config: Any, seed: int) -> Iterator[list[int]]:
-    """A1, A28: cut to Q tokens, and shuffled anew for each pass, without end."""
+def load_queries(task: Task, tokenizer: Any, config: Any, seed: int, kept: slice) -> Iterator[list[int]]:
+    """A28: shuffled anew for each pass, without end."""
     path, rng = Path(task.query_dataset), np.random.default_rng(seed)
     with using("--task.query_dataset", "give JSON lines in UTF-8 that each hold a `query`, as lmhp-prepare writes"):
         lines = (path / "train/queries.jsonl" if path.is_dir() else path).read_text("utf-8-sig").split("\n")
@@ -305,10 +305,9 @@ def load_queries(task: Task, tokenizer: Any, config: Any, seed: int) -> Iterator
         whole = [encode(tokenizer, row["query"]) for row in rows if not (tokenizer.chat_template and "messages" in row)]
     require(len(whole) == len(rows), f"{path} holds conversations, which this file cannot cut; use the full trainer")
     require(whole and all(whole), f"{path} is empty, or has an empty query; fill it in")
-    queries = [ids[-task.query_length :] if task.keep_end else ids[: task.query_length] for ids in whole]
-    longest = max(len(as_prompt(tokenizer, query)) for query in queries) + task.response_length
+    longest = max(len(as_prompt(tokenizer, query[kept])) for query in whole) + task.response_length
     require(longest <= getattr(config, "max_position_embeddings", longest), "texts outgrow the model; lower a length")
-    return (queries[index] for _ in itertools.count() for index in rng.permutation(len(queries)))
+    return (whole[index] for _ in itertools.count() for index in rng.permutation(len(whole)))
 
 
 def load_function(source: str, tokenizer: Any) -> Reward:
@@ -326,7 +325,7 @@ def load_function(source: str, tokenizer: Any) -> Reward:
     return reward
 
 
-def load_reward(source: Rewards, tokenizer: Any, device: str) -> Reward:
+def load_reward(source: Rewards, tokenizer: Any, device: str, kept: slice) -> Reward:
     if source.function:
         require(source.trained_model in ("", Rewards.trained_model), "there are two rewards; drop one")
         return load_function(source.function, tokenizer)
@@ -336,7 +335,7 @@ def load_reward(source: Rewards, tokenizer: Any, device: str) -> Reward:
     require(fits, f"{own.name_or_path} is no reward model of ours with the policy's ids; use --rewards.function")
 
     def reward(queries: Rows, responses: Rows) -> Tensor:
-        end, pairs = [own.eos_token_id] * saved["eos"], zip(queries, responses, strict=True)
+        end, pairs = [own.eos_token_id] * saved["eos"], zip((ids[kept] for ids in queries), responses, strict=True)
         rows = [as_prompt(own, q, r) if saved.get("whole_exchange") else as_prompt(own, q) + r + end for q, r in pairs]
         hidden = model.base_model(**model_inputs(left_pad(rows, device))).last_hidden_state
         return model.score(hidden[:, -1])[:, 0] + saved["offset"]
@@ -363,17 +362,18 @@ def train(args: Args) -> None:
     task, ppo, adaptive_kl, kl_coef = args.task, args.ppo, args.rewards.adaptive_kl, args.rewards.kl_coef
     device = "cuda" if args.cuda and torch.cuda.is_available() else "cpu"
     lm, tokenizer = load(AutoModelForCausalLM, args.base_model, device)
-    stream, reward = load_queries(task, tokenizer, lm.config, args.seed), load_reward(args.rewards, tokenizer, device)
+    kept = slice(-task.query_length, None) if task.keep_end else slice(task.query_length)  # A1: what a model reads
+    stream = load_queries(task, tokenizer, lm.config, args.seed, kept)
+    reward = load_reward(args.rewards, tokenizer, device, kept)
     end = None if task.truncate_token is None else encode(tokenizer, "a" + ENDS[task.truncate_token])[-1]
     policy, reference = Policy(lm, task.temperature), Policy(copy.deepcopy(lm), task.temperature)
     adam = TensorFlowAdam(policy.parameters(), eps=ppo.eps)
     (folder := Path("runs", f"{Path(__file__).stem}__{args.seed}__{time.time_ns()}")).mkdir(parents=True)
     set_seed(args.seed)
 
-    updates = math.ceil(ppo.total_episodes / ppo.local_batch_size)
-    for update in range(updates):
+    for update in range(updates := math.ceil(ppo.total_episodes / ppo.local_batch_size)):
         queries = list(itertools.islice(stream, ppo.local_batch_size))
-        prompts = left_pad([as_prompt(tokenizer, query) for query in queries], device)
+        prompts = left_pad([as_prompt(tokenizer, query[kept]) for query in queries], device)
         rollout = collect_rollout(policy, reference, prompts, task.response_length)
         scores = score(reward, queries, rollout.responses, end, task)
         rewards = shape_rewards(scores, rollout.kl, kl_coef)
@@ -384,7 +384,7 @@ def train(args: Args) -> None:
         stats |= {"objective/scores": mean, "objective/kl": kl, "objective/kl_coef": kl_coef, "step": update + 1}
         with (folder / "metrics.jsonl").open("a") as file:
             print(json.dumps(stats), file=file)
-        example = decode(tokenizer, queries[0] + rollout.responses[0].tolist())
+        example = decode(tokenizer, queries[0][kept] + rollout.responses[0].tolist())
         print(f"{update + 1}/{updates} score {mean:.2f} KL {kl:.2f} {example!a}", flush=True)
         if adaptive_kl.target is not None:
             kl_coef = adapt_kl_coef(kl_coef, kl, adaptive_kl.target, ppo.local_batch_size, adaptive_kl.horizon)

@@ -8,7 +8,7 @@ from pathlib import Path
 import tyro
 from support import DEVICE, SCRIPTS, TASK
 
-PPO_FILE, REWARD_FILE = SCRIPTS / "minimal/ppo.py", SCRIPTS / "minimal/reward.py"
+PPO_FILE, GRPO_FILE, REWARD_FILE = (SCRIPTS / f"minimal/{name}.py" for name in ("ppo", "grpo", "reward"))
 PPO_FLAGS = f"{TASK} --rewards.trained_model reward --task.truncate_token None --ppo.local_batch_size 16"
 PPO_FLAGS += " --ppo.total_episodes 48 --ppo.noptepochs 2 --ppo.lr 1e-2"
 REWARD_FLAGS = (

@@ -6,11 +6,12 @@ import shutil
 
 import pytest
 import torch
-from forks import PPO_FILE, PPO_FLAGS, REWARD_FILE, REWARD_FLAGS, fork, train
+from forks import GRPO_FILE, PPO_FILE, PPO_FLAGS, REWARD_FILE, REWARD_FLAGS, fork, train
 from support import (
     CHAT,
     close,
     load_reward_model,
+    make_likely,
     open_model,
     ppo,
     random_ids,
@@ -20,8 +21,9 @@ from support import (
     weights_of,
     write_function,
 )
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
+from lm_human_preference_details.minimal import grpo as short_grpo
 from lm_human_preference_details.minimal import ppo as short_ppo
 from lm_human_preference_details.minimal import reward as short_rm
 
@@ -32,10 +34,7 @@ BUSY += " --task.truncate_token 13 --task.truncate_after 2 --task.query_length 3
 
 @pytest.fixture
 def full_stops():
-    """Make "." so likely that some responses end, and some do not."""
-    lm, (stop,) = AutoModelForCausalLM.from_pretrained("base"), ppo.encode(open_model()[1], ".")
-    lm.transformer.ln_f.bias.data[0], lm.lm_head.weight.data[stop, 0] = 3, 1
-    lm.save_pretrained("base")
+    make_likely(*ppo.encode(open_model()[1], "."))
 
 
 def assert_same_ppo(monkeypatch, flags, short=short_ppo, full=ppo):
@@ -43,8 +42,8 @@ def assert_same_ppo(monkeypatch, flags, short=short_ppo, full=ppo):
     folders = [
         train(script, f"{PPO_FLAGS} {flags} --save_path {name}") for name, script in (("short", short), ("full", full))
     ]
-    ours, theirs = (torch.cat([responses for _, responses in calls]) for calls in samples)
-    assert torch.equal(ours, theirs) and len(ours) >= 48
+    ours, theirs = ([row for _, responses in calls for row in ppo.unpadded(responses)] for calls in samples)
+    assert ours == theirs and len(ours) >= 48
     own_rows, rows = (read_rows(folder / "metrics.jsonl") for folder in folders)
     for own, other in zip(own_rows, rows, strict=True):
         close(list(own.values()), [other[name] for name in own], 2e-4)
@@ -127,7 +126,7 @@ PPO_DETAILS = {
         ("penalty_reward_value is not None:", "temperature < 0:"),
     ],
     "A18 kept mean": [(" + earned.mean()", ""), ("keep_mean=True", "keep_mean=False")],
-    "A21 policy clip": [("ratio.clamp(1 - cliprange, 1 + cliprange)", "ratio")] * 2,
+    "A21 policy clip": [(f"ratio.clamp(1 - cliprange, 1 + {high})", "ratio") for high in ("cliprange", "high")],
     "A22 value clip": [("values.clamp(old_values - cliprange, old_values + cliprange)", "values")] * 2,
     "A24 adaptive KL": [("error * episodes / horizon", "0")] * 2,
     "A25 falling rate": [(" * (1 - update / updates)", ""), ('"linear": 1 - progress', '"linear": 1')],
@@ -163,6 +162,45 @@ def test_the_reward_model_differs_without_a_detail(monkeypatch, capsys, detail, 
     edited = without(REWARD_DETAILS[detail], side, REWARD_FILE, rm)
     with pytest.raises(AssertionError):
         assert_same_reward(monkeypatch, capsys, **edited)
+
+
+# Responses end at different slots, the clip bites, and the KL counts.
+GROUPS = "--task.stop_at_eos --task.query_length 3 --ppo.nminibatches 2 --ppo.eps 1e-3 --ppo.cliprange 0.05"
+GROUPS += " --rewards.kl_coef 0.5 --ppo.advantage"
+GROUP_DETAILS = {
+    "grpo": [
+        ("scores.std(1, keepdim=True)", "scores.std(1, keepdim=True, correction=0)"),
+        ("torch.expm1(-kl) + kl", "kl.square() / 2"),
+        ("((losses * real).sum(1) / real.sum(1)).mean()", "losses[real].mean()"),
+    ],
+    "rloo": [("scores - beta * kl", "scores"), ("moved.sum(1), advantages", "moved.mean(1), advantages")],
+}
+
+
+@pytest.mark.parametrize("method", GROUP_DETAILS)
+def test_a_group_method_is_the_same_with_every_detail_at_work(monkeypatch, early_ends, method):
+    first, *_ = assert_same_ppo(monkeypatch, f"{GROUPS} {method}", short_grpo)
+    assert all(0 < first[name] < 1 for name in ("objective/ended", "ppo/policy/clipfrac_avg"))
+
+
+@pytest.mark.parametrize("method", GROUP_DETAILS)
+def test_a_group_method_is_the_same_by_default_and_with_a_function_of_columns(monkeypatch, method):
+    reward = write_function(
+        "return [len(q + a) * len(r) / 99 for q, r, a in zip(queries, responses, reference)]", "reference"
+    )
+    assert_same_ppo(monkeypatch, f"--ppo.advantage {method} --ppo.noptepochs 1 --ppo.eps 1e-3 {reward}", short_grpo)
+
+
+def test_grpo_is_the_same_on_each_architecture(monkeypatch, family):
+    reward = write_function("return [len(text) / 9 for text in responses]")
+    assert_same_ppo(monkeypatch, f"--base_model {family} --ppo.advantage grpo --ppo.eps 1e-3 {reward}", short_grpo)
+
+
+@pytest.mark.parametrize(("method", "edit"), [(name, edit) for name, edits in GROUP_DETAILS.items() for edit in edits])
+def test_a_group_method_differs_without_a_detail(monkeypatch, early_ends, method, edit):
+    edited = fork(GRPO_FILE, edit)
+    with pytest.raises(AssertionError):
+        assert_same_ppo(monkeypatch, f"{GROUPS} {method}", edited)
 
 
 @pytest.mark.parametrize(("short", "full"), [(short_ppo, ppo), (short_rm, rm)], ids=["policy", "reward"])

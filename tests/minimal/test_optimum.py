@@ -1,4 +1,4 @@
-"""With seven tokens and four slots, all 2,401 responses can be summed over, so PPO is held to the exact answer.
+"""With seven tokens and four slots, all 2,401 responses can be summed over, so a method is held to the exact answer.
 
 The most E[score] - β KL(π‖ρ) is β log E_ρ[exp(score / β)], at π ∝ ρ exp(score / β).
 """
@@ -11,48 +11,130 @@ import sys
 
 import pytest
 import torch
-from forks import PPO_FILE
-from support import ppo, write_function, write_rows
+import torch.nn.functional as F
+from forks import GRPO_FILE, PPO_FILE
+from support import dpo, ppo, write_function, write_rows
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoModelForCausalLM, GPT2Config, PreTrainedTokenizerFast
 
 LETTERS, BETA = "abcdefg", 0.5
 RESPONSES = torch.tensor(list(itertools.product(range(7), repeat=4)))
 FLAGS = (
-    "--base_model letters --task.query_dataset queries.jsonl --task.query_length 1 --task.response_length 4 "
-    f"--task.temperature 1 --task.truncate_token None --rewards.kl_coef {BETA} --rewards.adaptive_kl.target None "
-    "--ppo.local_batch_size 256 --ppo.total_episodes 51200 --ppo.noptepochs 2 --ppo.lr 3e-3 --save_path tuned"
+    "--task.query_dataset queries.jsonl --task.query_length 1 --task.response_length 4 --task.temperature 1 "
+    f"--task.truncate_token None --rewards.kl_coef {BETA} --ppo.local_batch_size 256 --ppo.total_episodes 51200 "
+    "--ppo.lr 3e-3 --rewards.trained_model= --rewards.function reward.py:score"
 )
+PPO = "--rewards.adaptive_kl.target None --ppo.noptepochs 2"
+TEXTS = ["".join(LETTERS[token] for token in row) for row in RESPONSES.tolist()]
 
 
-def save_letters():
+def save_letters(**eos):
+    """Returns the score of every response. An EOS is an eighth token."""
     tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(LETTERS)}, []))
     tokenizer.decoder = decoders.Fuse()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained("letters")
-    sizes = {"vocab_size": 7, "n_positions": 8, "n_embd": 32, "n_layer": 2, "n_head": 2, "initializer_range": 0.1}
-    AutoModelForCausalLM.from_config(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).save_pretrained("letters")
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, **eos).save_pretrained("letters")
+    sizes = {"n_positions": 12, "n_embd": 32, "n_layer": 2, "n_head": 2, "initializer_range": 0.1}
+    config = GPT2Config(vocab_size=7 + len(eos), **sizes, bos_token_id=0, eos_token_id=7 * len(eos))
+    AutoModelForCausalLM.from_config(config).save_pretrained("letters")
+    write_rows("queries.jsonl", [{"query": "a"}])
+    # No slot can be chosen alone: the score pays for a pair, and for ending as the response began.
+    write_function("return [text.count('bc') + (text[0] == text[3]) - text.count('g') / 2 for text in responses]")
+    return torch.tensor(runpy.run_path("reward.py")["score"](None, TEXTS)).double()
 
 
 @torch.no_grad()
-def logprobs_of_all(name):
+def logprobs_of_all(name, responses=RESPONSES):
     """After the query "a", by stock transformers."""
-    logits = AutoModelForCausalLM.from_pretrained(name)(torch.nn.functional.pad(RESPONSES, (1, 0))).logits[:, :-1]
-    return torch.distributions.Categorical(logits=logits.double()).log_prob(RESPONSES).sum(1)
+    logits = AutoModelForCausalLM.from_pretrained(name)(F.pad(responses, (1, 0))).logits[:, :-1]
+    return torch.distributions.Categorical(logits=logits.double()).log_prob(responses).sum(1)
 
 
-@pytest.mark.parametrize("path", [PPO_FILE, ppo.__file__], ids=["minimal", "full"])
-def test_ppo_copied_alone_makes_98_percent_of_the_best_gain(path):
-    save_letters()
-    write_rows("queries.jsonl", [{"query": "a"}])
-    # No slot can be chosen alone: the score pays for a pair, and for ending as the response began.
-    reward = write_function(
-        "return [text.count('bc') + (text[0] == text[3]) - text.count('g') / 2 for text in responses]"
+def share_of_gain(start, tuned, scores, beta=BETA):
+    before, best = start.exp() @ scores, beta * (start + scores / beta).logsumexp(0)
+    share = (tuned.exp() @ (scores - beta * (tuned - start)) - before) / (best - before)
+    print(f"{share:.2%} of the best gain at β = {beta:.2f}, with a KL of {tuned.exp() @ (tuned - start):.2f}")
+    return share
+
+
+def train_alone(path, flags):
+    flags = f"--base_model letters --save_path tuned {flags}"
+    subprocess.run([sys.executable, shutil.copy(path, "alone.py"), *flags.split()], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize(
+    ("path", "flags"),
+    [
+        (PPO_FILE, PPO),
+        (ppo.__file__, PPO),
+        (GRPO_FILE, "--ppo.advantage rloo"),
+        (ppo.__file__, "--ppo.advantage rloo"),
+        (ppo.__file__, "--ppo.advantage grpo --ppo.no_whiten_advantages --ppo.kl_in reward --ppo.kl_estimator k1"),
+    ],
+    ids=["minimal PPO", "PPO", "minimal RLOO", "RLOO", "GRPO unscaled, with the KL in the reward"],
+)
+def test_a_trainer_copied_alone_makes_98_percent_of_the_best_gain(path, flags):
+    scores = save_letters()
+    train_alone(path, f"{FLAGS} {flags}")
+    assert 0.98 <= share_of_gain(logprobs_of_all("letters"), logprobs_of_all("tuned"), scores) <= 1
+
+
+def fixed_point_of_grpo(start, scores, is_scaled):
+    """Where GRPO's expected gradient is 0, for a table of logits at every prefix, by summing over all responses.
+
+    It is held to large groups, whose deviation is the policy's own.
+    """
+    prefixes = [
+        start.view([7] * 4).logsumexp(tuple(range(slot, 4))) if slot < 4 else start.view([7] * 4)
+        for slot in (1, 2, 3, 4)
+    ]
+    reference = [table.log_softmax(-1) for table in prefixes]
+    logits = [table.clone().requires_grad_() for table in reference]
+    adam = torch.optim.Adam(logits, 0.05)
+    for step in range(600):
+        new, old = (
+            torch.stack([table.log_softmax(-1)[tuple(RESPONSES.T[: table.ndim])] for table in tables], 1)
+            for tables in (logits, reference)
+        )
+        chance = new.detach().sum(1).exp()
+        advantages = scores - chance @ scores
+        advantages /= (chance @ advantages**2).sqrt() if is_scaled else 8 / 7  # a response is in its group's mean
+        losses = -advantages[:, None] * new + BETA * ((old - new).exp() - 1 - (old - new))
+        adam.zero_grad()
+        (chance @ losses.mean(1)).backward()
+        adam.param_groups[0]["lr"] = 0.05 * (1 - step / 600)
+        adam.step()
+    return new.detach().sum(1)
+
+
+@pytest.mark.parametrize("is_scaled", [True, False], ids=["scaled", "unscaled"])
+def test_grpo_converges_to_a_point_of_its_own(is_scaled):
+    scores, start = save_letters(), logprobs_of_all("letters")
+    train_alone(
+        ppo.__file__,
+        f"{FLAGS} --ppo.advantage grpo " + ("--ppo.group_size 64" if is_scaled else "--ppo.no_whiten_advantages"),
     )
-    subprocess.run([sys.executable, shutil.copy(path, "alone.py"), *FLAGS.split(), *reward.split()], check=True)
-    texts = ["".join(LETTERS[token] for token in row) for row in RESPONSES.tolist()]
-    scores = torch.tensor(runpy.run_path("reward.py")["score"](None, texts))
-    start, tuned = logprobs_of_all("letters"), logprobs_of_all("tuned")
-    before, best = start.exp() @ scores.double(), BETA * (start + scores / BETA).logsumexp(0)
-    share = (tuned.exp() @ (scores - BETA * (tuned - start)) - before) / (best - before)
-    print(f"{share:.2%} of the best gain")
-    assert 0.98 <= share <= 1
+    tuned, own, best = (
+        logprobs_of_all("tuned"),
+        fixed_point_of_grpo(start, scores, is_scaled),
+        (start + scores / BETA).log_softmax(0),
+    )
+    shares = [share_of_gain(start, policy, scores) for policy in (tuned, own)]
+    to_own, to_best = (tuned.exp() @ (tuned - target) for target in (own, best))
+    print(f"KL to its own fixed point {to_own:.3f}, and to the optimum {to_best:.3f}")
+    assert to_own < to_best / 3 and max(shares) < 0.98
+
+
+def test_dpo_makes_98_percent_of_the_best_gain_among_the_responses_that_its_labels_cover():
+    scores, closed = save_letters(eos_token="<eos>"), F.pad(RESPONSES, (0, 1), value=7)
+    start = logprobs_of_all("letters", closed)
+    pairs = torch.multinomial(start.softmax(0), 2 * 51200, replacement=True).view(-1, 2)
+    best = torch.bernoulli((scores[pairs[:, 1]] - scores[pairs[:, 0]]).sigmoid())  # Bradley and Terry's model
+    rows = zip(pairs.tolist(), best.int().tolist(), strict=True)
+    write_rows("labels.jsonl", [{"query": "a", "responses": [TEXTS[n] for n in pair], "best": n} for pair, n in rows])
+    train_alone(
+        dpo.__file__,
+        f"--label_dataset labels.jsonl --beta {BETA} --lr 3e-3 --local_batch_size 256 --print_sample_output_freq 0",
+    )
+    tuned = logprobs_of_all("tuned", closed)
+    print(f"Outside them: {1 - start.exp().sum():.1%} of the mass before, and {1 - tuned.exp().sum():.1%} after")
+    assert 0.98 <= share_of_gain(start.log_softmax(0), tuned.log_softmax(0), scores) <= 1

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from forks import PPO_FILE, PPO_FLAGS, REWARD_FILE, REWARD_FLAGS, fork, train
+from forks import GRPO_FILE, PPO_FILE, PPO_FLAGS, REWARD_FILE, REWARD_FLAGS, fork, train
 from support import (
     CHAT,
     ROOT,
@@ -26,11 +26,12 @@ from support import (
 )
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from lm_human_preference_details.minimal import grpo as short_grpo
 from lm_human_preference_details.minimal import ppo as short_ppo
 from lm_human_preference_details.minimal import reward as short_rm
 
 
-@pytest.mark.parametrize(("path", "limit"), [(PPO_FILE, 400), (REWARD_FILE, 220)], ids=["policy", "reward"])
+@pytest.mark.parametrize(("path", "limit"), [(PPO_FILE, 400), (GRPO_FILE, 300), (REWARD_FILE, 220)])
 def test_a_file_is_short_and_defines_each_name_before_its_use(path, limit):
     text = path.read_text(encoding="utf-8")
     assert text.count("\n") <= limit and "fmt: " not in text
@@ -99,6 +100,9 @@ def test_the_manuals_advantage_is_the_return_less_the_others_and_learns(monkeypa
         (short_ppo, "--rewards.function reward.py:score", "two rewards"),
         (short_ppo, "--rewards.trained_model= --rewards.function reward.py:score", "one finite number"),
         (short_ppo, "--base_model chat --task.query_dataset talk.jsonl", "conversations"),
+        (short_grpo, "--ppo.group_size 3", "no equal groups"),
+        (short_grpo, "--task.response_length 200", "outgrow"),
+        (short_grpo, "--rewards.trained_model= --rewards.function reward.py:score", "return a number"),
         (short_rm, "--save_path reward", "already exists"),
         (short_rm, "--label_dataset odd.jsonl", "picks none"),
         (short_rm, "--local_batch_size 64", "too few"),
@@ -112,6 +116,6 @@ def test_bad_input_ends_in_one_line_and_saves_nothing(capsys, script, flags, mes
     AutoTokenizer.from_pretrained("base", chat_template=CHAT).save_pretrained(shutil.copytree("base", "chat"))
     before = snapshot("reward")
     with pytest.raises(SystemExit, match="2"):
-        train(script, f"{PPO_FLAGS if script is short_ppo else REWARD_FLAGS} --save_path out {flags}")
+        train(script, f"{REWARD_FLAGS if script is short_rm else PPO_FLAGS} --save_path out {flags}")
     assert re.fullmatch(f"error: .*{message}.*", error := capsys.readouterr().err.splitlines()[-1]) and ";" in error
     assert snapshot("reward") == before and not Path("out").exists()

@@ -1,0 +1,202 @@
+"""RLOO and GRPO: their maths against naive versions and TRL's figures, and their runs."""
+
+import itertools
+import json
+import math
+import statistics
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from launching import assert_same_weights
+from pin import stop_after
+from support import PAD, call, close, dpo, ppo, record_gradients, run, series, spy, write_function
+from torch.nn.utils.rnn import pad_sequence
+
+TRL = json.loads(Path(__file__).with_name("trl.json").read_text())["cases"]  # see record_trl.py
+both_methods = pytest.mark.parametrize("method", ["rloo", "grpo"])
+
+
+def step_on(flags, new, old, reference, scores):
+    """The first micro-batch's advantages, in the rollout's order, and its loss. The first three hold a row a response."""
+    args = ppo.with_method(ppo.parse_args(f"--ppo.noptepochs 2 --ppo.advantage {flags}".split()))
+    responses = pad_sequence([torch.zeros(len(row), dtype=torch.long) for row in new], True, PAD)
+    new, old, reference = (pad_sequence(list(map(torch.as_tensor, rows)), True) for rows in (new, old, reference))
+    numbers, scores, steps = torch.arange(len(new))[:, None], torch.as_tensor(scores), []
+    rollout = ppo.Rollout(numbers, numbers, responses, old, 0 * old, old - reference, scores, scores)
+    price = args.rewards.kl_coef * (args.ppo.kl_in == "reward")
+    rewards = ppo.shape_rewards(scores, rollout.kl, price, ppo.masks(responses)[1])
+
+    def learn(compute, policy, batch, advantages, *rest):
+        steps.append((advantages[batch.prompts[:, 0].argsort(), 0], compute(policy, batch, advantages, *rest)[0]))
+        return {}
+
+    def policy(prompts, *_):
+        return (rows := new[prompts[:, 0]]), 0 * rows.detach(), 0 * rows.detach()
+
+    accelerator = SimpleNamespace(reduce=lambda counts, _: counts)
+    ppo.run_epochs(SimpleNamespace(learn=learn, forward=policy, accelerator=accelerator), rollout, rewards, None, args)
+    return steps[0]
+
+
+@pytest.mark.parametrize("flags", [flags for flags in TRL if not flags.startswith("dpo")])
+def test_advantages_and_losses_are_trls(flags):
+    case, common = TRL[flags], "--ppo.group_size 4 --rewards.kl_coef 0.3 --ppo.cliprange 0.1 --ppo.cliprange_high 0.15"
+    advantages, loss = step_on(f"{flags} {common}", *(case[name] for name in ("new", "old", "reference", "scores")))
+    assert len({*map(len, case["new"])}) > 1 and case["new"] != case["old"] != case["reference"]
+    close(advantages, case["advantages"], 2e-5)
+    close(loss, case["loss"], 2e-5)
+
+
+@pytest.mark.parametrize("flags", [flags for flags in TRL if flags.startswith("dpo")])
+def test_dpos_losses_are_trls(flags):
+    case, args = TRL[flags], dpo.parse_args([*flags.split()[1:], "--beta=0.3"])
+    ratios = torch.tensor([sum(new) - sum(old) for new, old in zip(case["new"], case["reference"], strict=True)])
+    lengths = torch.tensor(list(map(len, case["new"])))
+    losses = [dpo.dpo_loss(*pair, args) for pair in zip(ratios.view(2, -1).T, lengths.view(2, -1).T, strict=True)]
+    expected, share = case["loss"], args.label_smoothing
+    if share:  # TRL has only the robust loss, ((1 - ε) a - ε b) / (1 - 2ε), where b = a + β × the gap
+        gap = 0.3 * (ratios[:8] - ratios[8:]).mean()
+        expected += share * gap / (1 - 2 * share) + share * gap
+    close(sum(losses) / len(losses), expected, 2e-5)
+
+
+def naive_step(method, weights, new, old, reference, scores, size, beta=0.3):
+    advantages, total = [], 0
+    for n, length in enumerate(map(len, new)):
+        group = range(n - n % size, n - n % size + size)
+        returns = [scores[m] - beta * (method == "rloo") * (sum(old[m]) - sum(reference[m])) for m in group]
+        own = returns.pop(n % size)
+        if method == "rloo":
+            advantages.append(own - statistics.mean(returns))
+            actions = [(sum(new[n]) - sum(old[n]), 0)]
+        else:
+            advantages.append((own - statistics.mean([own, *returns])) / (statistics.stdev([own, *returns]) + 1e-4))
+            actions = [(a - b, c - a) for a, b, c in zip(new[n], old[n], reference[n], strict=True)]
+        divisor = {"token": sum(map(len, new)) / len(new), "response": length, "constant": 5, "sum": 1}[weights]
+        for moved, r in actions:
+            ratios = math.exp(moved), min(max(math.exp(moved), 0.8), 1.4)
+            total += (beta * (math.exp(r) - 1 - r) - min(ratio * advantages[n] for ratio in ratios)) / divisor
+    return advantages, total / len(new)
+
+
+@both_methods
+@pytest.mark.parametrize(("weights", "size"), [("token", 2), ("response", 3), ("constant", 6), ("sum", 4)])
+def test_advantages_and_losses_are_the_naive_ones(method, weights, size):
+    lengths = [5, *torch.randint(1, 6, (11,)).tolist()]
+    rows = [[(torch.randn(length) / 3).tolist() for length in lengths] for _ in range(3)] + [torch.randn(12).tolist()]
+    flags = f"--ppo.token_weights {weights} --ppo.group_size {size} --rewards.kl_coef 0.3 --ppo.cliprange_high 0.4"
+    for ours, naive in zip(step_on(f"{method} {flags}", *rows), naive_step(method, weights, *rows, size), strict=True):
+        close(ours, naive)
+
+
+@pytest.mark.parametrize("advantage", [ppo.rloo, ppo.grpo])
+def test_a_groups_advantages_sum_to_0_and_ignore_its_level_and_the_other_groups(advantage):
+    returns = torch.randn(20, 5)
+    close(advantage(returns).sum(1), torch.zeros(20))
+    close(advantage(returns + torch.randn(20, 1))[:3], advantage(returns[:3]))
+    assert advantage(torch.full((2, 3), 0.1)).abs().max() < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("estimator", "gradient_of"),
+    [("k1", "nothing"), ("k2", "the KL"), ("k3", "the opposite KL"), ("k3_ratio", "the KL")],
+)
+def test_each_estimators_gradient_as_a_loss_summed_over_all_tokens(estimator, gradient_of):
+    logits, start = torch.randn(7, requires_grad=True), torch.randn(7).log_softmax(0)
+    new = logits.log_softmax(0)
+    kls = {"nothing": 0 * new[0], "the KL": new.exp() @ (new - start), "the opposite KL": start.exp() @ (start - new)}
+    loss = new.detach().exp() @ ppo.estimate_kl(new - start, estimator, (new - new.detach()).exp())
+    close(*(torch.autograd.grad(it, logits, retain_graph=True)[0] for it in (loss, kls[gradient_of])), 1e-6)
+    assert torch.isclose(loss, kls["the KL"]) == (estimator != "k2")
+
+
+@pytest.mark.parametrize("estimator", ["k1", "k2", "k3"])
+def test_in_a_reward_only_k1_gives_the_gradient_of_the_kl_summed_over_all_responses(estimator):
+    tables = torch.randn(2, 4, 3, requires_grad=True)  # the policy and the reference: at the start, and after a token
+    responses = torch.tensor(list(itertools.product(range(3), repeat=2)))
+    new, start = tables.log_softmax(-1)[:, torch.stack([0 * responses[:, 0], 1 + responses[:, 0]], 1), responses]
+    chance, paid = new.sum(1).exp(), ppo.estimate_kl(new - start, estimator).sum(1)
+    ours, kl = chance.detach() @ (paid.detach() * new.sum(1)), chance @ (new - start).sum(1)
+    gradients = (torch.autograd.grad(it, tables, retain_graph=True)[0][0] for it in (ours, kl))
+    assert torch.allclose(*gradients, atol=1e-6) == (estimator == "k1")
+
+
+@both_methods
+def test_a_group_shares_its_query_and_no_critic_is_run_logged_or_saved(monkeypatch, rollouts, method):
+    heads, reward = spy(monkeypatch, ppo.Head, "__init__"), write_function("return ['e' in it for it in responses]")
+    result = run(ppo, f"--ppo.advantage {method} --ppo.group_size 4 --save_path out {reward}")
+    prompts, scores = rollouts()[0].prompts.view(4, 4, -1), rollouts()[0].scores.view(4, 4)
+    assert (prompts == prompts[:, :1]).all() and len(prompts[:, 0].unique(dim=0)) > 1
+    assert result.metrics[0]["objective/equal_groups"] == sum(len({*row}) == 1 for row in scores.tolist()) / 4
+    assert len(heads) == 2  # both in the comparison with stock
+    assert not {"ppo/loss/value", "ppo/val/mean", "ppo/critic_lr"} & result.metrics[0].keys()
+    assert [path.name for path in Path("out").rglob("*.safetensors")] == ["model.safetensors"]
+
+
+def test_each_method_has_its_papers_defaults_which_give_way_to_flags_and_tasks():
+    def settings(flags):
+        args = ppo.with_method(ppo.parse_args(f"--ppo.advantage {flags}".split()))
+        own = (getattr(args.ppo, name) for name in ("noptepochs", "token_weights", "kl_estimator", "kl_in"))
+        return args.rewards.kl_coef, args.rewards.adaptive_kl.target, *own
+
+    assert settings("gae") == (0.15, 6, 4, "token", "k1", "reward")
+    assert settings("rloo") == (0.03, None, 1, "sum", "k1", "reward")
+    assert settings("grpo") == (0.04, None, 1, "response", "k3", "loss")
+    flags = "--rewards.kl_coef 0.15 --rewards.adaptive_kl.target 6 --ppo.noptepochs 4 --ppo.token_weights token"
+    assert settings(f"grpo {flags} --ppo.kl_estimator k1 --ppo.kl_in reward") == settings("gae")
+    assert settings("grpo --task chat")[0] == 0.05
+
+
+def test_at_no_price_for_kl_no_reference_is_loaded_and_no_kl_is_claimed(monkeypatch, held_out):
+    references = spy(monkeypatch, ppo, "load_reference")
+    result = run(ppo, "--ppo.advantage grpo --rewards.kl_coef 0 --ppo.total_episodes 112")
+    assert not references and "eval/scores" in result.metrics[-1]
+    assert not {"objective/kl", "eval/kl", "kl"} & {*result.metrics[-1], *result.samples[0]}
+
+
+@pytest.mark.parametrize(
+    "flags", ["rloo", "grpo", "grpo --ppo.token_weights constant", "gae --ppo.kl_in loss --ppo.kl_estimator k2"]
+)
+def test_micro_batches_leave_the_step_unchanged(monkeypatch, early_ends, flags):
+    steps = record_gradients(monkeypatch, ppo)
+    for parts in (1, 4):
+        run(
+            ppo,
+            f"--ppo.advantage {flags} --task.stop_at_eos --ppo.ent_coef 0.1 --ppo.total_episodes 16 --ppo.lr 1e-3 --ppo.gradient_accumulation_steps {parts}",
+        )
+    close(torch.stack(steps[:2]), torch.stack(steps[2:]))
+
+
+def test_a_single_step_is_not_clipped_by_rounding():
+    result = run(ppo, "--ppo.advantage rloo --ppo.noptepochs 1 --dtype bf16 --ppo.cliprange 0 --dropout 0.1")
+    assert series(result, "ppo/policy/clipfrac_avg") == [0, 0] and result.metrics[0]["ppo/val/first_ratio_error"] > 0
+
+
+def test_the_entropy_bonus_raises_the_entropy():
+    plain, paid = (run(ppo, f"--ppo.ent_coef {coef}").metrics[-1]["ppo/policy/entropy"] for coef in (0, 10))
+    assert paid > plain + 0.2
+
+
+@pytest.mark.parametrize("flags", ["rloo --lora_rank 2", "grpo --rewards.adaptive_kl.target 1"])
+def test_a_resumed_run_ends_as_an_unbroken_one(flags):
+    flags = f"--ppo.advantage {flags} --ppo.total_episodes 64 --checkpoint_every 1"
+    call(ppo, f"{flags} --save_path whole")
+    stop_after(2, ppo, lambda: call(ppo, f"{flags} --save_path parts"))
+    call(ppo, f"{flags} --save_path parts --resume")
+    assert_same_weights("parts", "whole")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("rloo --ppo.group_size 1", "at least 2"),
+        ("grpo --ppo.group_size 3", "--ppo.group_size 3 does not divide"),
+        ("grpo --critic.separate", "--critic.separate is for a critic"),
+        ("rloo --ppo.lam 0.5", "--ppo.lam is for a critic"),
+        ("gae --ppo.cliprange_high -1", "at least 0"),
+    ],
+)
+def test_a_setting_that_cannot_work_is_refused(refused, flags, message):
+    refused(ppo, f"--ppo.advantage {flags}", message)
