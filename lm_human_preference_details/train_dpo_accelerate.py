@@ -165,6 +165,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
+from transformers import Conv1D
 
 # ---- The algorithm
 
@@ -267,7 +268,8 @@ def train(args: Args) -> None:
 
     if args.save_path:
         save_model(model, config, tokenizer, run)
-    run.finish()
+    accelerator.print(", ".join(f"{name} {value:.3g}" for name, value in run.last.items()))
+    accelerator.end_training()
 
 
 # Copied from train_policy_accelerate.py: make_adam to anneal
@@ -323,8 +325,8 @@ def read_rows(name: str, side: str) -> dict[str, Any]:
     with explained(f"read {name}", f"check that name, and save the file as JSON lines in UTF-8, {CONVERT}"):
         if re.fullmatch(r"\w+/o(ff|n)line_\d+k\.json", name) and not Path(name).exists():
             name = huggingface_hub.hf_hub_download("vwxyzjn/lm-human-preferences", name, repo_type="dataset")
-        if re.fullmatch(r"(?!data/)[\w-]+/[\w-]+", name) and not Path(name).exists():
-            rows = import_module("datasets").load_dataset(name, split=side)
+        if re.fullmatch(r"(?!data/)[\w-]+/(?!.*\.(json|csv))[\w.-]+", name) and not Path(name).exists():
+            rows = import_module("datasets").load_dataset(name)[side]
             return {f"{name} row {number}": row for number, row in enumerate(rows, 1)}
         folders = ("train", "") if side == "train" else ("valid", "test", "")
         path = next(filter(Path.exists, (Path(name, it, "comparisons.jsonl") for it in folders)), Path(name))
@@ -478,9 +480,9 @@ def load_model(args: Args, config: Any, dtype: str | None = None) -> Any:
             lm.activation_checkpointing_enable()
         if args.lora_rank:
             peft, wanted = import_module("peft"), "|".join(map(re.escape, args.lora_targets.replace(",", " ").split()))
-            layers = (name for name, it in lm.named_modules() if type(it) in (nn.Linear, transformers.Conv1D))
-            settings = peft.LoraConfig("CAUSAL_LM", r=args.lora_rank, lora_alpha=args.lora_alpha)
-            lm = peft.get_peft_model(lm, replace(settings, target_modules=[*filter(re.compile(wanted).search, layers)]))
+            targets = [n for n, it in lm.named_modules() if type(it) in (nn.Linear, Conv1D) and re.search(wanted, n)]
+            lora = peft.LoraConfig("CAUSAL_LM", r=args.lora_rank, fan_in_fan_out=config.model_type == "gpt2")
+            lm = peft.get_peft_model(lm, replace(lora, lora_alpha=args.lora_alpha, target_modules=targets))
     for name, weight in lm.named_parameters():
         weight.requires_grad |= args.lora_train_rest and not name.endswith("base_layer.weight")
     return lm
@@ -601,13 +603,16 @@ class Run:
         means = {f"{side}/{it}": fmean(row[it] for row in rows) for side, rows in results.items() for it in rows[0]}
         require(math.isfinite(sum(means.values())), f"the loss is not finite at update {step}; lower the --lr")
         self.step, self.last = step, means
+        if not self.is_main:
+            return
         pairs = zip(results.get("test", []), texts, strict=False)
         samples = [{"query": query, "responses": responses} | stats for stats, (query, *responses) in pairs]
-        for name, rows in (("metrics", [means]), ("samples", samples)) * self.is_main:
+        for name, rows in (("metrics", [means]), ("samples", samples)):
             with (self.folder / f"{name}.jsonl").open("a") as file:
                 file.writelines(json.dumps({"step": step} | row) + "\n" for row in rows)
-        for name, value in means.items() if self.is_main else ():
+        for name, value in means.items():
             self.board.add_scalar(name, value, step)
+        self.board.flush()
 
     def checkpoint(self, **state: Any) -> None:
         self.accelerator.save_state(self.draft)
@@ -633,15 +638,10 @@ class Run:
         with contextlib.suppress(OSError):
             self.draft.parent.rmdir()  # if it is empty
 
-    def finish(self) -> None:
-        if self.is_main:
-            self.board.close()
-            print(", ".join(f"{name} {value:.3g}" for name, value in self.last.items()))
-        self.accelerator.end_training()
-
 
 def main() -> None:
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     with as_command():
         train(parse_args())
 

@@ -158,6 +158,11 @@ def at_each_update(patch, script, look):
     return seen
 
 
+def plain_sgd(patch, script):
+    """At a rate of 1, a step is the gradient itself. Adam would hide an error in its scale."""
+    patch.setattr(script, "make_adam", lambda groups, *_: torch.optim.SGD(groups, 1))
+
+
 def rollouts_of(patch, script):
     original, rollouts = script.collect_rollout, []
     patch.setattr(script, "collect_rollout", lambda *given: rollouts.append(original(*given)) or rollouts[-1])

@@ -6,6 +6,7 @@ import json
 import os
 import random
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -277,6 +278,30 @@ def stopped(script, flags, capsys):
     with pytest.raises(SystemExit) as stop:
         call(script, flags)
     return stop.value.code, capsys.readouterr().err.splitlines()[-1]
+
+
+def stop_after(last, script, train):
+    reached = script.Checkpoints.reached
+
+    def signalled(checkpoints, step, **extra):
+        if step == last:
+            os.kill(os.getpid(), signal.SIGTERM)
+        reached(checkpoints, step, **extra)
+
+    with mock.patch.object(script.Checkpoints, "reached", signalled), pytest.raises(SystemExit, match="143"):
+        train()
+
+
+def interrupt_dpo(patch, script):
+    """As Ctrl-C would, in its fifth update."""
+    original = script.Run.log
+
+    def log(run, step, *rest):
+        if step == 5:
+            raise KeyboardInterrupt
+        original(run, step, *rest)
+
+    patch.setattr(script.Run, "log", log)
 
 
 def series(result, name):

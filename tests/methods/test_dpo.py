@@ -10,7 +10,21 @@ import pytest
 import torch
 from chats import save_chat_model
 from launching import assert_same_weights
-from support import EOS, call, close, comparisons, dpo, read_rows, run, series, sft, snapshot, spy, write_rows
+from support import (
+    EOS,
+    call,
+    close,
+    comparisons,
+    dpo,
+    interrupt_dpo,
+    read_rows,
+    run,
+    series,
+    sft,
+    snapshot,
+    spy,
+    write_rows,
+)
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
@@ -90,7 +104,7 @@ def test_micro_batches_and_checkpointing_leave_the_losses_unchanged():
 
 
 def test_a_conversation_has_its_templates_ids_up_to_one_end_and_loses_its_oldest_turns(monkeypatch):
-    save_chat_model("chat")
+    save_chat_model(folder="chat")
     roles = ("system", "user", "assistant", "user")
     turns = [{"role": role, "content": f"the film {n} " * 3} for n, role in enumerate(roles)]
     row, tokenizer = (
@@ -103,7 +117,10 @@ def test_a_conversation_has_its_templates_ids_up_to_one_end_and_loses_its_oldest
     for item, kept in ((whole, turns), (cut, [turns[0], turns[3]])):
         assert item.prompt == tokenizer.apply_chat_template(kept, add_generation_prompt=True).input_ids
     stock = tokenizer.apply_chat_template([*turns, {"role": "assistant", "content": "good"}]).input_ids
-    assert whole.prompt + whole.responses[0] == stock[: len(stock) - stock[::-1].index(tokenizer.eos_token_id)]
+    assert (
+        whole.prompt + whole.responses[0]
+        == stock[: len(stock) - stock[::-1].index(tokenizer.convert_tokens_to_ids("<stop>"))]
+    )
 
 
 def test_text_stays_text_an_empty_query_starts_a_document_and_a_cut_response_has_no_end(monkeypatch, capsys):
@@ -131,17 +148,9 @@ def test_a_hub_set_brings_its_rows(local_hub, capsys):
 
 @pytest.fixture
 def stopped_run(monkeypatch):
-    """Start a run that is interrupted in its fifth update, one after a checkpoint."""
-    original = dpo.Run.log
-
-    def log(self, step, *rest):
-        if step == 5:
-            raise KeyboardInterrupt
-        original(self, step, *rest)
-
     def start(flags=""):
         with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
-            patch.setattr(dpo.Run, "log", log)
+            interrupt_dpo(patch, dpo)
             call(dpo, flags := f"--epochs 2 --checkpoint_every 3 --save_path parts {flags}")
         return flags
 
@@ -194,7 +203,7 @@ def test_only_its_own_model_is_replaced_and_only_on_request(refused):
         ("--lora_alpha 2", "needs a --lora_rank"),
         ("--zero_stage 3", "deepspeed.yaml"),
         ("--gradient_accumulation_steps 3", "that it divides"),
-        ("--save_path odd.jsonl", "cannot write"),
+        ("--save_path odd.jsonl/model", "cannot write"),
     ],
 )
 def test_bad_input_is_refused(refused, flags, message):

@@ -10,8 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from launching import assert_same_weights
-from pin import stop_after
-from support import PAD, call, close, dpo, ppo, record_gradients, run, series, spy, write_function
+from support import PAD, call, close, dpo, ppo, record_gradients, run, series, spy, stop_after, write_function
 from torch.nn.utils.rnn import pad_sequence
 
 TRL = json.loads(Path(__file__).with_name("trl.json").read_text())["cases"]  # see record_trl.py
@@ -19,7 +18,7 @@ both_methods = pytest.mark.parametrize("method", ["rloo", "grpo"])
 
 
 def step_on(flags, new, old, reference, scores):
-    """The first micro-batch's advantages, in the rollout's order, and its loss. The first three hold a row a response."""
+    """The first step's advantages, in the rollout's order, and its loss. Log-probs come as a list a response."""
     args = ppo.with_method(ppo.parse_args(f"--ppo.noptepochs 2 --ppo.advantage {flags}".split()))
     responses = pad_sequence([torch.zeros(len(row), dtype=torch.long) for row in new], True, PAD)
     new, old, reference = (pad_sequence(list(map(torch.as_tensor, rows)), True) for rows in (new, old, reference))
@@ -130,7 +129,7 @@ def test_a_group_shares_its_query_and_no_critic_is_run_logged_or_saved(monkeypat
     prompts, scores = rollouts()[0].prompts.view(4, 4, -1), rollouts()[0].scores.view(4, 4)
     assert (prompts == prompts[:, :1]).all() and len(prompts[:, 0].unique(dim=0)) > 1
     assert result.metrics[0]["objective/equal_groups"] == sum(len({*row}) == 1 for row in scores.tolist()) / 4
-    assert len(heads) == 2  # both in the comparison with stock
+    assert len(heads) == 1  # in the comparison with stock
     assert not {"ppo/loss/value", "ppo/val/mean", "ppo/critic_lr"} & result.metrics[0].keys()
     assert [path.name for path in Path("out").rglob("*.safetensors")] == ["model.safetensors"]
 
@@ -161,10 +160,11 @@ def test_at_no_price_for_kl_no_reference_is_loaded_and_no_kl_is_claimed(monkeypa
 )
 def test_micro_batches_leave_the_step_unchanged(monkeypatch, early_ends, flags):
     steps = record_gradients(monkeypatch, ppo)
+    flags = f"--ppo.advantage {flags} --task.stop_at_eos --ppo.ent_coef 0.1 --ppo.total_episodes 16 --ppo.lr 1e-3"
     for parts in (1, 4):
         run(
             ppo,
-            f"--ppo.advantage {flags} --task.stop_at_eos --ppo.ent_coef 0.1 --ppo.total_episodes 16 --ppo.lr 1e-3 --ppo.gradient_accumulation_steps {parts}",
+            f"{flags} --ppo.gradient_accumulation_steps {parts}",
         )
     close(torch.stack(steps[:2]), torch.stack(steps[2:]))
 

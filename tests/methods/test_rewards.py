@@ -5,8 +5,20 @@ from pathlib import Path
 
 import pytest
 import torch
-from pin import stop_after
-from support import call, close, convert, evaluate, ppo, report, rm, run, save_classifier, write_function, write_rows
+from support import (
+    call,
+    close,
+    convert,
+    evaluate,
+    ppo,
+    report,
+    rm,
+    run,
+    save_classifier,
+    stop_after,
+    write_function,
+    write_rows,
+)
 
 ROWS = [{"query": f"the film was very long and the plot was quite new {n}", "answer": n} for n in range(5)]
 OWN = "--task.query_dataset rows.jsonl"

@@ -58,7 +58,7 @@ def share_of_gain(start, tuned, scores, beta=BETA):
 
 def train_alone(path, flags):
     flags = f"--base_model letters --save_path tuned {flags}"
-    subprocess.run([sys.executable, shutil.copy(path, "alone.py"), *flags.split()], check=True, capture_output=True)
+    subprocess.run([sys.executable, shutil.copy(path, "alone.py"), *flags.split()], check=True)
 
 
 @pytest.mark.parametrize(

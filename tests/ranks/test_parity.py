@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from launching import DDP, STAGES, all_modes, all_stages, assert_same_weights, in_full, saved
+from launching import DDP, STAGES, all_modes, all_stages, assert_same_weights, in_full, plain_sgd, saved
 from support import PAD, all_trainers, close, ppo, rm, run, save_model, sft
 
 # One batch of 16 in all. Whitening spans one rank's minibatch (A20), so it is off.
@@ -17,11 +17,6 @@ BATCH = {
 }
 
 
-def plain_sgd(patch, script):
-    """At a rate of 1, a step is the gradient itself. Adam would hide an error in its scale."""
-    patch.setattr(script, "make_adam", lambda groups, *_: torch.optim.SGD(groups, 1))
-
-
 def fixed_responses(patch, script):
     """Each depends on its prompt alone, whichever rank draws it. They end at different slots."""
 
@@ -31,6 +26,16 @@ def fixed_responses(patch, script):
         return ids if eos is None else ids.masked_fill(slots == last, eos).masked_fill(slots > last, PAD)
 
     patch.setattr(script, "sample", sample)
+
+
+def varied_groups(patch, script):
+    """A response depends on its place in a group of four, too."""
+    fixed = script.sample
+    patch.setattr(
+        script,
+        "sample",
+        lambda lm, ids, *rest: fixed(lm, torch.cat([ids, torch.arange(len(ids))[:, None] % 4], 1), *rest),
+    )
 
 
 @pytest.fixture
@@ -64,6 +69,21 @@ def test_two_ranks_have_the_gradient_of_one_process(compare, script, stage, accu
     for name in (names or "objective/scores objective/length ppo/loss/policy_avg ppo/loss/value_avg").split():
         close(two[name], one[name], 1e-5)
     close(two.get("objective/kl", 0), 0, 1e-5)
+
+
+@in_full(
+    "flags",
+    ["rloo --ppo.ent_coef 0.1", "grpo", "grpo --ppo.token_weights token --lora_rank 2 --lora_lr 1"],
+    quick=["grpo"],
+)
+@all_modes(DDP, 3)
+def test_two_ranks_have_the_gradients_of_one_process_in_a_group_method(compare, stage, flags):
+    scale = "--ppo.whiten_advantages --ppo.total_episodes 32 --ppo.lr 0.1 --rewards.kl_coef 0.5"
+    one, two = compare(
+        stage, ppo, f"{scale} --ppo.group_size 4 --ppo.advantage {flags}", 2, changes=(plain_sgd, varied_groups)
+    )
+    for name in ("objective/kl", "objective/scores", "objective/equal_groups", "ppo/loss/total_avg"):
+        close([row[name] for row in two], [row[name] for row in one])
 
 
 LORA = "--lora_rank 2 --lora_lr 0.1 --lora_alpha 8"

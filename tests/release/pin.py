@@ -7,9 +7,7 @@ PYTHONPATH=../release:../release/tests python tests/release/pin.py COMMIT
 import contextlib
 import functools
 import json
-import os
 import shutil
-import signal
 import subprocess
 import sys
 import tarfile
@@ -17,10 +15,9 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-import pytest
 import support
 import surface
-from support import call, ppo, prepare_data, report, rm, sft
+from support import call, ppo, prepare_data, report, rm, sft, stop_after
 from transformers import AutoTokenizer
 
 SCRIPTS = {"sft": sft, "reward": rm, "policy": ppo, "report": report}
@@ -54,18 +51,6 @@ STOPPED = {
     ],
 }
 REPORT = f"--models sft policy policy/ema --rewards.trained_model reward --eval_dataset prepared --count 4 {TEXT}"
-
-
-def stop_after(last, script, train):
-    reached = script.Checkpoints.reached
-
-    def signalled(checkpoints, step, **extra):
-        if step == last:
-            os.kill(os.getpid(), signal.SIGTERM)
-        reached(checkpoints, step, **extra)
-
-    with mock.patch.object(script.Checkpoints, "reached", signalled), pytest.raises(SystemExit, match="143"):
-        train()
 
 
 def store():

@@ -11,8 +11,8 @@ import datasets
 import pytest
 import surface
 from launching import assert_same_weights
-from pin import FINISHED, SCRIPTS, STOPPED, stop_after
-from support import SMALL, call, close, open_model, ppo, prepare_data, read_rows, snapshot
+from pin import FINISHED, SCRIPTS, STOPPED
+from support import SMALL, call, close, open_model, ppo, prepare_data, read_rows, snapshot, stop_after
 from transformers import AutoTokenizer
 
 from benchmark.experiments import plot
