@@ -185,9 +185,9 @@ def dpo_loss(log_ratios: Tensor, lengths: Tensor, args: Args) -> Tensor:
 
 
 def response_logprobs(model: nn.Module, items: Sequence[Item], args: Args, device: torch.device) -> tuple[Tensor, ...]:
-    """Each response's log-prob, summed over its tokens. -> B times [N]."""
+    """Each response's log-prob, summed over its tokens. No causal model sees pads on the right. -> B times [N]."""
     pairs = [(item.prompt, response) for item in items for response in item.responses]
-    # Pads go on the right, where no causal model sees them.
+    model.train(torch.is_grad_enabled())  # any dropout is for training alone
     ids = pad_sequence([torch.tensor(prompt + response) for prompt, response in pairs], True).to(device)
     wanted = pad_sequence([torch.arange(len(p + r)) >= len(p) for p, r in pairs], True).to(device)[:, 1:]
     head = next(module for module in model.modules() if isinstance(module, Vocabulary))
@@ -222,7 +222,7 @@ def measure(model: nn.Module, items: list[Item], order: Any, args: Args, acceler
     """The log-probs of all the items, in the micro-batches that training uses, so that both round alike."""
     parts, found = list(itertools.chain(*deal(order, args, accelerator))), list[Any]()
     for part in tqdm(parts, "log-probs", leave=False, delay=5, disable=not accelerator.is_main_process):
-        logprobs = response_logprobs(model.eval(), [items[index] for index in part], args, accelerator.device)
+        logprobs = response_logprobs(model, [items[index] for index in part], args, accelerator.device)
         found += zip(part, (row.tolist() for row in logprobs), strict=True)
     return [row for _, row in sorted(dict(reversed(gather_object(found))).items())]
 
@@ -248,7 +248,7 @@ def train(args: Args) -> None:
         for group in adam.param_groups:
             group["lr"] = group["peak_lr"] * anneal(step - 1, len(batches), args.warmup_steps, args.scheduler)
         for part in batches[step - 1]:
-            with accelerator.accumulate(model.train()):
+            with accelerator.accumulate(model):
                 logprobs = response_logprobs(model, [items[index] for index in part], args, accelerator.device)
                 judged = [judge(row, reference[i], items[i], args) for row, i in zip(logprobs, part, strict=True)]
                 accelerator.backward(scaler.scale(torch.stack([loss for loss, _ in judged]).mean()))
@@ -429,7 +429,7 @@ def start(args: Args) -> tuple[Args, Accelerator]:
         for name in (name for name, it in vars(args).items() if re.match(flags, name) and it != getattr(Args, name)):
             require(is_met, f"--{name} needs {need}; add that, or drop it")
     on_cpu = not args.cuda or not torch.accelerator.is_available()
-    group = InitProcessGroupKwargs("gloo" if on_cpu else "nccl", timeout=timedelta(hours=2))
+    group = InitProcessGroupKwargs("gloo" if on_cpu and "RANK" in os.environ else "nccl", timeout=timedelta(hours=2))
     accelerator = Accelerator(cpu=on_cpu and not is_zero, mixed_precision="no", kwargs_handlers=[group])
     accelerator.gradient_accumulation_steps = steps
     transformers.integrations.unset_hf_deepspeed_config()  # the engine splits the model, once it has its adapters
