@@ -4,8 +4,7 @@
   2. Call β (log π - log ρ) a response's score. Any reward has an optimal policy for which this holds, up to a constant.
   3. Train those scores as a reward model's are trained: as logits that pick the response that people chose.
 
-    python lm_human_preference_details/train_dpo_accelerate.py --base_model distilbert/distilgpt2 \\
-        --label_dataset data/quickstart --lr 1e-4
+    python train_dpo_accelerate.py --base_model distilbert/distilgpt2 --label_dataset data/quickstart --lr 1e-4
 
 Shapes: B comparisons, N responses each, L tokens in all. G7 is among the details in docs/details.md.
 """
@@ -13,10 +12,10 @@ Shapes: B comparisons, N responses each, L tokens in all. G7 is among the detail
 import contextlib
 import functools
 import io
-import itertools
 import json
 import math
 import os
+import pkgutil
 import re
 import resource
 import shutil
@@ -30,8 +29,8 @@ from datetime import timedelta
 from importlib import import_module, metadata
 from operator import attrgetter
 from pathlib import Path
-from statistics import fmean
 from typing import Any, Literal, NamedTuple
+from unittest import mock
 
 import tyro
 
@@ -220,7 +219,7 @@ def deal(order: Any, args: Args, accelerator: Accelerator) -> list[list[list[int
 @torch.no_grad()
 def measure(model: nn.Module, items: list[Item], order: Any, args: Args, accelerator: Accelerator) -> list[Any]:
     """The log-probs of all the items, in the micro-batches that training uses, so that both round alike."""
-    parts, found = list(itertools.chain(*deal(order, args, accelerator))), list[Any]()
+    parts, found = [part for batch in deal(order, args, accelerator) for part in batch], list[Any]()
     for part in tqdm(parts, "log-probs", leave=False, delay=5, disable=not accelerator.is_main_process):
         logprobs = response_logprobs(model, [items[index] for index in part], args, accelerator.device)
         found += zip(part, (row.tolist() for row in logprobs), strict=True)
@@ -348,8 +347,7 @@ def read_comparison(row: Any) -> tuple[str, list[dict[str, str]], list[str]]:
     assert isinstance(responses, list) and {*map(type, [query, *responses])} == {str}, f"its fields are {list(row)}"
     best = re.sub(r"\.0+$", "", str(row.get("best")).strip())  # exports quote numbers
     assert responses[1:] and best in map(str, range(len(responses))), f"`best` is {best}, of {len(responses)} from 0"
-    responses = [responses[int(best)], *responses[: int(best)], *responses[int(best) + 1 :]]
-    return query, row.get("messages") or [{"role": "user", "content": query}], responses
+    return query, row.get("messages") or [{"role": "user", "content": query}], [responses.pop(int(best)), *responses]
 
 
 def tokenise(query: str, turns: list[dict[str, str]], responses: list[str], tokenizer: Any, args: Args) -> Item:
@@ -466,8 +464,9 @@ class Vocabulary(nn.Linear):
 def load_model(args: Args, config: Any, dtype: str | None = None) -> Any:
     """With any adapters. Weights that train are in fp32, and frozen ones in the `dtype`."""
     options = {"dtype": DTYPES[dtype if args.lora_rank and not args.lora_train_rest else None], "config": config}
-    if config.model_type == "gpt_neox":  # fused attention gives Pythia a false gradient
-        options["attn_implementation"] = "eager"
+    options["attn_implementation"] = (
+        "eager" if config.model_type == "gpt_neox" else None
+    )  # fused, its gradient is false
     with explained(f"load {args.base_model} to train", "check --base_model and --lora_targets"):
         load = functools.partial(transformers.AutoModelForCausalLM.from_pretrained, output_loading_info=True)
         lm, report = load(args.base_model, trust_remote_code=args.trust_remote_code, **options)
@@ -526,6 +525,9 @@ FORMAT_VERSION = 2
 # A resumed run may differ in what it logs and how it fits in memory, and on request in its rates and its loss.
 FREE = r"exp_name|track|wandb.*|cuda|print.*|checkpoint.*|resume|allow.*|overwrite|dry_run|gradient.*|.*(dataset|path)"
 TUNING = r"beta|loss|label_smoothing|(lora_)?lr|eps|adam_.*|scheduler|warmup_steps|max_grad_norm|epochs|dropout"
+NO_CODE = mock.patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1")  # a checkpoint holds tensors, and only these:
+ZERO_TYPES = ["runtime.zero.config.ZeroStageEnum", "utils.tensor_fragment.fragment_address"]
+ZERO_TYPES += ["runtime.fp16.loss_scaler.LossScaler", "runtime.fp16.loss_scaler.DynamicLossScaler"]
 
 
 # Copied from train_policy_accelerate.py: peak_memory_gib
@@ -592,15 +594,15 @@ class Run:
                 with (self.folder / name).open("ab") as file:
                     file.truncate(min(file.tell(), self.saved.get("logs", {}).get(name, 0)))
         if self.saved:
-            os.environ["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "1"  # or DeepSpeed would run any code in its files
-            with explained(f"restore {(path := self.draft.with_name(f'step_{self.step:09d}'))}", "remove it"):
-                self.accelerator.load_state(path)
+            types = [pkgutil.resolve_name(f"deepspeed.{name}") for name in ZERO_TYPES if self.args.zero_stage]
+            with explained("restore the checkpoint", "remove it"), torch.serialization.safe_globals(types), NO_CODE:
+                self.accelerator.load_state(self.draft.with_name(f"step_{self.step:09d}"))
             scaler.load_state_dict(self.saved["scaler"])
         return self.saved.get("reference")
 
     def log(self, step: int, results: dict[str, list[dict[str, float]]], texts: Iterable[list[str]]) -> None:
         """The mean of each statistic, and the first held-out comparisons with their own."""
-        means = {f"{side}/{it}": fmean(row[it] for row in rows) for side, rows in results.items() for it in rows[0]}
+        means = {f"{side}/{name}": np.mean([r[name] for r in it]) for side, it in results.items() for name in it[0]}
         require(math.isfinite(sum(means.values())), f"the loss is not finite at update {step}; lower the --lr")
         self.step, self.last = step, means
         if not self.is_main:
