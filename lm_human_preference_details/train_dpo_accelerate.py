@@ -195,7 +195,7 @@ def response_logprobs(model: nn.Module, items: Sequence[Item], args: Args, devic
     with half, head.register_forward_pre_hook(lambda _, inputs: inputs[0][wanted][None]):  # a query needs no logits
         logits = model(ids[:, :-1], use_cache=False).logits[0]
     a_token = -F.cross_entropy(logits, ids[:, 1:][wanted], reduction="none")
-    sums = torch.stack([part.sum() for part in a_token.split([len(response) for _, response in pairs])])
+    sums = a_token.new_zeros(wanted.shape).masked_scatter(wanted, a_token).sum(1)
     return sums.split([len(item.responses) for item in items])
 
 
@@ -203,10 +203,10 @@ def judge(logprobs: Tensor, reference: list[float], item: Item, args: Args) -> t
     """One comparison's loss and statistics. The chosen response's log-prob often falls too, so both are logged."""
     log_ratios = logprobs - logprobs.new_tensor(reference)
     loss = dpo_loss(log_ratios, logprobs.new_tensor(list(map(len, item.responses))), args)
-    stats = {"loss": loss, "accuracy": (log_ratios[0] > log_ratios[1:]).all()}  # a tie is no win
-    for name, values in (("score", args.beta * log_ratios), ("logprob", logprobs)):
-        stats |= {f"chosen_{name}": values[0], f"rejected_{name}": values[1:].mean()}
-    return loss, {name: float(value.item()) for name, value in stats.items()}
+    scores, stats = [args.beta * it for it in log_ratios.tolist()], {"loss": loss.item()}
+    for name, (chosen, *others) in (("score", scores), ("logprob", logprobs.tolist())):
+        stats |= {f"chosen_{name}": chosen, f"rejected_{name}": sum(others) / len(others)}
+    return loss, stats | {"accuracy": float(scores[0] > max(scores[1:]))}  # a tie is no win
 
 
 def deal(order: Any, args: Args, accelerator: Accelerator) -> list[list[list[int]]]:
@@ -464,9 +464,7 @@ class Vocabulary(nn.Linear):
 def load_model(args: Args, config: Any, dtype: str | None = None) -> Any:
     """With any adapters. Weights that train are in fp32, and frozen ones in the `dtype`."""
     options = {"dtype": DTYPES[dtype if args.lora_rank and not args.lora_train_rest else None], "config": config}
-    options["attn_implementation"] = (
-        "eager" if config.model_type == "gpt_neox" else None
-    )  # fused, its gradient is false
+    options["attn_implementation"] = "eager" if config.model_type == "gpt_neox" else None  # for Pythia's true gradient
     with explained(f"load {args.base_model} to train", "check --base_model and --lora_targets"):
         load = functools.partial(transformers.AutoModelForCausalLM.from_pretrained, output_loading_info=True)
         lm, report = load(args.base_model, trust_remote_code=args.trust_remote_code, **options)

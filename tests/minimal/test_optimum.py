@@ -124,17 +124,24 @@ def test_grpo_converges_to_a_point_of_its_own(is_scaled):
     assert to_own < to_best / 3 and max(shares) < 0.98
 
 
-def test_dpo_makes_98_percent_of_the_best_gain_among_the_responses_that_its_labels_cover():
+@pytest.mark.parametrize(
+    ("count", "scale", "is_near", "least"),
+    [
+        (2**17, 4, True, 0.98),
+        pytest.param(2**19, 1, True, 0.98, marks=pytest.mark.full),
+        pytest.param(2**19, 1, False, 0.85, marks=pytest.mark.full),
+    ],
+)
+def test_dpo_makes_98_percent_of_the_best_gain_if_its_labels_cover_the_optimum(count, scale, is_near, least):
+    """Scaling the score and β alike leaves the optimum where it is, and takes noise out of the labels."""
     scores, closed = save_letters(eos_token="<eos>"), F.pad(RESPONSES, (0, 1), value=7)
     start = logprobs_of_all("letters", closed)
-    pairs = torch.multinomial(start.softmax(0), 2 * 51200, replacement=True).view(-1, 2)
-    best = torch.bernoulli((scores[pairs[:, 1]] - scores[pairs[:, 0]]).sigmoid())  # Bradley and Terry's model
+    pairs = torch.multinomial((scores / BETA if is_near else start).softmax(0), 2 * count, True).view(-1, 2)
+    best = torch.bernoulli((scale * scores[pairs].diff()[:, 0]).sigmoid())  # Bradley and Terry's model
     rows = zip(pairs.tolist(), best.int().tolist(), strict=True)
     write_rows("labels.jsonl", [{"query": "a", "responses": [TEXTS[n] for n in pair], "best": n} for pair, n in rows])
-    train_alone(
-        dpo.__file__,
-        f"--label_dataset labels.jsonl --beta {BETA} --lr 3e-3 --local_batch_size 256 --print_sample_output_freq 0",
-    )
+    flags = f"--beta {scale * BETA} --local_batch_size {count // 2048} --lr 4e-3 --adam_beta2 0.99 --warmup_steps 50"
+    train_alone(dpo.__file__, f"--label_dataset labels.jsonl --print_sample_output_freq 0 {flags}")
     tuned = logprobs_of_all("tuned", closed)
-    print(f"Outside them: {1 - start.exp().sum():.1%} of the mass before, and {1 - tuned.exp().sum():.1%} after")
-    assert 0.98 <= share_of_gain(start.log_softmax(0), tuned.log_softmax(0), scores) <= 1
+    print(f"Outside the labels: {1 - start.exp().sum():.1%} of the mass before, and {1 - tuned.exp().sum():.1%} after")
+    assert least <= share_of_gain(start.log_softmax(0), tuned.log_softmax(0), scores) <= 1
