@@ -15,7 +15,6 @@ import io
 import json
 import math
 import os
-import pkgutil
 import re
 import resource
 import shutil
@@ -153,7 +152,6 @@ if __name__ == "__main__":  # --help and a wrong flag need not wait seconds for 
     with as_command():
         parse_args()
 
-import huggingface_hub
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -323,7 +321,7 @@ def read_rows(name: str, side: str) -> dict[str, Any]:
     """By place: those of the Hub, a prepared folder or a file. A line stays text until its place can be named."""
     with explained(f"read {name}", f"check that name, and save the file as JSON lines in UTF-8, {CONVERT}"):
         if re.fullmatch(r"\w+/o(ff|n)line_\d+k\.json", name) and not Path(name).exists():
-            name = huggingface_hub.hf_hub_download("vwxyzjn/lm-human-preferences", name, repo_type="dataset")
+            name = transformers.utils.cached_file("vwxyzjn/lm-human-preferences", name, repo_type="dataset")
         if re.fullmatch(r"(?!data/)[\w-]+/(?!.*\.(json|csv))[\w.-]+", name) and not Path(name).exists():
             rows = import_module("datasets").load_dataset(name)[side]
             return {f"{name} row {number}": row for number, row in enumerate(rows, 1)}
@@ -418,14 +416,6 @@ def start(args: Args) -> tuple[Args, Accelerator]:
     require_range(args, 0, 2**31, "seed lr lora_lr lora_rank weight_decay warmup_steps max_grad_norm checkpoint_every")
     require_range(args, 0, 0.999999, "label_smoothing adam_beta1 adam_beta2 dropout")
     is_zero, steps = os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true", args.gradient_accumulation_steps
-    for flags, is_met, need in (
-        ("gradient_acc", args.local_batch_size % steps == 0, "a --local_batch_size that it divides"),
-        ("lora_", args.lora_rank, "a --lora_rank"),
-        ("label_smoothing", args.loss == "dpo", "--loss dpo"),
-        ("zero_stage|offload_|stay_sharded", is_zero, "`accelerate launch --config_file deepspeed.yaml`"),
-    ):
-        for name in (name for name, it in vars(args).items() if re.match(flags, name) and it != getattr(Args, name)):
-            require(is_met, f"--{name} needs {need}; add that, or drop it")
     on_cpu = not args.cuda or not torch.accelerator.is_available()
     group = InitProcessGroupKwargs("gloo" if on_cpu and "RANK" in os.environ else "nccl", timeout=timedelta(hours=2))
     accelerator = Accelerator(cpu=on_cpu and not is_zero, mixed_precision="no", kwargs_handlers=[group])
@@ -434,6 +424,16 @@ def start(args: Args) -> tuple[Args, Accelerator]:
     torch.backends.cuda.enable_cudnn_sdp(False)  # it can give NaN gradients on H100 and later
     dtype: Any = args.dtype or os.environ.get("ACCELERATE_MIXED_PRECISION", "no").replace("no", "fp32")
     stage = (args.zero_stage or accelerator.state.deepspeed_plugin.zero_stage or 1) if is_zero else None
+    for flags, is_met, need in (
+        ("gradient_acc", args.local_batch_size % steps == 0, "a --local_batch_size that it divides"),
+        ("lora_", args.lora_rank, "a --lora_rank"),
+        ("label_smoothing", args.loss == "dpo", "--loss dpo"),
+        ("allow_changes", args.resume, "--resume"),
+        ("offload_param|stay_sharded", stage == 3, "--zero_stage 3"),
+        ("zero_stage|offload_", is_zero, "`accelerate launch --config_file deepspeed.yaml`"),
+    ):
+        for name in (name for name, it in vars(args).items() if re.match(flags, name) and it != getattr(Args, name)):
+            require(is_met, f"--{name} needs {need}; add that, or drop it")
     return replace(args, dtype=dtype, zero_stage=stage), accelerator
 
 
@@ -592,7 +592,7 @@ class Run:
                 with (self.folder / name).open("ab") as file:
                     file.truncate(min(file.tell(), self.saved.get("logs", {}).get(name, 0)))
         if self.saved:
-            types = [pkgutil.resolve_name(f"deepspeed.{name}") for name in ZERO_TYPES if self.args.zero_stage]
+            types = [attrgetter(name)(import_module("deepspeed")) for name in ZERO_TYPES if self.args.zero_stage]
             with explained("restore the checkpoint", "remove it"), torch.serialization.safe_globals(types), NO_CODE:
                 self.accelerator.load_state(self.draft.with_name(f"step_{self.step:09d}"))
             scaler.load_state_dict(self.saved["scaler"])

@@ -1112,9 +1112,7 @@ def epoch_metrics(stats: list[dict[str, Tensor]], accelerator: Accelerator) -> d
 
     def mean(name: str, micro_batches: slice = slice(None)) -> Tensor:
         real = (has_value if "val" in name else has_action)[:, micro_batches]
-        each = gather(
-            lambda row: row[name] if row[name].shape == real.shape[2:] else row[name].float().mean()[None, None]
-        )
+        each = gather(lambda it: it[name] if it[name].shape == real.shape[2:] else it[name].float().mean()[None, None])
         return each[:, micro_batches].expand_as(real)[real].float().mean()
 
     stat = {name: gather(itemgetter(name)) for name in ("responses", "ratios", "advantages", "returns")}
@@ -1405,8 +1403,9 @@ def check_sizes(args: Args) -> None:
     ppo, adaptive_kl = args.ppo, args.rewards.adaptive_kl
     check_task(args)
     require_range(args, 1, math.inf, "ppo.total_episodes ppo.local_batch_size ppo.local_rollout_batch_size")
-    require_range(args, 1, math.inf, "ppo.nminibatches ppo.noptepochs ppo.gradient_accumulation_steps")
-    require_range(args, 1, math.inf, "local_eval_samples")
+    require_range(
+        args, 1, math.inf, "ppo.nminibatches ppo.noptepochs ppo.gradient_accumulation_steps local_eval_samples"
+    )
     require_range(args, 1 if ppo.advantage == "gae" else 2, math.inf, "ppo.group_size")
     require_range(args, 0, math.inf, "ppo.lr ppo.cliprange ppo.cliprange_value ppo.vf_coef rewards.kl_coef")
     require_range(args, 0, math.inf, "ppo.eps rewards.clip", open_below=True)
@@ -1463,11 +1462,9 @@ def find_truncate_token(task: PolicyTask, tokenizer: Tokenizer) -> int | None:
     if not text and task.truncate_token is not None and not (is_default and task.stop_at_eos):
         published = {13: ".", 198: "\n"}  # these need no download
         text = published.get(task.truncate_token) or decode(gpt2_tokenizer(), [task.truncate_token])
-    require(
-        not text or task.truncate_after < task.response_length,
-        f"--task.truncate_after {task.truncate_after} is past a response of {task.response_length} tokens, so all "
-        "would be penalised; lower it, or pass --task.truncate_token None",
-    )
+    late = f"--task.truncate_after {task.truncate_after} is past a response of {task.response_length} tokens"
+    fix = "lower it, or pass --task.truncate_token None"
+    require(not text or task.truncate_after < task.response_length, f"{late}, so all would be penalised; {fix}")
     return single_token(tokenizer, text, "--task.truncate_text")
 
 
@@ -1527,11 +1524,8 @@ class Inputs(NamedTuple):
 
     def places(self) -> dict[str, Any]:
         """How far the data has been read, for a checkpoint."""
-        return {
-            "queries": self.queries.counts,
-            "shortened": sum(gather_object([source.shortened for source in self.reward.sources])),
-            "text": self.text and self.text.place,
-        }
+        shortened = sum(gather_object([source.shortened for source in self.reward.sources]))
+        return {"queries": self.queries.counts, "shortened": shortened, "text": self.text and self.text.place}
 
 
 def shares_trunk(reward: "Reward", critic: "Reward | None", args: Args) -> bool:
@@ -1544,11 +1538,9 @@ def check_inputs(args: Args, accelerator: Accelerator) -> Inputs:
     task, adaptive_kl = args.task, args.rewards.adaptive_kl
     check_run(args)
     check_launch(args, accelerator)
-    batch_size = args.ppo.local_batch_size * accelerator.num_processes
+    batch_size, horizon = args.ppo.local_batch_size * accelerator.num_processes, "--rewards.adaptive_kl.horizon"
     is_slow = not adaptive_kl or adaptive_kl.target is None or adaptive_kl.horizon > 0.2 * batch_size
-    require(
-        is_slow, f"a batch of {batch_size} could make the KL coefficient negative; raise --rewards.adaptive_kl.horizon"
-    )
+    require(is_slow, f"a batch of {batch_size} could make the KL coefficient negative; raise {horizon}")
     has_turn = args.critic.warmup_updates * batch_size < args.ppo.total_episodes
     require(has_turn, "--critic.warmup_updates leaves the policy no update; lower it, or raise --ppo.total_episodes")
     config, tokenizer = open_base(args)
@@ -1574,6 +1566,8 @@ def check_inputs(args: Args, accelerator: Accelerator) -> Inputs:
     }
     for number, source in enumerate(reward.sources, 1):
         flag = f"rewards{number}" if number > 1 else "rewards"
+        if args.save_path:
+            check_apart(replace(args, rewards=cast(Rewards, source.source)))
         sources[f"{flag}.trained_model"] = "" if source.function else source.name
         if source.function and run_format(args) > 1:  # format 1 kept only the flag
             columns = {"columns": queries.columns.checksum} if queries.columns else {}
@@ -1619,7 +1613,10 @@ class Reward:
         if source.others and source.ensemble == "sum" and all(it.source.weight == 1 for it in self.sources):
             doubt("sum", f"the score is the sum of {' and '.join(it.name for it in self.sources)}")
         if source.function:
-            require(source.trained_model in ("", RewardSource.trained_model), "a source is one thing; use `others`")
+            require(
+                source.trained_model in ("", RewardSource.trained_model),
+                "a source is a model or a function; add `others`",
+            )
             require(source.pair is None, "--rewards.pair is for an encoder, not a function; drop it")
             require(not source.label, "--rewards.label is for a classifier, not a function; put it after one")
             self.function = load_function(source.function)
@@ -1951,9 +1948,8 @@ def policy_groups(policy: Policy, args: Args) -> list[dict[str, Any]]:
     critic_lr = args.ppo.lr if args.critic.lr is None else args.critic.lr
     valuer: Any = policy.critic or getattr(policy, "value_head", nn.Identity())
     values = weight_groups(valuer, critic_lr, critic_args(args), "critic_")
-    return weight_groups(policy.lm, args.ppo.lr, args) + [
-        group | ({} if policy.critic else {"network": ""}) for group in values
-    ]
+    network = {} if policy.critic else {"network": ""}
+    return weight_groups(policy.lm, args.ppo.lr, args) + [group | network for group in values]
 
 
 def policy_learner(policy: Policy, args: Args, accelerator: Accelerator) -> "Learner":
@@ -2222,8 +2218,7 @@ def clean_document(text: str, dataset: str) -> str:
 
 
 def published_texts(column: Sequence[str | None]) -> Sequence[str]:
-    """A row without its text counts as empty."""
-    return Lazy(lambda index: column[index] or "", range(len(column)))
+    return Lazy(lambda index: column[index] or "", range(len(column)))  # a row without its text counts as empty
 
 
 def load_documents(name: str, tokenizer: Tokenizer, held_out: bool) -> Sequence[str]:
@@ -2574,6 +2569,7 @@ class QueryStream:
     def cut_forever(self, counts: Counter[str]) -> Iterator[Any]:
         """It starts after the documents that `counts` holds when the first query is asked for."""
         name, skipped_in_a_row = self.task.query_dataset, 0
+        unusable = f"the queries of {name} are empty or lack --task.start_text or --task.end_text; change one of them"
         for index in shuffled_forever(len(self.documents), self.seed, counts.total()):
             text, place = self.documents[int(index)], f"{self.path} row {index + 1}"
             if not isinstance(text, Query):
@@ -2583,9 +2579,6 @@ class QueryStream:
             vars(query)["row"] = Row(whole, place, self.columns[int(index)] if self.columns else {})
             counts["skipped" if not query else "shortened" if is_cut else "whole"] += 1
             skipped_in_a_row = 0 if query else skipped_in_a_row + 1
-            unusable = (
-                f"the queries of {name} are empty or lack --task.start_text or --task.end_text; change one of them"
-            )
             require(skipped_in_a_row < min(2 * len(self.documents), 5000), unusable)
             if query:
                 yield query
@@ -4040,10 +4033,8 @@ def check_saving(config: PreTrainedConfig, tokenizer: Tokenizer, args: Args, as_
             model.generation_config = generation_config(config)
             stop_as_trained(model, tokenizer)
             opens = type(model.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or args.trust_remote_code
-            require(
-                opens or not args.save_path,
-                f"transformers cannot open a saved {config.model_type}; choose another model",
-            )
+            unopened = f"transformers cannot open a saved {config.model_type}; choose another model"
+            require(opens or not args.save_path, unopened)
         if args.save_path:
             with without_importing("deepspeed"):
                 model.save_pretrained(folder, state_dict={})
@@ -4123,7 +4114,7 @@ CARD = """---
 {metadata}
 ---
 
-# A policy tuned with PPO
+# A policy tuned with {method}
 
 It was trained with `lm_human_preference_details`, and opens in `AutoModelForCausalLM` and `pipeline`.
 
@@ -4158,7 +4149,8 @@ CARD_FIGURES = {
 
 def model_card(run: dict[str, Any], reward: Reward) -> str:
     """From a saved model's training.json. A path gives only its last part, and no name can become markup."""
-    flags = {name: value for name, value in flatten(run["settings"]) if name in dict(flatten(asdict(Args())))}
+    shown, method = dict(flatten(asdict(Args()))).keys() - {"rewards.others"}, run["ppo"].get("advantage", "gae")
+    flags = {name: value for name, value in flatten(run["settings"]) if name in shown}
     flags |= {name: value for name, value in flatten(run) if re.fullmatch(PATH_FLAGS, name)}
     flags |= {name: public_name(value) for name, value in flags.items() if re.fullmatch(PATH_FLAGS, name)}
     base, first, last = flags["base_model"], run.get("first_metrics", {}), run["last_metrics"]
@@ -4166,7 +4158,7 @@ def model_card(run: dict[str, Any], reward: Reward) -> str:
     sources = {
         "Base model": base,
         "Queries": flags["task.query_dataset"],
-        "Reward": public_name(reward.name) or "an untrained head",
+        "Reward": ", ".join(public_name(it.name) for it in getattr(reward, "sources", [reward])) or "an untrained head",
         "The reward model's comparisons": reward.saved.get("label_dataset"),
         "Its held-out accuracy": accuracy and f"{accuracy:.1%}",
         "Episodes": f"{last['ppo/episode']:,.0f}",
@@ -4176,7 +4168,7 @@ def model_card(run: dict[str, Any], reward: Reward) -> str:
         base_model=base if is_hub_id(run["base_model"]) else None,
         library_name="transformers",
         pipeline_tag="text-generation",
-        tags=["rlhf", "ppo"],
+        tags=["rlhf", method := method.replace("gae", "ppo")],
     )
     figures = (
         [label, *(f"{row[name]:.2f}" if name in row else "" for row in (first, last))]
@@ -4185,6 +4177,7 @@ def model_card(run: dict[str, Any], reward: Reward) -> str:
     )
     return CARD.format(
         metadata=metadata.to_yaml(),
+        method=method.upper(),
         sources=table_lines([label, text] for label, text in sources.items() if text),
         batch=run["ppo"]["local_batch_size"] * run["world_size"],
         temperature=run["task"]["temperature"],
@@ -4202,10 +4195,8 @@ def public_name(name: str) -> str:
 
 def table_lines(rows: Iterable[list[str]]) -> str:
     """In Markdown, which shows a character reference as plain text."""
-    cells = (
-        [re.sub(r"[^\w ,.;%'/-]|\b_|_\b", lambda sign: f"&#{ord(sign[0])};", text) for text in row] for row in rows
-    )
-    return "\n".join(f"| {' | '.join(row)} |" for row in cells)
+    plain = functools.partial(re.sub, r"[^\w ,.;%'/-]|\b_|_\b", lambda sign: f"&#{ord(sign[0])};")
+    return "\n".join(f"| {' | '.join(map(plain, row))} |" for row in rows)
 
 
 def upload(inputs: Inputs, args: Args, accelerator: Accelerator) -> None:
@@ -4275,22 +4266,17 @@ def fingerprint(source: Any) -> Any:
 
 def count_weights(config: PreTrainedConfig, args: Args, accelerator: Accelerator) -> tuple[int, int]:
     """All of a model's weights, and those that train. It is built with none, to find what it cannot do in time."""
-    name = config.name_or_path
+    name, fix = config.name_or_path, "drop --gradient_checkpointing or --lora_rank, or name other --lora_targets"
     with explained(f"build {name} as a language model", "choose a causal one"), torch.device("meta"):
         model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=args.trust_remote_code)
-        with explained(
-            f"train {name} so", "drop --gradient_checkpointing or --lora_rank, or name other --lora_targets"
-        ):
+        with explained(f"train {name} so", fix):
             make_trainable(model, args, accelerator)
     usual = nn.Linear | Conv1D | nn.Embedding | nn.Conv1d | nn.Conv2d | nn.Conv3d
     parts = ((path.split(".")[-1], part) for path, part in model.named_modules() if not isinstance(part, usual))
-    frozen = [
-        (path, it) for path, part in parts for it in part.parameters(False) if it.ndim > 1 and not it.requires_grad
-    ]
+    tables = ((path, it) for path, part in parts for it in part.parameters(False) if it.ndim > 1)  # such as experts
+    frozen = [(path, it) for path, it in tables if not it.requires_grad]
     if args.lora_rank and (share := sum(it.numel() for _, it in frozen) / model.num_parameters()) > 0.05:
-        found = (
-            f"`{'` and `'.join(dict(frozen))}` of {name}, {share:.0%} of its weights, stay frozen"  # such as experts
-        )
+        found = f"`{'` and `'.join(dict(frozen))}` of {name}, {share:.0%} of its weights, stay frozen"
         doubt("frozen", f"LoRA adapts only linear layers, so {found}; --lora_train_rest trains them in full")
     if getattr(config.get_text_config(), "output_router_logits", False):
         doubt("router", f"stock training of {name} adds a loss that balances its experts; this run does not")

@@ -1355,8 +1355,7 @@ def clean_document(text: str, dataset: str) -> str:
 
 
 def published_texts(column: Sequence[str | None]) -> Sequence[str]:
-    """A row without its text counts as empty."""
-    return Lazy(lambda index: column[index] or "", range(len(column)))
+    return Lazy(lambda index: column[index] or "", range(len(column)))  # a row without its text counts as empty
 
 
 def load_documents(name: str, tokenizer: Tokenizer, held_out: bool) -> Sequence[str]:
@@ -1707,6 +1706,7 @@ class QueryStream:
     def cut_forever(self, counts: Counter[str]) -> Iterator[Any]:
         """It starts after the documents that `counts` holds when the first query is asked for."""
         name, skipped_in_a_row = self.task.query_dataset, 0
+        unusable = f"the queries of {name} are empty or lack --task.start_text or --task.end_text; change one of them"
         for index in shuffled_forever(len(self.documents), self.seed, counts.total()):
             text, place = self.documents[int(index)], f"{self.path} row {index + 1}"
             if not isinstance(text, Query):
@@ -1716,9 +1716,6 @@ class QueryStream:
             vars(query)["row"] = Row(whole, place, self.columns[int(index)] if self.columns else {})
             counts["skipped" if not query else "shortened" if is_cut else "whole"] += 1
             skipped_in_a_row = 0 if query else skipped_in_a_row + 1
-            unusable = (
-                f"the queries of {name} are empty or lack --task.start_text or --task.end_text; change one of them"
-            )
             require(skipped_in_a_row < min(2 * len(self.documents), 5000), unusable)
             if query:
                 yield query
@@ -3371,10 +3368,8 @@ def check_saving(config: PreTrainedConfig, tokenizer: Tokenizer, args: Args, as_
             model.generation_config = generation_config(config)
             stop_as_trained(model, tokenizer)
             opens = type(model.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or args.trust_remote_code
-            require(
-                opens or not args.save_path,
-                f"transformers cannot open a saved {config.model_type}; choose another model",
-            )
+            unopened = f"transformers cannot open a saved {config.model_type}; choose another model"
+            require(opens or not args.save_path, unopened)
         if args.save_path:
             with without_importing("deepspeed"):
                 model.save_pretrained(folder, state_dict={})
@@ -3510,22 +3505,17 @@ def fingerprint(source: Any) -> Any:
 
 def count_weights(config: PreTrainedConfig, args: Args, accelerator: Accelerator) -> tuple[int, int]:
     """All of a model's weights, and those that train. It is built with none, to find what it cannot do in time."""
-    name = config.name_or_path
+    name, fix = config.name_or_path, "drop --gradient_checkpointing or --lora_rank, or name other --lora_targets"
     with explained(f"build {name} as a language model", "choose a causal one"), torch.device("meta"):
         model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=args.trust_remote_code)
-        with explained(
-            f"train {name} so", "drop --gradient_checkpointing or --lora_rank, or name other --lora_targets"
-        ):
+        with explained(f"train {name} so", fix):
             make_trainable(model, args, accelerator)
     usual = nn.Linear | Conv1D | nn.Embedding | nn.Conv1d | nn.Conv2d | nn.Conv3d
     parts = ((path.split(".")[-1], part) for path, part in model.named_modules() if not isinstance(part, usual))
-    frozen = [
-        (path, it) for path, part in parts for it in part.parameters(False) if it.ndim > 1 and not it.requires_grad
-    ]
+    tables = ((path, it) for path, part in parts for it in part.parameters(False) if it.ndim > 1)  # such as experts
+    frozen = [(path, it) for path, it in tables if not it.requires_grad]
     if args.lora_rank and (share := sum(it.numel() for _, it in frozen) / model.num_parameters()) > 0.05:
-        found = (
-            f"`{'` and `'.join(dict(frozen))}` of {name}, {share:.0%} of its weights, stay frozen"  # such as experts
-        )
+        found = f"`{'` and `'.join(dict(frozen))}` of {name}, {share:.0%} of its weights, stay frozen"
         doubt("frozen", f"LoRA adapts only linear layers, so {found}; --lora_train_rest trains them in full")
     if getattr(config.get_text_config(), "output_router_logits", False):
         doubt("router", f"stock training of {name} adds a loss that balances its experts; this run does not")

@@ -86,6 +86,7 @@ class Bench:
             rows = self.draw(self.base, self.args.episodes, seed, repeats=2)
             pairs = (sorted(rows[n : n + 2], key=lambda row: -row["score"]) for n in range(0, len(rows), 2))
             found = [{"query": a["query"], "responses": [a["response"], b["response"]], "best": 0} for a, b in pairs]
+            ppo.write_json(path.with_name("one_comparison.json"), found[:1])  # or DPO would hold out a tenth
             ppo.write_json(path, found)
         return path
 
@@ -95,7 +96,8 @@ class Bench:
             return path
         flags: list[Any] = ["--base_model", args.base_model, "--save_path", path, "--seed", seed]
         if method == "dpo":  # 32 responses a step too, and the others' Adam
-            flags += ["--label_dataset", (labels := self.comparisons(seed)), "--eval_dataset", labels, "--lr", rate]
+            flags += ["--label_dataset", self.comparisons(seed), "--lr", rate]
+            flags += ["--eval_dataset", args.output_dir / "one_comparison.json"]
             flags += f"--beta {BETA} --local_batch_size 16 --eps 1e-5 --print_sample_output_freq 0".split()
         else:
             flags += ["--task.query_dataset", args.data, "--rewards.trained_model", args.reward, "--ppo.lr", rate]

@@ -1,12 +1,17 @@
 """The recipes in benchmark/, with a tiny model and local data in place of the published ones."""
 
+import gzip
 import json
+import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from chats import save_chat_model
 from support import (
+    call,
     comparisons,
+    dpo,
     ppo,
     read_rows,
     recipe,
@@ -20,6 +25,7 @@ from support import (
 )
 
 from benchmark import measure_memory
+from benchmark.recipes import answers, methods
 
 SHORT = "--task.response_length 6"
 FEW_EPISODES = f"{SHORT} --ppo.local_batch_size 8 --ppo.gradient_accumulation_steps 1 --ppo.total_episodes 16"
@@ -187,3 +193,66 @@ def test_a_wrong_argument_is_refused(name, arguments):
 def test_the_gpu_check_needs_a_gpu():
     result = recipe("gpu_check", CUDA_VISIBLE_DEVICES="")
     assert (result.returncode, "no CUDA GPU" in result.stderr, Path("out").exists()) == (2, True, False)
+
+
+@pytest.mark.parametrize(
+    ("text", "is_right"),
+    [
+        ("#### 1200", True),
+        ("So he pays $1,200.00.", True),
+        ("3 + 1197 = \\boxed{1200}", True),
+        ("#### 1,200 dollars, for 3 days", True),
+        ("from 900-1200", True),
+        ("It is −1200", False),
+        ("It is -$1200", False),
+        ("1200.5", False),
+        ("11200", False),
+        ("1200, or 1300", False),
+        ("1,20,0", False),
+        ("1200 ####", False),
+        ("", False),
+    ],
+)
+def test_the_checker_reads_the_final_number(text, is_right):
+    assert answers.score(["", ""], [text] * 2, ["600 * 2 = <<1200>>\n#### 1,200", 1200]) == [is_right] * 2
+
+
+def test_the_checker_passes_gsm8ks_solutions_and_fails_them_off_by_one(public_data):
+    lines = gzip.decompress((public_data / "gsm8k/train_first_1000.jsonl.gz").read_bytes()).splitlines()
+    solutions = [json.loads(line)["answer"] for line in lines]
+    numbers = [int(text.split("#### ")[1].replace(",", "")) for text in solutions]
+    for texts, total in (
+        (solutions, 1000),
+        (map("It is {:,}.".format, numbers), 1000),
+        ((f"{n + 1}" for n in numbers), 0),
+    ):
+        assert sum(answers.score([], list(texts), solutions)) == total
+
+
+@pytest.mark.parametrize("name", ["arithmetic", "gsm8k"])
+def test_a_recipe_with_a_checked_answer_runs(name):
+    save_chat_model()
+    write_rows("sums.jsonl", [{"question": f"{n} + 1?", "answer": f"Add.\n#### {n + 1}"} for n in range(20)])
+    lengths = "--task.query_length 64 --task.response_length 6"
+    flags = f"{FEW_EPISODES} {lengths} --ppo.group_size 4"
+    result = recipe(name, BASE_MODEL="base", SOURCE="sums.jsonl", PPO_FLAGS=flags, REPORT_FLAGS=f"--count 4 {lengths}")
+    assert finished(result, "out/report.json")["models"]["references"]["score"]["mean"] == 1
+    train, test = (
+        {frozenset(row["query"].split()) for row in read_rows(f"made/{side}/queries.jsonl")}
+        for side in ("train", "test")
+    )
+    assert test and not train & test
+
+
+def test_the_four_methods_get_one_budget_and_a_table(held_out, capsys, monkeypatch):
+    def in_process(command, **_):
+        script = dpo if "dpo" in command[1].name else ppo
+        script.train(script.parse_args(command[2:]))
+
+    monkeypatch.setattr(methods, "subprocess", SimpleNamespace(run=in_process))
+    save_classifier("judge", "bert", ["NEGATIVE", "POSITIVE"], intermediate_size=32)
+    flags = "--base_model base --data data --reward reward --judge judge --output_dir out --episodes 32 --count 8"
+    call(methods, f"{flags} --rates 1e-3 1e-2 --seeds 1")
+    assert len(re.findall(r"(?m)^\| \w+ at ", capsys.readouterr().out)) == 4
+    assert len(json.loads(Path("out/comparisons_1.json").read_text())) == 16
+    assert {ppo.training_record(path)["last_metrics"]["ppo/episode"] for path in Path("out").glob("[gr]*_1")} == {32}

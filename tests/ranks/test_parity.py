@@ -94,6 +94,7 @@ OPTIONS = {
     "adapters": f"{LORA} --critic.separate --ema_decay 0.5",
     "recomputed adapters": f"{LORA} --gradient_checkpointing",
     "adapters and the rest": f"{LORA} --lora_train_rest --critic.separate --critic.warmup_updates 1",
+    "several rewards": "--rewards.trained_model reward --rewards.trained_model reward --rewards.ensemble least",
     "recomputed": "--gradient_checkpointing --critic.separate",
 }
 THREE_STEPS = "--ppo.total_episodes 48 --ppo.lr 0.03"
