@@ -59,7 +59,7 @@ sweep no_reward_whitening --ppo.no_whiten_rewards
 sweep no_truncation_or_penalty --task.truncate_token None --task.penalty_reward_value None
 sweep fixed_beta --rewards.adaptive_kl.target None
 sweep no_kl_penalty --rewards.kl_coef 0 --rewards.adaptive_kl.target None
-sweep no_reward_normalisation --rewards.trained_model "$OUT/raw_reward"
+sweep no_reward_normalisation --rewards.trained_model '' --rewards.trained_model "$OUT/raw_reward"
 one_batch one_batch_tensorflow_adam
 one_batch one_batch_torch_adam --no_use_tensorflow_adam
 

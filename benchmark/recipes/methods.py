@@ -73,19 +73,19 @@ class Bench:
             responses, kl = ppo.sample(lm, prompts, LENGTH, 1), torch.zeros(len(prompts))
             for sign, model in ((1, lm), (-1, self.base)) if lm is not self.base else ():
                 kl += sign * ppo.read_responses(model, prompts, responses, 1)[0].sum(1)
-            scored = map(ppo.unpadded, (queries, ppo.truncate(responses, newline, 0)[0]))
-            scores = self.reward.score_rows(list(map(self.reward.join, *scored)))
-            texts = (ppo.decode_rows(self.tokenizer, ids) for ids in (queries, responses))
+            scored, _ = ppo.truncate(responses, newline, 0)
+            scores = self.reward.score_rows(list(map(self.reward.join, ppo.unpadded(queries), ppo.unpadded(scored))))
+            texts = (ppo.decode_rows(self.tokenizer, ids) for ids in (queries, responses, scored))
             columns = zip(*texts, scores.tolist(), kl.tolist(), strict=True)
-            rows += [dict(zip(("query", "response", "score", "kl"), row, strict=True)) for row in columns]
+            rows += [dict(zip(("query", "response", "scored", "score", "kl"), row, strict=True)) for row in columns]
         return rows
 
     def comparisons(self, seed: int) -> Path:
-        """DPO spends its samples at the start: two to a query, model-labelled by the reward."""
+        """DPO spends its samples at the start: two to a query, model-labelled, and cut where the reward stopped."""
         if not (path := self.args.output_dir / f"comparisons_{seed}.json").exists():
             rows = self.draw(self.base, self.args.episodes, seed, repeats=2)
             pairs = (sorted(rows[n : n + 2], key=lambda row: -row["score"]) for n in range(0, len(rows), 2))
-            found = [{"query": a["query"], "responses": [a["response"], b["response"]], "best": 0} for a, b in pairs]
+            found = [{"query": a["query"], "responses": [a["scored"], b["scored"]], "best": 0} for a, b in pairs]
             ppo.write_json(path.with_name("one_comparison.json"), found[:1])  # or DPO would hold out a tenth
             ppo.write_json(path, found)
         return path
@@ -99,6 +99,7 @@ class Bench:
             flags += ["--label_dataset", self.comparisons(seed), "--lr", rate]
             flags += ["--eval_dataset", args.output_dir / "one_comparison.json"]
             flags += f"--beta {BETA} --local_batch_size 16 --eps 1e-5 --print_sample_output_freq 0".split()
+            flags += ["--task.response_length", LENGTH - 1]  # so that one which ran out of tokens gets no EOS
         else:
             flags += ["--task.query_dataset", args.data, "--rewards.trained_model", args.reward, "--ppo.lr", rate]
             flags += ["--ppo.advantage", method, "--ppo.total_episodes", args.episodes, *ONLINE.split()]

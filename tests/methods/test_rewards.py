@@ -66,6 +66,10 @@ def test_named_parts_are_summed_and_each_is_logged(held_out):
         close(last[f"{group}/length"] + 1, last[total])
 
 
+def test_call_function_gives_the_sum_of_the_parts():
+    close(ppo.call_function(lambda *_: {"a": [1, 2], "b": [3, 5]}, "f", ["", ""], ["", ""]), [4, 7])
+
+
 def test_sources_of_every_kind_are_added_with_their_weights(rollouts):
     save_classifier("judge", "bert", ["bad", "good"], intermediate_size=32)
     function = write_function("return [len(it) for it in responses]").split(maxsplit=1)[1]

@@ -153,9 +153,10 @@ def test_verbatim_adds_nothing():
     ],
 )
 def test_demonstrations(row, flags, query):
+    asked = {"query": query} | ({"label": "easy"} if "label" in row else {})
     assert without_messages(convert([row, row], f"--test_fraction 0 {flags}")) == {
-        "train/demonstrations": [{"query": query, "response": f" {GOOD}"}] * 2,
-        "train/queries": [{"query": query, "reference": f" {GOOD}"}] * 2,
+        "train/demonstrations": [asked | {"response": f" {GOOD}"}] * 2,
+        "train/queries": [asked | {"reference": f" {GOOD}"}] * 2,
     }
 
 
@@ -164,7 +165,8 @@ def test_demonstrations(row, flags, query):
     [({"id": 1, "Prompt": Q}, ""), ({"messages": chat(Q)}, ""), ({"ask": Q, "note": "x"}, "--prompt_column ask")],
 )
 def test_queries(row, flags):
-    assert without_messages(convert([row], f"--test_fraction 0 {flags}")) == {"train/queries": [{"query": Q}]}
+    kept = {name: row[name] for name in row.keys() & {"id", "note"}}
+    assert without_messages(convert([row], f"--test_fraction 0 {flags}")) == {"train/queries": [{"query": Q} | kept]}
 
 
 def wins(files):
@@ -307,7 +309,7 @@ def test_no_query_is_on_both_sides(seed, own_split):
 def test_users_text_stays_text(capsys):
     text = "\x1b[2J\x9b31m[bold]<b>{0}%s\N{RIGHT-TO-LEFT OVERRIDE}<|endoftext|>"
     files = convert([{"prompt": text, "chosen": f" a{text}", "rejected": " b", text: 1}])
-    assert files["train/demonstrations"] == [{"query": text, "response": f" a{text}"}]
+    assert files["train/demonstrations"] == [{"query": text, "response": f" a{text}", text: 1}]
     output = capsys.readouterr().out
     assert output.replace("\n", "").isprintable()
     assert output.count(r"\x1b[2J\x9b31m[bold]<b>{0}%s\u202e<|endoftext|>") == 3

@@ -64,7 +64,7 @@ def test_flags_of_both_trainers(refused, script, flags, message):
         (ppo, "--rewards.trained_model models/absent", "there is no model folder models/absent"),
         (ppo, "--rewards.trained_model base", "is not a reward model"),
         (ppo, "--rewards.label POSITIVE", "--rewards.label is for a classifier"),
-        (ppo, "--rewards.function reward.py:score", "takes the place of --rewards.trained_model"),
+        (ppo, "--rewards.function reward.py:score --rewards.label a", "not a function"),
         (ppo, "--rewards.trained_model= --rewards.function absent.py:score", "names no Python file"),
         (ppo, "--critic.warmup_updates 2", "leaves the policy no update"),
         (ppo, "--critic.model base", "give --critic.model a saved reward model"),

@@ -132,13 +132,13 @@ def test_only_an_encoder_reads_a_pair(refused):
 
 
 def test_a_sentencepiece_policy_keeps_the_space_before_its_response(monkeypatch):
-    tokenizer, texts = save_sentencepiece("pieces"), spy(monkeypatch, ppo, "call_function")
+    tokenizer, texts = save_sentencepiece("pieces"), spy(monkeypatch, ppo, "function_parts")
     whole, query = tokenizer.encode("The film is good"), tokenizer.encode("The film is")
     write_rows("in.jsonl", [{"query": "The film is"}])
     monkeypatch.setattr(ppo, "sample", lambda *_: torch.tensor([whole[len(query) :]] * 16))
     flags = f"--base_model pieces --task.query_dataset in.jsonl {write_function('return [1] * len(queries)')}"
     assert run(ppo, flags).samples[0]["response"] == " good"
-    assert texts[0][0][2][0] + texts[0][0][3][0] == tokenizer.decode(whole)
+    assert texts[0][0][2][0].query + texts[0][0][3][0] == tokenizer.decode(whole)
 
 
 @pytest.mark.parametrize("response", [" good", ", good", "good"])
