@@ -1,8 +1,7 @@
 """Tune a language model on comparisons, with no reward model and no sampling: DPO, as in Rafailov et al. (2023).
 
-  1. Measure, once, the log-prob that the starting model gives each response. That is the reference, ρ.
-  2. Call β (log π - log ρ) a response's score. Any reward has an optimal policy for which this holds, up to a constant.
-  3. Train those scores as a reward model's are trained: as logits that pick the response that people chose.
+  1. Call β (log π - log ρ) a response's score, where ρ is the starting model. A reward's optimal policy makes it so.
+  2. Train those scores as a reward model's are trained: as logits that pick the response that people chose.
 
     python train_dpo_accelerate.py --base_model distilbert/distilgpt2 --label_dataset data/quickstart --lr 1e-4
 
@@ -442,8 +441,9 @@ def open_base(args: Args) -> tuple[Any, Any]:
     with explained(f"open the model {name}", "check --base_model, and --task.chat_template_kwargs"):
         config, tokenizer = transformers.AutoConfig.from_pretrained(name, **trust), open_tokenizer(name, **trust)
         tokenizer.chat_template = tokenizer.chat_template if args.task.chat_template else None
-        config.reads_bos = getattr(config, "reads_bos", not Path(name, "training.json").exists())  # format 1 had none
-        if not config.reads_bos:
+        has_bos, is_ours = tokenizer.bos_token_id in tokenizer.encode("")[:1], Path(name, "training.json").exists()
+        config.reads_bos = getattr(config, "reads_bos", has_bos and not is_ours)  # format 1 trained without it
+        if has_bos and not config.reads_bos:
             tokenizer.add_bos_token = False
         tokenizer.ends = [int(tokenizer.eos_token_id)]
         with contextlib.suppress(OSError):  # Gemma's turns end with another token

@@ -17,12 +17,14 @@ from support import (
     comparisons,
     dpo,
     interrupt_dpo,
+    ppo,
     read_rows,
     run,
     series,
     sft,
     snapshot,
     spy,
+    write_function,
     write_rows,
 )
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -121,6 +123,18 @@ def test_a_conversation_has_its_templates_ids_up_to_one_end_and_loses_its_oldest
         whole.prompt + whole.responses[0]
         == stock[: len(stock) - stock[::-1].index(tokenizer.convert_tokens_to_ids("<stop>"))]
     )
+
+
+def test_ppo_goes_on_from_its_chat_model_and_reads_the_same_ids(rollouts, capsys):
+    save_chat_model(folder="chat")
+    call(dpo, "--base_model chat --save_path out")
+    write_rows("rows.jsonl", [{"query": "the <stop>"}])
+    for name in ("chat", "out"):
+        run(
+            ppo,
+            f"--base_model {name} --task.query_dataset rows.jsonl --task.query_length 20 --critic.separate {write_function('return [0] * 16')}",
+        )
+    assert torch.equal(rollouts()[0].prompts, rollouts()[-1].prompts) and "BOS" not in capsys.readouterr().err
 
 
 def test_text_stays_text_an_empty_query_starts_a_document_and_a_cut_response_has_no_end(monkeypatch, capsys):
