@@ -129,10 +129,11 @@ def test_ppo_goes_on_from_its_chat_model_and_reads_the_same_ids(rollouts, capsys
     save_chat_model(folder="chat")
     call(dpo, "--base_model chat --save_path out")
     write_rows("rows.jsonl", [{"query": "the <stop>"}])
+    reward = write_function("return [0] * 16")
     for name in ("chat", "out"):
         run(
             ppo,
-            f"--base_model {name} --task.query_dataset rows.jsonl --task.query_length 20 --critic.separate {write_function('return [0] * 16')}",
+            f"--base_model {name} --task.query_dataset rows.jsonl --critic.separate {reward}",
         )
     assert torch.equal(rollouts()[0].prompts, rollouts()[-1].prompts) and "BOS" not in capsys.readouterr().err
 
