@@ -341,7 +341,7 @@ def read_comparison(row: Any) -> tuple[str, list[dict[str, str]], list[str]]:
     if "sample0" in row:  # A10: 2019's files hold GPT-2's ids, and 50259 is their pad
         ids = [query, *(row[f"sample{n}"] for n in range(len(row)) if f"sample{n}" in row)]
         query, *responses = gpt2_tokenizer().batch_decode([[it for it in text if it != 50259] for text in ids])
-    assert isinstance(responses, list) and {*map(type, [query, *responses])} == {str}, f"its fields are {list(row)}"
+    assert isinstance(responses, list) and {*map(type, [query, *responses])} == {str}, f"a text is not in {list(row)}"
     best = re.sub(r"\.0+$", "", str(row.get("best")).strip())  # exports quote numbers
     assert responses[1:] and best in map(str, range(len(responses))), f"`best` is {best}, of {len(responses)} from 0"
     return query, row.get("messages") or [{"role": "user", "content": query}], [responses.pop(int(best)), *responses]

@@ -209,7 +209,7 @@ def test_only_its_own_model_is_replaced_and_only_on_request(refused):
     ("flags", "message"),
     [
         ("--label_dataset absent.jsonl", "cannot read absent.jsonl"),
-        ("--label_dataset more/queries.jsonl", "line 1 (its fields are ['query', 'reference'])"),
+        ("--label_dataset more/queries.jsonl", "line 1 (a text is not in ['query', 'reference'])"),
         ("--eval_dataset odd.jsonl", "odd.jsonl line 1 (`best` is 2"),
         ("--base_model models/absent", "cannot open the model"),
         ("--task.response_length 200", "at most 126"),
