@@ -1,5 +1,6 @@
 """DPO on two ranks, in data parallel and at each ZeRO stage."""
 
+import importlib
 import math
 from pathlib import Path
 
@@ -13,7 +14,7 @@ LORA = "--lora_rank 2 --lora_lr 1 --lora_alpha 8"
 def train(patch, stage, flags, *changes):
     """Returns the mode that it ran in."""
     as_launched(patch, stage)
-    patch.setattr("deepspeed.comm.torch.build_shm_op", lambda: None)  # it would compile for a minute
+    patch.setattr(importlib.import_module("deepspeed.comm.torch"), "build_shm_op", lambda: None)  # a minute's compiling
     for change in changes:
         change(patch, dpo)
     prepare, models = dpo.prepare, []
