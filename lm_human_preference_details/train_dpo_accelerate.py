@@ -524,7 +524,7 @@ FORMAT_VERSION = 2
 FREE = r"exp_name|track|wandb.*|cuda|print.*|checkpoint.*|resume|allow.*|overwrite|dry_run|gradient.*|.*(dataset|path)"
 TUNING = r"beta|loss|label_smoothing|(lora_)?lr|eps|adam_.*|scheduler|warmup_steps|max_grad_norm|epochs|dropout"
 NO_CODE = mock.patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1")  # a checkpoint holds tensors, and only these:
-ZERO_TYPES = ["runtime.zero.config.ZeroStageEnum", "utils.tensor_fragment.fragment_address"]
+ZERO_TYPES = ["runtime.zero.config.ZeroStageEnum", "utils.fragment_address"]
 ZERO_TYPES += ["runtime.fp16.loss_scaler.LossScaler", "runtime.fp16.loss_scaler.DynamicLossScaler"]
 
 
