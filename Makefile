@@ -6,7 +6,7 @@ MODELS := models/quickstart
 CPU_TORCH := --no-deps torch==2.13.0+cpu
 TASK := --base_model distilbert/distilgpt2 --task.query_dataset $(DATA) --task.query_length 6 \
 	--task.no_keep_end --task.response_length 20 --task.temperature 1 --resume
-# FLAGS go to both trainers, and override their own. Give such a run other MODELS too.
+# FLAGS go to both trainers, and override their own; a second reward is added. Give such a run other MODELS too.
 FLAGS :=
 
 # Huge pages spare a CPU run the page faults of its large, short-lived tensors.
