@@ -35,6 +35,8 @@ lmhp_policy = functools.partial(run_as_main, "train_policy_accelerate")
 lmhp_dpo = functools.partial(run_as_main, "train_dpo_accelerate")
 lmhp_both = functools.partial(run_as_main, "train_both_accelerate")
 lmhp_evaluate = functools.partial(run_as_main, "evaluate_policy")
+lmhp_score = functools.partial(run_as_main, "score_responses")
+lmhp_sample = functools.partial(run_as_main, "sample_responses")
 lmhp_plan = functools.partial(run_as_main, "plan_memory")
 
 if __name__ == "__main__":

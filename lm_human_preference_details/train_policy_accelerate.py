@@ -272,6 +272,14 @@ class Args(RunArgs):
     offload_reward: bool = False  # keep the reward model on the CPU between uses
     reference_zero_stage: Literal[0, 3] | None = None  # 3 splits the reference; None does if the trained model is
     reward_zero_stage: Literal[0, 3] | None = None  # 3 splits the reward model; None does if the critic is
+    _: KW_ONLY
+    reference_model: str = (
+        ""  # the KL is measured from this model, such as an earlier round's base; empty is base_model
+    )
+    kl_budget: float | None = None  # end with the first update whose responses have a mean KL above this
+    save_every: int = 0  # updates between snapshots in <save_path>.snapshots, each with a held-out check; 0 takes none
+    # a second source, which scores only the held-out responses, and chooses <save_path>.snapshots/best
+    eval_rewards: RewardSource = field(default_factory=lambda: RewardSource(""))
 
 
 # The published settings, which `--task NAME` makes the defaults. Sizes are for each of eight ranks.
@@ -342,13 +350,13 @@ def as_command(if_interrupted: str = "pass --resume to go on from any checkpoint
         sys.exit(130)
 
 
-def parse_flags(argv: Sequence[str] | None, description: str, **options: Any) -> Args:
+def parse_flags(argv: Sequence[str] | None, description: str, kind: Any = Args, **options: Any) -> Any:
     """Parse the command line, with tyro's boxed complaints cut down to one line."""
     complaint = io.StringIO()
     try:
         with contextlib.redirect_stderr(complaint):
             config = (tyro.conf.AvoidSubcommands,)
-            return tyro.cli(Args, args=argv, description=description, use_underscores=True, config=config, **options)
+            return tyro.cli(kind, args=argv, description=description, use_underscores=True, config=config, **options)
     except SystemExit as stop:
         if not stop.code:
             raise
@@ -868,6 +876,7 @@ def train(args: Args) -> None:
     average = keep_average(policy.lm, learner, args)
     setup.lap("optimiser")
     roll_out = functools.partial(collect_rollout, policy, reference, score, stream.ends, args)
+    check = held_out_check(roll_out, args, inputs, accelerator)
     seed_rank(args.seed, accelerator.process_index)
 
     batch_size = ppo.local_batch_size * accelerator.num_processes
@@ -875,7 +884,7 @@ def train(args: Args) -> None:
     kl_coef, history = carry_over(args, inputs)
     log = RunLog(args, updates, checkpoints, accelerator, setup)
     with checkpoints.guarding(learner, log, average):
-        for update in range(log.step + 1, updates + 1):
+        while (update := log.step + 1) <= updates and not is_spent(log.last, args):
             critic_alone = update <= args.critic.warmup_updates
             learner.begin(update, updates, ppo.noptepochs * ppo.nminibatches, resting=["lr", "lora_lr"] * critic_alone)
             with autocast(args, accelerator):
@@ -890,22 +899,24 @@ def train(args: Args) -> None:
             metrics = rollout_metrics(rollout, kl_coef, stream.ends or inputs.tokenizer.eos_token_id, accelerator)
             metrics |= epoch_metrics(stats, accelerator) | learner.metrics("ppo") | {"ppo/episode": update * batch_size}
             metrics |= inputs.reward.metrics("rewards") | group_metrics(rollout, ppo.group_size, accelerator)
-            if inputs.held_out and log.wants_samples(update):
-                with checkpoints.after_the_step(), own_randomness(args.seed, accelerator), autocast(args, accelerator):
-                    metrics |= response_metrics("eval", roll_out(*inputs.held_out), accelerator)
-                    metrics |= inputs.reward.metrics("eval/rewards")
+            log.steps = update if is_spent(metrics, args) else updates
+            if inputs.held_out and (log.wants_samples(update) or is_snapshot(update, log, args)):
+                with checkpoints.after_the_step():
+                    metrics |= check()
             if log.wants_samples(update):
                 log.samples(update, measured(sample_table(rollout, rewards, inputs.tokenizer), args))
             on_bar = measured({"score": "objective/scores", "kl": "objective/kl"}, args)
             log.metrics(update, measured(metrics, args), on_bar)
             watch(history, log, inputs, args, accelerator)
+            take_snapshots(learner, log, inputs, args)
 
             if adaptive_kl and adaptive_kl.target is not None and not critic_alone:
                 mean_kl = metrics["objective/kl"].item()  # A29: over all ranks, so that they keep one coefficient
                 kl_coef = adapt_kl_coef(kl_coef, mean_kl, adaptive_kl.target, batch_size, adaptive_kl.horizon)
             checkpoints.reached(update, kl_coef=kl_coef, history=history, **inputs.places())
 
-    summary = log.finish() | {"first_metrics": history[0]}
+    state = {"log": log.state() if log.is_main else {}, "kl_coef": kl_coef, **inputs.places()}  # to extend the run
+    summary = log.finish() | {"first_metrics": history[0], "state": state}
     accelerator.print(report_cuts(inputs))
     if args.save_path:
         average = learner.make_whole(average)
@@ -1063,6 +1074,27 @@ def response_metrics(group: str, rollout: Rollout, accelerator: Accelerator) -> 
         "ended": rollout.ended,
     }
     return {f"{group}/{name}": accelerator.gather(values.float()).mean() for name, values in mine.items()}
+
+
+def held_out_check(
+    roll_out: Callable[..., Rollout], args: Args, inputs: "Inputs", accelerator: Accelerator
+) -> Callable[[], dict[str, Any]]:
+    """G10: a score that rises while a second source's falls is being over-optimised."""
+    second = inputs.second and load_scorer(None, args, inputs._replace(reward=inputs.second), accelerator)
+
+    def check() -> dict[str, Any]:
+        with own_randomness(args.seed, accelerator), autocast(args, accelerator):
+            rollout = roll_out(*inputs.held_out or ())
+            metrics = response_metrics("eval", rollout, accelerator) | inputs.reward.metrics("eval/rewards")
+            if second:
+                metrics["eval/second_scores"] = accelerator.gather(second(rollout.queries, rollout.responses)[0]).mean()
+        return metrics
+
+    return check
+
+
+def is_spent(metrics: dict[str, Any], args: Args) -> bool:
+    return args.kl_budget is not None and bool(metrics.get("objective/kl", 0) > args.kl_budget)
 
 
 def variety(responses: Tensor) -> float:
@@ -1228,7 +1260,7 @@ def explained(what: str, fix: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def if_room_runs_out() -> Iterator[None]:
+def if_room_runs_out(less_memory: str = "", then: str = "pass --resume") -> Iterator[None]:
     """In memory or on the disk. torch has an exception for a GPU's memory, but only a message for a CPU's."""
     try:
         yield
@@ -1236,10 +1268,10 @@ def if_room_runs_out() -> Iterator[None]:
         cause = error.__cause__ if isinstance(error, InputError) else error
         is_full = isinstance(cause, MemoryError | torch.OutOfMemoryError)
         if is_full or re.search("out of memory|(can't|cannot) allocate memory", str(cause), re.I):
-            fix = "or add --gradient_checkpointing, and pass --resume (lmhp-plan finds what fits)"
-            raise InputError(f"out of memory; {LESS_MEMORY}, {fix}") from None
+            fix = f"{LESS_MEMORY}, or add --gradient_checkpointing, and pass --resume (lmhp-plan finds what fits)"
+            raise InputError(f"out of memory; {less_memory or fix}") from None
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise InputError(f"cannot write ({error}); make room on the disk, and pass --resume") from None
+            raise InputError(f"cannot write ({error}); make room on the disk, and {then}") from None
         raise
 
 
@@ -1315,7 +1347,7 @@ FORMAT_1_FILES = (  # later formats list theirs
     r"((adapter_|generation_|tokenizer_)?config|tokenizer|special_tokens_map|added_tokens|vocab|offset)\.json|merges\.txt|"
     r"(model(-\d+-of-\d+)?|adapter_model|value_head)\.safetensors(\.index\.json)?|tokenizer\.model|\w+\.jinja"
 )
-INPUT_FLAGS = r"base_model|.*dataset|labels\.source|rewards\.(trained_model|function)|critic\.model"
+INPUT_FLAGS = r"(base|reference)_model|.*dataset|labels\.source|\w*rewards\.(trained_model|function)|critic\.model"
 
 
 def check_save_path(path: Path, overwrite: bool, resume: bool = False) -> None:
@@ -1346,11 +1378,15 @@ def require_own(folder: Path, fix: str) -> None:
         require(is_ours and (is_listed or name == "training.json"), f"{stranger}; {fix}")
 
 
+def listed(names: str | Sequence[str] | None) -> Sequence[str]:
+    return [names] if isinstance(names, str) else names or []
+
+
 def check_apart(args: Args) -> None:
     """No input may lie in what the run replaces, itself or through a link."""
     outputs = [path for path in (Path(args.save_path).resolve(), checkpoint_folder(args)) if any(path.glob("*"))]
-    for flag, name in flatten(asdict(args)):
-        if re.fullmatch(INPUT_FLAGS, flag) and name and outputs:
+    for flag, names in flatten(asdict(args)):
+        for name in filter(None, listed(names)) if re.fullmatch(INPUT_FLAGS, flag) and outputs else []:
             with explained(f"look at {name}", f"check --{flag}"):
                 paths = [path.resolve() for path in (Path(name), *filter(Path.is_file, Path(name).glob("*")))]
             is_inside = any(path.is_relative_to(output) for path in paths for output in outputs)
@@ -1409,7 +1445,7 @@ def check_sizes(args: Args) -> None:
     require_range(args, 1 if ppo.advantage == "gae" else 2, math.inf, "ppo.group_size")
     require_range(args, 0, math.inf, "ppo.lr ppo.cliprange ppo.cliprange_value ppo.vf_coef rewards.kl_coef")
     require_range(args, 0, math.inf, "ppo.eps rewards.clip", open_below=True)
-    require_range(args, 0, math.inf, "critic.lr critic.warmup_updates critic.weight_decay")
+    require_range(args, 0, math.inf, "critic.lr critic.warmup_updates critic.weight_decay save_every kl_budget")
     require_range(args, 0, math.inf, "task.truncate_after pretraining.coef ppo.cliprange_high ppo.ent_coef")
     require_range(args, 0, 1, "ppo.gamma ppo.lam")
     require_range(args, 0, 0.999999, "ema_decay")
@@ -1451,7 +1487,8 @@ def with_method(args: Args) -> Args:
 
 def has_reference(args: Args) -> bool:
     """G3. PPO measures its KL even where it pays nothing for it."""
-    return args.ppo.advantage == "gae" or args.rewards.kl_coef > 0
+    is_asked = bool(args.reference_model) or args.kl_budget is not None
+    return args.ppo.advantage == "gae" or args.rewards.kl_coef > 0 or is_asked
 
 
 def find_truncate_token(task: PolicyTask, tokenizer: Tokenizer) -> int | None:
@@ -1521,6 +1558,8 @@ class Inputs(NamedTuple):
     upload_to: str
     checkpoints: "PolicyCheckpoints"
     text: "TextStream | None"
+    reference: PreTrainedConfig | None = None  # if it is not the base model
+    second: "Reward | None" = None
 
     def places(self) -> dict[str, Any]:
         """How far the data has been read, for a checkpoint."""
@@ -1551,15 +1590,28 @@ def check_inputs(args: Args, accelerator: Accelerator) -> Inputs:
     queries = QueryStream(task, tokenizer, critic.config if critic else config, args.seed, accelerator)
     require_fit(config, queries.longest, "a prompt with its response", SHORTEN)
     reward.check_rows(queries)
-    held_out = None
+    reference = None
+    if args.reference_model:
+        reference, its_tokenizer = open_pretrained(args.reference_model, "--reference_model", args.trust_remote_code)
+        is_alike = reads_ids(reference, its_tokenizer, config, tokenizer) and not is_classifier(reference)
+        require(is_alike, f"{args.reference_model} {UNRELATED}")
+        require_fit(reference, queries.longest, "a prompt with its response", SHORTEN)
+    held_out, has_second = None, args.eval_rewards != RewardSource("")
+    second = Reward(args.eval_rewards, "--eval_rewards.trained_model", args) if has_second else None
     if name := held_out_name(args.eval_dataset, task.query_dataset, "queries"):
         stream = QueryStream(replace(task, query_dataset=name), tokenizer, config, args.seed, accelerator, True)
-        reward.check_rows(stream, held_out=True)
+        reward.check_rows(stream, held_out=True, also=second)
         held_out = stream.take(args.local_eval_samples)
         accelerator.print(stream.report("Held-out queries"))
+    if second:
+        require(second.name, "the --eval_rewards. flags need a source; give its trained_model or function")
+        is_checked = held_out and (args.print_sample_output_freq or args.save_every)
+        require(is_checked, "--eval_rewards scores held-out checks; give --eval_dataset and --save_every")
+    check_snapshots(args)
     text = TextStream(args, tokenizer, accelerator) if args.pretraining.dataset else None
     sources: dict[str, Any] = {
         "base_model": args.base_model,
+        "reference_model": args.reference_model,
         "task.query_dataset": queries.documents,
         "critic.model": args.critic.model,
         "pretraining.dataset": text.documents if text else "",
@@ -1575,11 +1627,16 @@ def check_inputs(args: Args, accelerator: Accelerator) -> Inputs:
     sizes = [count_weights(config, args, accelerator)]
     sizes += [(sizes[0][0], sizes[0][1] // 3)] * bool(args.ema_decay)  # the average has no moments
     sizes += [count_weights(critic.config, critic_args(args), accelerator)] if critic else []
+    if (folder := snapshot_folder(args)) and args.save_every and args.kl_budget is None:  # or their number is unknown
+        count = math.ceil(args.ppo.total_episodes / batch_size / args.save_every) - len(stored_snapshots(folder))
+        sizes += [(sizes[0][0] * max(count + bool(held_out), 0), 0)]
     check_saving(config, tokenizer, args)
     if critic:
         check_saving(critic.config, critic.tokenizer, args, as_scorer=True)
     checkpoints = PolicyCheckpoints(args, sources, sizes, accelerator)
-    check_frozen("reference", trains_only_adapters(args) or not has_reference(args), args, accelerator)
+    check_frozen(
+        "reference", (trains_only_adapters(args) and not reference) or not has_reference(args), args, accelerator
+    )
     is_shared = all(source.function or shares_trunk(source, critic, args) for source in reward.sources)
     check_frozen("reward", is_shared, args, accelerator)
     if (args.ppo.kl_estimator, args.ppo.kl_in) == ("k1", "loss"):
@@ -1587,7 +1644,20 @@ def check_inputs(args: Args, accelerator: Accelerator) -> Inputs:
     is_idle = args.critic.lr is not None or args.ppo.advantage != "gae"
     is_idle = is_idle and trains_only_adapters(args) and args.ppo.lr != PPO.lr
     warn_if(is_idle, "--ppo.lr has no weights to train: the adapters' rate is --lora_lr", accelerator)
-    return Inputs(config, tokenizer, reward, critic, truncate_token, queries, held_out, upload_to, checkpoints, text)
+    return Inputs(
+        config,
+        tokenizer,
+        reward,
+        critic,
+        truncate_token,
+        queries,
+        held_out,
+        upload_to,
+        checkpoints,
+        text,
+        reference,
+        second,
+    )
 
 
 # ---- Plumbing: the reward, and setting up the models
@@ -1629,7 +1699,7 @@ class Reward:
         self.saved = getattr(self.config, "reward_model", {})
         self.is_ours = bool(self.saved) or not self.name
         unfit = f"{self.name} is not a reward model; give {flag} a saved reward model or a sequence classifier"
-        require(self.is_ours or "ForSequenceClassification" in str(self.config.architectures), unfit)
+        require(self.is_ours or is_classifier(self.config), unfit)
         check_version(self.saved, self.name)
         self.label = find_label(source.label, {} if self.is_ours else self.config.id2label, flag)
         kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(self.config), None)
@@ -1653,20 +1723,15 @@ class Reward:
             require_fit(self.config, longest, "a query with its response", SHORTEN)
 
     def reads_ids_of(self, config: PreTrainedConfig, tokenizer: Tokenizer) -> bool:
-        shared = tokenizer.get_vocab().items() <= self.tokenizer.get_vocab().items()
-        return shared and config.get_text_config().vocab_size <= self.config.get_text_config().vocab_size
+        return reads_ids(self.config, self.tokenizer, config, tokenizer)
 
     def reward_model(self, dtype: torch.dtype = torch.float32, read: Any = None) -> RewardModel:
         """`read` takes the place of `load_weights`."""
         kind = AutoModelForSequenceClassification if self.name else AutoModelForCausalLM
         source = (read or load_weights)(kind, self.config, self.args.trust_remote_code, dtype)
-        model = RewardModel(source)
-        if self.name:
-            model.head.weight = nn.Parameter(source.score.weight.detach().float())  # the saved weights include the gain
-            if read is not build_hollow:
-                check_scores(source, model, self.tokenizer)
-        nn.init.constant_(model.bias, self.saved.get("offset", 0))
-        return model
+        if not self.name:
+            return RewardModel(source)
+        return with_its_head(source, self.config, self.tokenizer, read is not build_hollow)
 
     def load(
         self, place: Callable[[Any], Any], batch_size: int, dtype: torch.dtype = torch.float32, read: Any = None
@@ -1694,14 +1759,18 @@ class Reward:
             raise InputError(f"the reward function names `{key}`, but {place} has only {list(row)}; {fix}")
         return {key: row[key] for key, _ in self.named if key in row}
 
-    def check_rows(self, stream: "QueryStream", held_out: bool = False) -> None:
+    def check_rows(self, stream: "QueryStream", held_out: bool = False, also: "Reward | None" = None) -> None:
         """Have the stream bring the columns that the functions name. A dry run calls them."""
+
+        def columns(place: str, row: dict[str, Any]) -> dict[str, Any]:
+            return self.columns(place, row) | (also.columns(place, row) if also else {})
+
         if stream.published or stream.documents == ["dummy"]:
-            self.columns(stream.task.query_dataset, {"query": ""})
-        elif self.named:
-            stream.columns = checked(self.columns, read_rows(stream.task.query_dataset, "queries", "it", held_out))
+            columns(stream.task.query_dataset, {"query": ""})
+        elif self.named or (also and also.named):
+            stream.columns = checked(columns, read_rows(stream.task.query_dataset, "queries", "it", held_out))
         rows = [query.row for query in itertools.islice(stream.cut_forever(Counter()), 8 * self.args.dry_run)]
-        for source in (source for source in self.sources if source.function and rows):
+        for source in (source for source in self.sources + (also.sources if also else []) if source.function and rows):
             source.text_parts([row.query for row in rows], ["A stand-in for 1 response."] * len(rows), rows)
 
     def score_texts(self, queries: list[str], responses: list[str], rows: Sequence["Row"] = ()) -> Tensor:
@@ -1931,16 +2000,16 @@ def load_models(
     args: Args, inputs: Inputs, accelerator: Accelerator, setup: "SetupClock"
 ) -> tuple[Policy, PreTrainedModel, Scorer]:
     """The policy, the reference and the reward. Each leaves the CPU as soon as it can, to make room for the next."""
-    lm, reference = load_with_reference(
-        inputs.config, args, accelerator, setup, "policy", has_reference(args), check_policy
-    )
+    other = inputs.reference and load_other_reference(inputs.reference, args, accelerator, setup, check_policy)
+    is_twin = has_reference(args) and not other
+    lm, reference = load_with_reference(inputs.config, args, accelerator, setup, "policy", is_twin, check_policy)
     critic = None
     if inputs.critic:
         critic = load_critic(inputs.critic, critic_args(args), accelerator)
         setup.lap("critic")
     policy, score = Policy(lm, critic, args.ppo.advantage == "gae"), load_scorer(critic, args, inputs, accelerator)
     setup.lap("reward")
-    return policy, reference, score
+    return policy, other or reference, score
 
 
 def policy_groups(policy: Policy, args: Args) -> list[dict[str, Any]]:
@@ -2725,6 +2794,21 @@ def open_pretrained(
     return config, tokenizer
 
 
+def is_classifier(config: PreTrainedConfig) -> bool:
+    return "ForSequenceClassification" in str(config.architectures)
+
+
+UNRELATED = "is no language model with the tokens of --base_model; give --reference_model the one that it came from"
+
+
+def reads_ids(
+    reader: PreTrainedConfig, its_tokenizer: Tokenizer, writer: PreTrainedConfig, tokenizer: Tokenizer
+) -> bool:
+    """Whether every id that the writer can give means the same to the reader."""
+    shared = tokenizer.get_vocab().items() <= its_tokenizer.get_vocab().items()
+    return shared and writer.get_text_config().vocab_size <= reader.get_text_config().vocab_size
+
+
 def open_base(args: Args) -> tuple[PreTrainedConfig, Tokenizer]:
     options, is_new = (args.trust_remote_code, args.task.chat_template, args.dropout), run_format(args) > 1
     config, tokenizer = open_pretrained(args.base_model, "--base_model", *options, bos=is_new)
@@ -2732,6 +2816,8 @@ def open_base(args: Args) -> tuple[PreTrainedConfig, Tokenizer]:
     adopt_task(config, tokenizer, args.task)
     if in_turns(tokenizer) and not args.task.lengths_from_data:
         doubt("chat", f"{args.base_model} is a chat model, but the defaults are for plain text; try --task chat")
+    if is_classifier(config) and not (hasattr(args, "labels") and config.num_labels == 1):
+        doubt("head", f"{args.base_model} is a classifier, and this run drops its head; check --base_model")
     return config, tokenizer
 
 
@@ -2965,6 +3051,16 @@ def load_reference(lm: PreTrainedModel, config: PreTrainedConfig, args: Args, ac
     return reference
 
 
+def load_other_reference(
+    config: PreTrainedConfig, args: Args, accelerator: Accelerator, setup: "SetupClock", check: Callable[..., None]
+) -> Any:
+    """G11: a model other than the base, placed just as in a run that started from it."""
+    args = replace(args, lora_rank=0)
+    reference = load_reference(load_checked(config, args, accelerator, check), config, args, accelerator)
+    setup.lap("reference")
+    return reference
+
+
 def load_with_reference(
     config: PreTrainedConfig,
     args: Args,
@@ -3004,8 +3100,9 @@ def in_use(model: nn.Module, device: torch.device) -> Iterator[None]:
 @contextlib.contextmanager
 def own_randomness(seed: int, accelerator: Accelerator) -> Iterator[None]:
     """Every held-out check draws the same random numbers, and leaves training's as they were."""
-    with torch.random.fork_rng([accelerator.device] if accelerator.device.type == "cuda" else []):
-        torch.manual_seed(seed + 1 + accelerator.process_index)
+    with contextlib.ExitStack() as stack:
+        stack.callback(set_random_state, random_state(accelerator.device), accelerator.device)
+        set_seed(seed + 1 + accelerator.process_index)
         yield
 
 
@@ -3521,15 +3618,19 @@ def make_accelerator(args: Args, accumulation_steps: int) -> tuple[Args, Acceler
         launched = accelerator.mixed_precision
     dtype = args.dtype or launched.replace("no", "fp32")
     require(dtype in DTYPES, f"the precision {dtype} is not supported; give --dtype fp32, bf16 or fp16")
-    lacks_bf16 = accelerator.device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
-    require(dtype != "bf16" or not lacks_bf16, "this GPU has no bf16; give --dtype fp16")
-    is_half_on_cpu = accelerator.device.type == "cpu" and dtype != "fp32"
-    if is_half_on_cpu and not any(map(torch.cpu.get_capabilities().get, (f"avx512_{dtype}", dtype))):  # x86, ARM
-        widen_products()
+    prepare_precision(dtype, accelerator.device)
     args = replace(args, dtype=cast(Any, dtype))
     args = adopt_launch(args, accelerator) if is_deepspeed else args
     check_zero_flags(args, args.zero_stage if is_deepspeed else None)
     return args, accelerator
+
+
+def prepare_precision(dtype: str, device: torch.device) -> None:
+    lacks_bf16 = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+    require(dtype != "bf16" or not lacks_bf16, "this GPU has no bf16; give --dtype fp16")
+    is_half_on_cpu = device.type == "cpu" and dtype != "fp32"
+    if is_half_on_cpu and not any(map(torch.cpu.get_capabilities().get, (f"avx512_{dtype}", dtype))):  # x86, ARM
+        widen_products()
 
 
 def avoid_cudnn_attention() -> None:
@@ -3709,6 +3810,10 @@ def add_adapters(model: PreTrainedModel, args: Args) -> None:
         weight.requires_grad_(weight in adapters or (args.lora_train_rest and weight not in adapted))
 
 
+def peft_name(name: str) -> str:
+    return f"base_model.model.{name}".replace(".default.", ".")
+
+
 def save_adapter(model: PreTrainedModel, tokenizer: Tokenizer, folder: Path, offset: float | None = None) -> None:
     """If the model has adapters: they and whatever else trained, as peft opens them. Only a scorer has an `offset`."""
     if not adapter_layers(model):
@@ -3717,8 +3822,7 @@ def save_adapter(model: PreTrainedModel, tokenizer: Tokenizer, folder: Path, off
     settings = model.base_model.peft_config["default"]
     replace(settings, task_type=kind, base_model_name_or_path=source, inference_mode=True).save_pretrained(folder)
     trained = {name: weight.contiguous() for name, weight in model.named_parameters() if weight.requires_grad}
-    renamed = {f"base_model.model.{name}".replace(".default.", "."): weight for name, weight in trained.items()}
-    save_file(renamed, folder / "adapter_model.safetensors")
+    save_file({peft_name(name): weight for name, weight in trained.items()}, folder / "adapter_model.safetensors")
     tokenizer.save_pretrained(folder)
     if offset is not None:
         write_json(folder / "offset.json", {"format_version": FORMAT_VERSION, "offset": offset})
@@ -4004,7 +4108,7 @@ def saving(save_path: str, overwrite: bool, summary: dict[str, Any]) -> Iterator
         draft.rename(path)  # fails, rather than replaces, if another run has saved there meanwhile
         flush(path.parent)
     shutil.rmtree(old, ignore_errors=True)
-    print(f"Saved {printable(save_path)}")
+    tqdm.write(f"Saved {printable(save_path)}")
 
 
 def hollow_classifier(config: PreTrainedConfig, trust_remote_code: bool) -> Any:
@@ -4039,6 +4143,16 @@ def check_saving(config: PreTrainedConfig, tokenizer: Tokenizer, args: Args, as_
             with without_importing("deepspeed"):
                 model.save_pretrained(folder, state_dict={})
             tokenizer.save_pretrained(folder)
+
+
+def with_its_head(classifier: Any, config: PreTrainedConfig, tokenizer: Tokenizer, check: bool) -> RewardModel:
+    """The reverse of `as_classifier`. The saved weights include the gain."""
+    model = RewardModel(classifier)
+    model.head.weight = nn.Parameter(classifier.score.weight.detach().float())
+    if check:
+        check_scores(classifier, model, tokenizer)
+    nn.init.constant_(model.bias, getattr(config, "reward_model", {}).get("offset", 0))
+    return model
 
 
 def as_classifier(model: RewardModel, config: PreTrainedConfig, trust_remote_code: bool) -> tuple[Any, float]:
@@ -4081,6 +4195,99 @@ def save_policy(
         if average:  # the policy is saved, so its weights may give way
             policy.lm.load_state_dict(average, strict=False)
             save_lm(policy.lm, inputs.tokenizer, folder / "ema")
+
+
+def saved_weights(folder: Path, kind: Any, args: Args) -> Callable[[str], Tensor]:
+    """The trained weights of a model that we saved, by the names that they had."""
+    if (adapter := folder / "adapter" / "adapter_model.safetensors").exists():
+        return lambda name: next(read_tensors(adapter, [peft_name(name)]))[1]
+    config, _ = open_pretrained(str(folder), "--save_path", args.trust_remote_code)
+    return load_weights(kind, config, args.trust_remote_code).state_dict().__getitem__
+
+
+def reopen_policy(policy: Any, learner: Learner, names: Iterable[str], args: Args) -> Iterator[tuple[str, Tensor]]:
+    """The reverse of `save_policy`: the values of these weights, which are named as in a checkpoint."""
+    folder = Path(args.save_path)
+    for part, group in itertools.groupby(names, lambda name: name.partition(".")[0]):
+        if part == "value_head":
+            yield from ((f"{part}.{name}", it) for name, it in read_tensors(folder / "value_head.safetensors"))
+            continue
+        kind = AutoModelForSequenceClassification if part == "critic" else AutoModelForCausalLM
+        read = saved_weights(folder / part.replace("lm", ""), kind, args)
+        for name in group:
+            if name == "critic.head.bias":
+                offset = load_record(folder / "critic" / "config.json")["reward_model"]["offset"]
+                yield name, offset - learner.read(policy.critic.bias).cpu()
+            elif part == "critic":
+                own = name.replace("critic.trunk", policy.critic.trunk.base_model_prefix)
+                yield name, read(own.replace("critic.head", "score"))
+            else:
+                yield name, read(name.partition(".")[2])
+
+
+# ---- Plumbing: snapshots
+
+
+def snapshot_folder(args: Args) -> Path | None:
+    """If the run takes any."""
+    is_wanted = args.save_every or args.eval_rewards != RewardSource("")
+    return Path(f"{Path(args.save_path).resolve()}.snapshots") if args.save_path and is_wanted else None
+
+
+def stored_snapshots(folder: Path) -> list[Path]:
+    """In the order of their updates, and then the best."""
+    found = (path for path in folder.glob("*") if re.fullmatch("[0-9]+|best", path.name))
+    return sorted(found, key=lambda path: float(path.name.replace("best", "inf")))
+
+
+def check_snapshots(args: Args) -> None:
+    require(args.save_path or not args.save_every, "snapshots are kept beside the model; give a --save_path")
+    if folder := snapshot_folder(args):
+        require_writable(folder, "choose another --save_path")
+        check_apart(replace(args, save_path=str(folder)))
+        notes = (checkpoint_folder(args) / "run.json", Path(args.save_path, "training.json"))
+        own = [load_record(note).get("id") for note in notes if args.resume and note.exists()]
+        for path in stored_snapshots(folder):
+            check_save_path(path, args.overwrite or training_record(path).get("id", "") in own)
+
+
+def is_snapshot(update: int, log: RunLog, args: Args) -> bool:
+    return args.save_every > 0 and (update % args.save_every == 0 or update == log.steps)
+
+
+def take_snapshots(learner: Learner, log: RunLog, inputs: Inputs, args: Args) -> None:
+    """One by the update's number if that is due, and `best` if no held-out check has scored as well."""
+    score, is_due = log.last.get("eval/second_scores", log.last.get("eval/scores")), is_snapshot(log.step, log, args)
+    if not (folder := snapshot_folder(args)) or (score is None and not is_due):
+        return
+    yardstick = [args.eval_dataset, args.local_eval_samples, asdict(args.eval_rewards)]
+
+    def choose() -> list[str]:
+        for path in stored_snapshots(folder) if args.overwrite else []:
+            if training_record(path).get("id") != log.run["id"]:  # an earlier run's must not pass for this one's
+                require_own(path, "move that out, and pass --resume")
+                shutil.rmtree(path)
+        best = training_record(folder / "best")
+        is_best = score is not None and (best.get("yardstick") != yardstick or score > best["held_out_score"])
+        return [str(log.step)] * is_due + ["best"] * is_best
+
+    if not (names := inputs.checkpoints.from_main(choose)):
+        return
+    trained = {name: (it, "") for name, it in cast(Policy, learner.model).lm.named_parameters() if it.requires_grad}
+    weights = learner.collect(trained)
+    require(
+        learner.is_finite(it for it, _ in trained.values()), f"update {log.step} left weights not finite, {DIVERGED}"
+    )
+    summary = {"step": log.step, "last_metrics": log.last, "held_out_score": score, "yardstick": yardstick}
+    for name in names if log.is_main else []:
+        with torch.random.fork_rng([]), saving(str(folder / name), True, log.record | log.run | summary) as draft:
+            # A copy, since the trained model may be split among ranks, and merging its adapters would round it.
+            lm = load_weights(AutoModelForCausalLM, inputs.config, args.trust_remote_code, trained_dtype(args))
+            if args.lora_rank:
+                add_adapters(lm, args)
+            replace_weights(lm, torch.Tensor.float)
+            lm.load_state_dict(weights, strict=False)
+            save_lm(lm, inputs.tokenizer, draft)
 
 
 # ---- Plumbing: the Hub
@@ -4139,11 +4346,12 @@ The scores come from the reward that the policy was trained against, so they do 
 """
 CARD_FIGURES = {
     "objective/scores": "Score",
-    "objective/kl": "KL from the base model, nats a response",
+    "objective/kl": "KL from the reference model, nats a response",
     "objective/ended": "Share of responses that end",
     "objective/variety": "Share of token pairs that are distinct",
     "eval/scores": "Held-out score",
     "eval/kl": "Held-out KL",
+    "eval/second_scores": "Held-out score from a second source",
 }
 
 
@@ -4186,7 +4394,7 @@ def model_card(run: dict[str, Any], reward: Reward) -> str:
     )
 
 
-PATH_FLAGS = r"base_model|task\.query_dataset|rewards\.(trained_model|function)|critic\.model|pretraining\.dataset"
+PATH_FLAGS = r"(base|reference)_model|\w*rewards\.(trained_model|function)|critic\.model|\w+\.\w*dataset"
 
 
 def public_name(name: str) -> str:
@@ -4225,14 +4433,14 @@ Sizes = list[tuple[int, int]]  # `count_weights` of each model that a run saves
 FREE_FLAGS = (
     r"exp_name|track|wandb_.*|cuda|trust_remote_code|print_sample_output_freq|checkpoint_every|resume|allow_changes|"
     r"overwrite|dry_run|save_path|upload_model|hf_entity|eval_dataset|transfer_dataset|local_eval_samples|"
-    r"(ppo\.)?(gradient_accumulation_steps|local_rollout_batch_size)|stay_sharded|"
+    r"(ppo\.)?(gradient_accumulation_steps|local_rollout_batch_size)|stay_sharded|save_every|eval_rewards\..*|"
     r"(critic\.)?(gradient_checkpointing|offload_.*|\w*zero_stage)"
 )
 # On request it may also differ in these, which leave the stored weights and the place in the data meaningful.
 TUNING_FLAGS = (
     r"(\w+\.)?(lr|eps|weight_decay|scheduler|total_episodes|noptepochs|cliprange|cliprange_value|vf_coef|gamma|lam|"
     r"penalty_reward_value|kl_coef|adaptive_kl.*|dtype|lora_lr|adam_beta.|decay_all|warmup_steps|max_grad_norm|dropout|"
-    r"clip|coef|function|cliprange_high|ent_coef|token_weights|kl_estimator|kl_in|weight|ensemble)"
+    r"clip|coef|function|cliprange_high|ent_coef|token_weights|kl_estimator|kl_in|weight|ensemble|kl_budget)"
 )
 
 
@@ -4427,13 +4635,13 @@ class Checkpoints:
 
         return ", ".join(map(phrase, self.differing(before)))
 
-    def check_settings(self) -> None:
+    def check_settings(self, place: Path | None = None) -> None:
         self.changed = self.differing(self.run["settings"])
         changes = self.describe(self.run["settings"])
         is_tuning = all(re.fullmatch(TUNING_FLAGS, name) for name in self.changed)
         fix = "pass --allow_changes" if is_tuning else "start again with --overwrite alone"
         allowed = not self.changed or (is_tuning and self.args.allow_changes)
-        require(allowed, f"the run in {self.folder} differs: {changes}; put that back, or {fix}")
+        require(allowed, f"the run in {place or self.folder} differs: {changes}; put that back, or {fix}")
         if self.changed:
             self.accelerator.print(printable(f"Changed since the checkpoint: {changes}."))
 
@@ -4588,9 +4796,37 @@ class RewardError(InputError):
 
 
 class PolicyCheckpoints(Checkpoints):
-    """A reward function's failure costs no finished update."""
+    """A reward function's failure costs no finished update, and a finished run can be extended."""
 
     failure: RewardError | None = None
+
+    def find_place(self) -> None:
+        """The saved model serves as a checkpoint that lacks Adam's moments."""
+        args, result = self.args, training_record(path := Path(self.args.save_path))
+        is_open = "state" in result and not self.stored() and not args.overwrite
+        changed = self.differing(result["settings"]) if is_open else []
+        if not {"ppo.total_episodes", "kl_budget"} & set(changed):
+            return super().find_place()
+        last = result["last_metrics"]
+        has_room = args.ppo.total_episodes > last["ppo/episode"] and not is_spent(last, args)
+        done = f"the run in {path} ended after {last['ppo/episode']:.0f} episodes"
+        require(has_room, f"{done}; to extend it, give more --ppo.total_episodes, and any --kl_budget above its KL")
+        require_own(path, "move that out to extend the run")
+        self.run = {name: result[name] for name in ("run", "id", "format_version", "settings")}
+        self.check_settings(path)
+        self.saved = result["state"] | {"history": [result["first_metrics"]]}
+        self.last_good = path
+
+    def restore(self, path: Path) -> None:
+        if "random" in self.saved:
+            return super().restore(path)
+        learner: Any = self.learner
+        with explained(f"reopen {path}", "give it as --base_model of a new run"):
+            for name, tensor in reopen_policy(learner.model, learner, self.weights, self.args):
+                learner.write(self.weights[name][0], tensor, self.weights[name][1])
+        seed_rank(self.args.seed + 1009 * self.log.step, self.accelerator.process_index)
+        if self.accelerator.is_main_process:
+            tqdm.write(printable(f"Extending {path} after update {self.log.step}; Adam's moments start anew."))
 
     @contextlib.contextmanager
     def guarding(self, learner: Learner, log: RunLog, average: dict[str, Tensor] | None = None) -> Iterator[None]:

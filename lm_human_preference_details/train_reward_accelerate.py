@@ -16,6 +16,7 @@ d hidden size. A query is bare; a prompt is a query with its prefix and suffix. 
 
 import argparse
 import atexit
+import bisect
 import codecs
 import contextlib
 import copy
@@ -146,7 +147,8 @@ class Labels:
 class Args(RunArgs):
     save_path: str = "models/reward"  # folder for the reward model; empty saves nothing
     deepspeed: bool = False  # run the frozen models under DeepSpeed in bf16, or a run's fp16; needs its launch
-    label_dataset: str = "sentiment/offline_5k.json"  # comparisons: a 2019 label file, a Hub id, or a file or folder
+    # comparisons: a 2019 label file, a Hub id, a file or a folder; or several, of which each has a part held out
+    label_dataset: str | tuple[str, ...] = "sentiment/offline_5k.json"
     eval_dataset: str = ""  # held-out comparisons; without them, a part of label_dataset is held out
     transfer_dataset: str = ""  # comparisons from another domain, such as news, to check once at the end
     max_length: int | None = None  # a query with a response is cut to so many tokens; None is the model's limit
@@ -165,6 +167,8 @@ class Args(RunArgs):
     reference_zero_stage: Literal[0, 3] | None = None  # 3 splits the reference; None does if the trained model is
     labels: Labels = field(default_factory=Labels)
     task: Task = field(default_factory=Task)
+    # gives the samples to normalise on; empty is base_model or, if that is a reward model, what it was made from
+    reference_model: str = ""
 
 
 # Copied from train_policy_accelerate.py: paper_task to SETTINGS
@@ -254,13 +258,13 @@ def as_command(if_interrupted: str = "pass --resume to go on from any checkpoint
         sys.exit(130)
 
 
-def parse_flags(argv: Sequence[str] | None, description: str, **options: Any) -> Args:
+def parse_flags(argv: Sequence[str] | None, description: str, kind: Any = Args, **options: Any) -> Any:
     """Parse the command line, with tyro's boxed complaints cut down to one line."""
     complaint = io.StringIO()
     try:
         with contextlib.redirect_stderr(complaint):
             config = (tyro.conf.AvoidSubcommands,)
-            return tyro.cli(Args, args=argv, description=description, use_underscores=True, config=config, **options)
+            return tyro.cli(kind, args=argv, description=description, use_underscores=True, config=config, **options)
     except SystemExit as stop:
         if not stop.code:
             raise
@@ -648,10 +652,11 @@ def train(args: Args) -> None:
     samples = (args.normalize_before or args.normalize_after) and not references or args.print_sample_output_freq
     stream = QueryStream(args.task if samples else Task("dummy", 1, 1), tokenizer, config, args.seed, accelerator)
     queries = references or (stream.documents if args.normalize_before or args.normalize_after else [])
-    sources: dict[str, Any] = {"base_model": args.base_model, "task.query_dataset": queries}
-    sources["labels.source" if args.labels.source else "label_dataset"] = train_items
+    other = open_reference(args, config, tokenizer, bool(samples))
+    sources: dict[str, Any] = {"base_model": args.base_model, "reference_model": args.reference_model}
+    sources |= {"task.query_dataset": queries, "labels.source" if args.labels.source else "label_dataset": train_items}
     checkpoints = Checkpoints(args, sources, [count_weights(config, args, accelerator)], accelerator)
-    check_frozen("reference", trains_only_adapters(args) or not samples, args, accelerator)
+    check_frozen("reference", (trains_only_adapters(args) and not other) or not samples, args, accelerator)
     say_doubts()
     if args.dry_run:
         return report_dry_run(started, accelerator)
@@ -659,9 +664,7 @@ def train(args: Args) -> None:
         return checkpoints.report_finished()
 
     setup = SetupClock()
-    check = functools.partial(check_base, tokenizer=tokenizer, args=args, samples=bool(samples))
-    lm, reference = load_with_reference(config, args, accelerator, setup, "reward", bool(samples), check)
-    reward_model = RewardModel(lm)  # it shares its trunk with `lm`, whose other parts serve `drift` alone
+    reward_model, lm, reference = load_models(config, other, tokenizer, bool(samples), args, accelerator, setup)
     reward_model.gain.requires_grad_(not references)  # B7: 2020 has no gain
     parts = [reward_model, *(part for part in lm.children() if part is not lm.base_model)]
     groups = weight_groups(reward_model, args.lr, args)
@@ -687,18 +690,20 @@ def train(args: Args) -> None:
             if log.wants_samples(step):
                 report = evaluate(reward_model, held_out, args, accelerator)
                 metrics |= {f"test/{name}": value for name, value in report.items() if isinstance(value, float)}
+            if log.wants_samples(step) and not has_head(config):
                 with autocast(args, accelerator), set_apart(stream, args, accelerator) as own_stream:
                     table = drift(lm, reference, own_stream, args)
                 metrics["train/kl"] = float(np.mean(gather_object(table["kl"])))
                 log.samples(step, table)
             log.metrics(step, metrics, on_bar={"loss": "train/loss"})
             checkpoints.reached(step, report=report, queries=stream.counts)
+    learnt_gain = learner.read(reward_model.gain).item()  # at which the scores are the logits of the labels
     if args.normalize_after:
         set_scale(args, accelerator)
     reports = {"held_out": report, "transfer": evaluate(reward_model, transfer, args, accelerator) if transfer else {}}
     warn_of_length(report, log)
 
-    summary = log.finish() | reports
+    summary = log.finish() | reports | {"learnt_gain": learnt_gain}
     if args.save_path:
         learner.make_whole()
     if accelerator.is_main_process:
@@ -920,7 +925,7 @@ def explained(what: str, fix: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def if_room_runs_out() -> Iterator[None]:
+def if_room_runs_out(less_memory: str = "", then: str = "pass --resume") -> Iterator[None]:
     """In memory or on the disk. torch has an exception for a GPU's memory, but only a message for a CPU's."""
     try:
         yield
@@ -928,10 +933,10 @@ def if_room_runs_out() -> Iterator[None]:
         cause = error.__cause__ if isinstance(error, InputError) else error
         is_full = isinstance(cause, MemoryError | torch.OutOfMemoryError)
         if is_full or re.search("out of memory|(can't|cannot) allocate memory", str(cause), re.I):
-            fix = "or add --gradient_checkpointing, and pass --resume (lmhp-plan finds what fits)"
-            raise InputError(f"out of memory; {LESS_MEMORY}, {fix}") from None
+            fix = f"{LESS_MEMORY}, or add --gradient_checkpointing, and pass --resume (lmhp-plan finds what fits)"
+            raise InputError(f"out of memory; {less_memory or fix}") from None
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise InputError(f"cannot write ({error}); make room on the disk, and pass --resume") from None
+            raise InputError(f"cannot write ({error}); make room on the disk, and {then}") from None
         raise
 
 
@@ -1007,7 +1012,7 @@ FORMAT_1_FILES = (  # later formats list theirs
     r"((adapter_|generation_|tokenizer_)?config|tokenizer|special_tokens_map|added_tokens|vocab|offset)\.json|merges\.txt|"
     r"(model(-\d+-of-\d+)?|adapter_model|value_head)\.safetensors(\.index\.json)?|tokenizer\.model|\w+\.jinja"
 )
-INPUT_FLAGS = r"base_model|.*dataset|labels\.source|rewards\.(trained_model|function)|critic\.model"
+INPUT_FLAGS = r"(base|reference)_model|.*dataset|labels\.source|\w*rewards\.(trained_model|function)|critic\.model"
 
 
 def check_save_path(path: Path, overwrite: bool, resume: bool = False) -> None:
@@ -1038,11 +1043,15 @@ def require_own(folder: Path, fix: str) -> None:
         require(is_ours and (is_listed or name == "training.json"), f"{stranger}; {fix}")
 
 
+def listed(names: str | Sequence[str] | None) -> Sequence[str]:
+    return [names] if isinstance(names, str) else names or []
+
+
 def check_apart(args: Args) -> None:
     """No input may lie in what the run replaces, itself or through a link."""
     outputs = [path for path in (Path(args.save_path).resolve(), checkpoint_folder(args)) if any(path.glob("*"))]
-    for flag, name in flatten(asdict(args)):
-        if re.fullmatch(INPUT_FLAGS, flag) and name and outputs:
+    for flag, names in flatten(asdict(args)):
+        for name in filter(None, listed(names)) if re.fullmatch(INPUT_FLAGS, flag) and outputs else []:
             with explained(f"look at {name}", f"check --{flag}"):
                 paths = [path.resolve() for path in (Path(name), *filter(Path.is_file, Path(name).glob("*")))]
             is_inside = any(path.is_relative_to(output) for path in paths for output in outputs)
@@ -1109,6 +1118,52 @@ def check_base(lm: PreTrainedModel, tokenizer: Tokenizer, args: Args, samples: b
         model = RewardModel(lm)
     classifier, _ = as_classifier(model, copy.deepcopy(lm.config), args.trust_remote_code)
     check_scores(classifier, model, tokenizer)
+
+
+def has_head(config: PreTrainedConfig) -> bool:
+    """Whether the base is a reward model already, which then goes on learning."""
+    return is_classifier(config) and config.num_labels == 1
+
+
+def open_reference(args: Args, config: PreTrainedConfig, tokenizer: Tokenizer, samples: bool) -> Any:
+    """The config of the model that gives the samples, if that is not the base model's twin."""
+    require(samples or not args.reference_model, "--reference_model gives samples, and this run takes none; drop it")
+    saved = getattr(config, "reward_model", {})
+    if saved.get("eos", False) != (args.task.stop_at_eos and not in_turns(tokenizer)) and saved:
+        doubt("eos", f"{args.base_model} was trained with another --task.stop_at_eos, so it starts on other text")
+    if not (samples and (args.reference_model or has_head(config))):
+        return None
+    name = args.reference_model or saved.get("base_model", args.base_model)
+    other, its_tokenizer = open_pretrained(name, "--reference_model", args.trust_remote_code)
+    require(reads_ids(config, tokenizer, other, its_tokenizer), f"{name} {UNRELATED}")
+    return other
+
+
+def load_models(
+    config: PreTrainedConfig,
+    other: PreTrainedConfig | None,
+    tokenizer: Tokenizer,
+    samples: bool,
+    args: Args,
+    accelerator: Accelerator,
+    setup: "SetupClock",
+) -> tuple[RewardModel, PreTrainedModel, Any]:
+    """The reward model, the model whose trunk it shares, and any reference. A language model serves `drift` too."""
+    check_sampling = functools.partial(check_logprobs, sampling=sampled_logprobs)
+    reference = other and load_other_reference(other, args, accelerator, setup, check_sampling)
+    if not has_head(config):
+        check = functools.partial(check_base, tokenizer=tokenizer, args=args, samples=samples)
+        lm, twin = load_with_reference(config, args, accelerator, setup, "reward", samples and not other, check)
+        return RewardModel(lm), lm, reference or twin
+    seed_rank(args.seed, 0)
+    read = weight_reader(args, accelerator)
+    classifier = read(AutoModelForSequenceClassification, config, args.trust_remote_code, trained_dtype(args))
+    model = with_its_head(classifier, config, tokenizer, read is not build_hollow)
+    del classifier.score
+    make_trainable(model.trunk, args, accelerator)
+    to_device(model, args, accelerator)
+    setup.lap("reward")
+    return model, classifier, reference
 
 
 def check_steps(args: Args) -> None:
@@ -1858,12 +1913,37 @@ def as_sequences(
     return [as_sequence(tokenizer, kept, part, task) for part in parts]
 
 
+def with_responses(row: dict[str, Any]) -> dict[str, Any]:
+    """In our own layout, if it has `chosen` and `rejected`."""
+    if not ({"chosen", "rejected"} <= row.keys() and row.keys() & {"prompt", "query"}):
+        return row
+    return row | {
+        "query": row.get("prompt", row.get("query")),
+        "responses": [row["chosen"], row["rejected"]],
+        "best": 0,
+    }
+
+
+def read_label(row: dict[str, Any], label_field: str, count: int, place: str) -> float:
+    """Of a row with so many responses."""
+    label = row[label_field]
+    if isinstance(label, str) and re.fullmatch(r"-?[0-9]{1,9}(\.[0-9]+)?", label.strip()):  # exports quote numbers
+        label = float(label) if "." in label else int(label)
+    is_number = type(label) in (int, float) and abs(label) < 1e9
+    shown = f"{place} has `{label_field}` {json.dumps(label)[:40]}"
+    if label_field == "best":
+        require(count >= 2, f"{place} has {count} response(s); a comparison needs two or more")
+        require(
+            is_number and label in range(count), f"{shown}, out of range; give a whole number from 0 to {count - 1}"
+        )
+    require(is_number, f"{shown}; give a number")
+    return label
+
+
 def read_item(row: dict[str, Any], place: str, args: Args, tokenizer: Tokenizer, limit: int, cuts: Cuts) -> Item:
     label_type = args.labels.type
     label_field = SCALAR_LABELS[label_type][0] if label_type in SCALAR_LABELS else "best"
-    if label_field == "best" and {"chosen", "rejected"} <= row.keys() and row.keys() & {"prompt", "query"}:
-        pair = [row["chosen"], row["rejected"]]
-        row = row | {"query": row.get("prompt", row.get("query")), "responses": pair, "best": 0}
+    row = with_responses(row) if label_field == "best" else row
     samples = ["sample"] if "sample" in row else list(itertools.takewhile(row.__contains__, numbered("sample")))
     require(
         {"query", label_field} <= row.keys() and (samples or isinstance(row.get("responses"), list)),
@@ -1879,22 +1959,16 @@ def read_item(row: dict[str, Any], place: str, args: Args, tokenizer: Tokenizer,
         query = Ids(encode(tokenizer, texts[0]), text=texts[0])
         responses = [encode_response(tokenizer, text, texts[0]) for text in texts[1:]]
     require(query or all(responses), f"{place} has an empty query and an empty response; fill in one, or remove it")
-    label, count = row[label_field], len(responses)
-    if isinstance(label, str) and re.fullmatch(r"-?[0-9]{1,9}(\.[0-9]+)?", label.strip()):  # exports quote numbers
-        label = float(label) if "." in label else int(label)
-    is_number = type(label) in (int, float) and abs(label) < 1e9
-    shown = f"{place} has `{label_field}` {json.dumps(label)[:40]}"
-    if label_field == "best":
-        require(count >= 2, f"{place} has {count} response(s); a comparison needs two or more")
-        require(
-            is_number and label in range(count), f"{shown}, out of range; give a whole number from 0 to {count - 1}"
-        )
-    require(is_number, f"{shown}; give a number")
+    label = read_label(row, label_field, len(responses), place)
     sequences = as_sequences(tokenizer, query, responses, args.task, limit, functools.partial(cuts.note, place))
-    lengths = [len(text.strip()) for text in texts[1:]]
-    longest = [index for index, length in enumerate(lengths) if length == max(lengths)]
     digest = texts[0] and hashlib.sha256(texts[0].encode()).hexdigest()[:16]
-    return Item(sequences, float(label), (label in longest) / max(len(longest), 1), read_groups(row, place), digest)
+    return Item(sequences, float(label), longer_wins(texts[1:], label), read_groups(row, place), digest)
+
+
+def longer_wins(responses: Sequence[str], best: float) -> float:
+    lengths = [len(text.strip()) for text in responses]
+    longest = [index for index, length in enumerate(lengths) if length == max(lengths)]
+    return (best in longest) / max(len(longest), 1)
 
 
 def known_groups(groups: dict[str, Any]) -> dict[str, str]:
@@ -1934,25 +2008,51 @@ def read_items(name: str, flag: str, args: Args, tokenizer: Tokenizer, config: P
     return items
 
 
+def label_names(args: Args) -> Sequence[str]:
+    names = listed(args.labels.source or args.label_dataset)
+    is_each_once = len({Path(name).resolve() for name in names}) == len(names) > 0
+    require(is_each_once, "--label_dataset is empty, or repeats a source; name each once")
+    return names
+
+
+def joined(parts: Sequence[Any]) -> Lazy:
+    """One after another, and still on disk."""
+    starts = list(itertools.accumulate(map(len, parts), initial=0))
+
+    def item(index: int) -> Item:
+        part = bisect.bisect(starts, index) - 1
+        return parts[part][index - starts[part]]
+
+    return Lazy(item, range(starts[-1]), sum(place * part.checksum for place, part in enumerate(parts, 1)))
+
+
 def load_labels(
     args: Args, tokenizer: Tokenizer, config: PreTrainedConfig, accelerator: Accelerator
 ) -> tuple[Sequence[Item], Sequence[Item], Sequence[Item]]:
     """The items to train on, to hold out and to transfer to. A10: the first num_train train, in whole batches."""
-    name, flag = (
-        (args.labels.source, "--labels.source") if args.labels.source else (args.label_dataset, "--label_dataset")
-    )
+    names, flag = label_names(args), "--labels.source" if args.labels.source else "--label_dataset"
     read = functools.partial(read_items, args=args, tokenizer=tokenizer, config=config)
-    items, eval_name = read(name, flag), held_out_name(args.eval_dataset or None, name, "comparisons")
+    parts, tests = [], list[Sequence[Item]]()
+    for name in names:
+        part, own = read(name, flag), not args.eval_dataset and held_out_name(None, name, "comparisons")
+        if own:
+            tests.append(read(name, "--eval_dataset"))
+        elif names[1:] and not args.eval_dataset:  # G11: or the last file, the newest labels, would all be held out
+            tests.append(part[len(part) * 9 // 10 :])
+            part = part[: len(part) * 9 // 10]
+        parts.append(part)
+    tests += [read(args.eval_dataset, "--eval_dataset")] if args.eval_dataset else []
+    items, name = joined(parts), " with ".join(names)
     batch_size, count = args.local_batch_size * accelerator.num_processes, args.labels.num_train
     if isinstance(count, Published) and not is_published(name):
-        available = len(items) if eval_name else len(items) * 9 // 10
+        available = len(items) if tests else len(items) * 9 // 10
         count = available - available % batch_size
         require(
             count, f"{name} has {available} items to train on, under a batch of {batch_size}; lower --local_batch_size"
         )
     require(count <= len(items), f"--labels.num_train is {count}, but {name} has {len(items)} items; lower it")
     require(not count % batch_size, f"the batch of {batch_size} does not divide --labels.num_train {count}; change one")
-    held_out, unused = (read(eval_name, "--eval_dataset"), len(items) - count) if eval_name else (items[count:], 0)
+    held_out, unused = (joined(tests), len(items) - count) if tests else (items[count:], 0)
     transfer = read(args.transfer_dataset, "--transfer_dataset") if args.transfer_dataset else []
     shares = f"{count} train, {len(held_out)} held out, {unused} unused"
     accelerator.print(f"Comparisons: {shares} (past the first {count}).")
@@ -1969,7 +2069,7 @@ def settled(args: Args, count: int) -> Args:
 
 def own_queries(args: Args) -> str:
     """Where the queries of the user's own comparisons are, unless others were asked for."""
-    name, default = args.labels.source or args.label_dataset, args.task.query_dataset
+    name, default = label_names(args)[0], args.task.query_dataset
     gives_way = isinstance(default, PublishedName) and (default != "books" or published_name(default))
     if not gives_way or is_published(name) or name.startswith(("http://", "https://")):
         return ""
@@ -2060,6 +2160,21 @@ def open_pretrained(
     return config, tokenizer
 
 
+def is_classifier(config: PreTrainedConfig) -> bool:
+    return "ForSequenceClassification" in str(config.architectures)
+
+
+UNRELATED = "is no language model with the tokens of --base_model; give --reference_model the one that it came from"
+
+
+def reads_ids(
+    reader: PreTrainedConfig, its_tokenizer: Tokenizer, writer: PreTrainedConfig, tokenizer: Tokenizer
+) -> bool:
+    """Whether every id that the writer can give means the same to the reader."""
+    shared = tokenizer.get_vocab().items() <= its_tokenizer.get_vocab().items()
+    return shared and writer.get_text_config().vocab_size <= reader.get_text_config().vocab_size
+
+
 def open_base(args: Args) -> tuple[PreTrainedConfig, Tokenizer]:
     options, is_new = (args.trust_remote_code, args.task.chat_template, args.dropout), run_format(args) > 1
     config, tokenizer = open_pretrained(args.base_model, "--base_model", *options, bos=is_new)
@@ -2067,6 +2182,8 @@ def open_base(args: Args) -> tuple[PreTrainedConfig, Tokenizer]:
     adopt_task(config, tokenizer, args.task)
     if in_turns(tokenizer) and not args.task.lengths_from_data:
         doubt("chat", f"{args.base_model} is a chat model, but the defaults are for plain text; try --task chat")
+    if is_classifier(config) and not (hasattr(args, "labels") and config.num_labels == 1):
+        doubt("head", f"{args.base_model} is a classifier, and this run drops its head; check --base_model")
     return config, tokenizer
 
 
@@ -2300,6 +2417,16 @@ def load_reference(lm: PreTrainedModel, config: PreTrainedConfig, args: Args, ac
     return reference
 
 
+def load_other_reference(
+    config: PreTrainedConfig, args: Args, accelerator: Accelerator, setup: "SetupClock", check: Callable[..., None]
+) -> Any:
+    """G11: a model other than the base, placed just as in a run that started from it."""
+    args = replace(args, lora_rank=0)
+    reference = load_reference(load_checked(config, args, accelerator, check), config, args, accelerator)
+    setup.lap("reference")
+    return reference
+
+
 def load_with_reference(
     config: PreTrainedConfig,
     args: Args,
@@ -2339,8 +2466,9 @@ def in_use(model: nn.Module, device: torch.device) -> Iterator[None]:
 @contextlib.contextmanager
 def own_randomness(seed: int, accelerator: Accelerator) -> Iterator[None]:
     """Every held-out check draws the same random numbers, and leaves training's as they were."""
-    with torch.random.fork_rng([accelerator.device] if accelerator.device.type == "cuda" else []):
-        torch.manual_seed(seed + 1 + accelerator.process_index)
+    with contextlib.ExitStack() as stack:
+        stack.callback(set_random_state, random_state(accelerator.device), accelerator.device)
+        set_seed(seed + 1 + accelerator.process_index)
         yield
 
 
@@ -2856,15 +2984,19 @@ def make_accelerator(args: Args, accumulation_steps: int) -> tuple[Args, Acceler
         launched = accelerator.mixed_precision
     dtype = args.dtype or launched.replace("no", "fp32")
     require(dtype in DTYPES, f"the precision {dtype} is not supported; give --dtype fp32, bf16 or fp16")
-    lacks_bf16 = accelerator.device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
-    require(dtype != "bf16" or not lacks_bf16, "this GPU has no bf16; give --dtype fp16")
-    is_half_on_cpu = accelerator.device.type == "cpu" and dtype != "fp32"
-    if is_half_on_cpu and not any(map(torch.cpu.get_capabilities().get, (f"avx512_{dtype}", dtype))):  # x86, ARM
-        widen_products()
+    prepare_precision(dtype, accelerator.device)
     args = replace(args, dtype=cast(Any, dtype))
     args = adopt_launch(args, accelerator) if is_deepspeed else args
     check_zero_flags(args, args.zero_stage if is_deepspeed else None)
     return args, accelerator
+
+
+def prepare_precision(dtype: str, device: torch.device) -> None:
+    lacks_bf16 = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+    require(dtype != "bf16" or not lacks_bf16, "this GPU has no bf16; give --dtype fp16")
+    is_half_on_cpu = device.type == "cpu" and dtype != "fp32"
+    if is_half_on_cpu and not any(map(torch.cpu.get_capabilities().get, (f"avx512_{dtype}", dtype))):  # x86, ARM
+        widen_products()
 
 
 def avoid_cudnn_attention() -> None:
@@ -3044,6 +3176,10 @@ def add_adapters(model: PreTrainedModel, args: Args) -> None:
         weight.requires_grad_(weight in adapters or (args.lora_train_rest and weight not in adapted))
 
 
+def peft_name(name: str) -> str:
+    return f"base_model.model.{name}".replace(".default.", ".")
+
+
 def save_adapter(model: PreTrainedModel, tokenizer: Tokenizer, folder: Path, offset: float | None = None) -> None:
     """If the model has adapters: they and whatever else trained, as peft opens them. Only a scorer has an `offset`."""
     if not adapter_layers(model):
@@ -3052,8 +3188,7 @@ def save_adapter(model: PreTrainedModel, tokenizer: Tokenizer, folder: Path, off
     settings = model.base_model.peft_config["default"]
     replace(settings, task_type=kind, base_model_name_or_path=source, inference_mode=True).save_pretrained(folder)
     trained = {name: weight.contiguous() for name, weight in model.named_parameters() if weight.requires_grad}
-    renamed = {f"base_model.model.{name}".replace(".default.", "."): weight for name, weight in trained.items()}
-    save_file(renamed, folder / "adapter_model.safetensors")
+    save_file({peft_name(name): weight for name, weight in trained.items()}, folder / "adapter_model.safetensors")
     tokenizer.save_pretrained(folder)
     if offset is not None:
         write_json(folder / "offset.json", {"format_version": FORMAT_VERSION, "offset": offset})
@@ -3339,7 +3474,7 @@ def saving(save_path: str, overwrite: bool, summary: dict[str, Any]) -> Iterator
         draft.rename(path)  # fails, rather than replaces, if another run has saved there meanwhile
         flush(path.parent)
     shutil.rmtree(old, ignore_errors=True)
-    print(f"Saved {printable(save_path)}")
+    tqdm.write(f"Saved {printable(save_path)}")
 
 
 def hollow_classifier(config: PreTrainedConfig, trust_remote_code: bool) -> Any:
@@ -3374,6 +3509,16 @@ def check_saving(config: PreTrainedConfig, tokenizer: Tokenizer, args: Args, as_
             with without_importing("deepspeed"):
                 model.save_pretrained(folder, state_dict={})
             tokenizer.save_pretrained(folder)
+
+
+def with_its_head(classifier: Any, config: PreTrainedConfig, tokenizer: Tokenizer, check: bool) -> RewardModel:
+    """The reverse of `as_classifier`. The saved weights include the gain."""
+    model = RewardModel(classifier)
+    model.head.weight = nn.Parameter(classifier.score.weight.detach().float())
+    if check:
+        check_scores(classifier, model, tokenizer)
+    nn.init.constant_(model.bias, getattr(config, "reward_model", {}).get("offset", 0))
+    return model
 
 
 def as_classifier(model: RewardModel, config: PreTrainedConfig, trust_remote_code: bool) -> tuple[Any, float]:
@@ -3440,11 +3585,11 @@ def finish_classifier(
     if len(tokenizer) > config.get_text_config().vocab_size:
         classifier.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     config.get_text_config().pad_token_id = tokenizer.pad_token_id
-    labels = args.labels.source or args.label_dataset
+    labels = (name if is_published(name) or is_hub_id(name) else Path(name).name for name in label_names(args))
     config.reward_model = {
         "format_version": FORMAT_VERSION,
-        "base_model": args.base_model,
-        "label_dataset": labels if is_published(labels) or is_hub_id(labels) else Path(labels).name,
+        "base_model": getattr(config, "reward_model", {}).get("base_model", args.base_model),
+        "label_dataset": ", ".join(labels),
         "gain": reward_model.gain.item(),
         "bias": reward_model.bias.item(),
         "offset": offset,
@@ -3464,14 +3609,14 @@ Sizes = list[tuple[int, int]]  # `count_weights` of each model that a run saves
 FREE_FLAGS = (
     r"exp_name|track|wandb_.*|cuda|trust_remote_code|print_sample_output_freq|checkpoint_every|resume|allow_changes|"
     r"overwrite|dry_run|save_path|upload_model|hf_entity|eval_dataset|transfer_dataset|local_eval_samples|"
-    r"(ppo\.)?(gradient_accumulation_steps|local_rollout_batch_size)|stay_sharded|"
+    r"(ppo\.)?(gradient_accumulation_steps|local_rollout_batch_size)|stay_sharded|save_every|eval_rewards\..*|"
     r"(critic\.)?(gradient_checkpointing|offload_.*|\w*zero_stage)"
 )
 # On request it may also differ in these, which leave the stored weights and the place in the data meaningful.
 TUNING_FLAGS = (
     r"(\w+\.)?(lr|eps|weight_decay|scheduler|total_episodes|noptepochs|cliprange|cliprange_value|vf_coef|gamma|lam|"
     r"penalty_reward_value|kl_coef|adaptive_kl.*|dtype|lora_lr|adam_beta.|decay_all|warmup_steps|max_grad_norm|dropout|"
-    r"clip|coef|function|cliprange_high|ent_coef|token_weights|kl_estimator|kl_in|weight|ensemble)"
+    r"clip|coef|function|cliprange_high|ent_coef|token_weights|kl_estimator|kl_in|weight|ensemble|kl_budget)"
 )
 
 
@@ -3666,13 +3811,13 @@ class Checkpoints:
 
         return ", ".join(map(phrase, self.differing(before)))
 
-    def check_settings(self) -> None:
+    def check_settings(self, place: Path | None = None) -> None:
         self.changed = self.differing(self.run["settings"])
         changes = self.describe(self.run["settings"])
         is_tuning = all(re.fullmatch(TUNING_FLAGS, name) for name in self.changed)
         fix = "pass --allow_changes" if is_tuning else "start again with --overwrite alone"
         allowed = not self.changed or (is_tuning and self.args.allow_changes)
-        require(allowed, f"the run in {self.folder} differs: {changes}; put that back, or {fix}")
+        require(allowed, f"the run in {place or self.folder} differs: {changes}; put that back, or {fix}")
         if self.changed:
             self.accelerator.print(printable(f"Changed since the checkpoint: {changes}."))
 

@@ -178,13 +178,13 @@ def as_command(if_interrupted: str = "pass --resume to go on from any checkpoint
         sys.exit(130)
 
 
-def parse_flags(argv: Sequence[str] | None, description: str, **options: Any) -> Args:
+def parse_flags(argv: Sequence[str] | None, description: str, kind: Any = Args, **options: Any) -> Any:
     """Parse the command line, with tyro's boxed complaints cut down to one line."""
     complaint = io.StringIO()
     try:
         with contextlib.redirect_stderr(complaint):
             config = (tyro.conf.AvoidSubcommands,)
-            return tyro.cli(Args, args=argv, description=description, use_underscores=True, config=config, **options)
+            return tyro.cli(kind, args=argv, description=description, use_underscores=True, config=config, **options)
     except SystemExit as stop:
         if not stop.code:
             raise
@@ -557,7 +557,7 @@ def explained(what: str, fix: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def if_room_runs_out() -> Iterator[None]:
+def if_room_runs_out(less_memory: str = "", then: str = "pass --resume") -> Iterator[None]:
     """In memory or on the disk. torch has an exception for a GPU's memory, but only a message for a CPU's."""
     try:
         yield
@@ -565,10 +565,10 @@ def if_room_runs_out() -> Iterator[None]:
         cause = error.__cause__ if isinstance(error, InputError) else error
         is_full = isinstance(cause, MemoryError | torch.OutOfMemoryError)
         if is_full or re.search("out of memory|(can't|cannot) allocate memory", str(cause), re.I):
-            fix = "or add --gradient_checkpointing, and pass --resume (lmhp-plan finds what fits)"
-            raise InputError(f"out of memory; {LESS_MEMORY}, {fix}") from None
+            fix = f"{LESS_MEMORY}, or add --gradient_checkpointing, and pass --resume (lmhp-plan finds what fits)"
+            raise InputError(f"out of memory; {less_memory or fix}") from None
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise InputError(f"cannot write ({error}); make room on the disk, and pass --resume") from None
+            raise InputError(f"cannot write ({error}); make room on the disk, and {then}") from None
         raise
 
 
@@ -644,7 +644,7 @@ FORMAT_1_FILES = (  # later formats list theirs
     r"((adapter_|generation_|tokenizer_)?config|tokenizer|special_tokens_map|added_tokens|vocab|offset)\.json|merges\.txt|"
     r"(model(-\d+-of-\d+)?|adapter_model|value_head)\.safetensors(\.index\.json)?|tokenizer\.model|\w+\.jinja"
 )
-INPUT_FLAGS = r"base_model|.*dataset|labels\.source|rewards\.(trained_model|function)|critic\.model"
+INPUT_FLAGS = r"(base|reference)_model|.*dataset|labels\.source|\w*rewards\.(trained_model|function)|critic\.model"
 
 
 def check_save_path(path: Path, overwrite: bool, resume: bool = False) -> None:
@@ -675,11 +675,15 @@ def require_own(folder: Path, fix: str) -> None:
         require(is_ours and (is_listed or name == "training.json"), f"{stranger}; {fix}")
 
 
+def listed(names: str | Sequence[str] | None) -> Sequence[str]:
+    return [names] if isinstance(names, str) else names or []
+
+
 def check_apart(args: Args) -> None:
     """No input may lie in what the run replaces, itself or through a link."""
     outputs = [path for path in (Path(args.save_path).resolve(), checkpoint_folder(args)) if any(path.glob("*"))]
-    for flag, name in flatten(asdict(args)):
-        if re.fullmatch(INPUT_FLAGS, flag) and name and outputs:
+    for flag, names in flatten(asdict(args)):
+        for name in filter(None, listed(names)) if re.fullmatch(INPUT_FLAGS, flag) and outputs else []:
             with explained(f"look at {name}", f"check --{flag}"):
                 paths = [path.resolve() for path in (Path(name), *filter(Path.is_file, Path(name).glob("*")))]
             is_inside = any(path.is_relative_to(output) for path in paths for output in outputs)
@@ -1382,6 +1386,21 @@ def open_pretrained(
     return config, tokenizer
 
 
+def is_classifier(config: PreTrainedConfig) -> bool:
+    return "ForSequenceClassification" in str(config.architectures)
+
+
+UNRELATED = "is no language model with the tokens of --base_model; give --reference_model the one that it came from"
+
+
+def reads_ids(
+    reader: PreTrainedConfig, its_tokenizer: Tokenizer, writer: PreTrainedConfig, tokenizer: Tokenizer
+) -> bool:
+    """Whether every id that the writer can give means the same to the reader."""
+    shared = tokenizer.get_vocab().items() <= its_tokenizer.get_vocab().items()
+    return shared and writer.get_text_config().vocab_size <= reader.get_text_config().vocab_size
+
+
 def open_base(args: Args) -> tuple[PreTrainedConfig, Tokenizer]:
     options, is_new = (args.trust_remote_code, args.task.chat_template, args.dropout), run_format(args) > 1
     config, tokenizer = open_pretrained(args.base_model, "--base_model", *options, bos=is_new)
@@ -1389,6 +1408,8 @@ def open_base(args: Args) -> tuple[PreTrainedConfig, Tokenizer]:
     adopt_task(config, tokenizer, args.task)
     if in_turns(tokenizer) and not args.task.lengths_from_data:
         doubt("chat", f"{args.base_model} is a chat model, but the defaults are for plain text; try --task chat")
+    if is_classifier(config) and not (hasattr(args, "labels") and config.num_labels == 1):
+        doubt("head", f"{args.base_model} is a classifier, and this run drops its head; check --base_model")
     return config, tokenizer
 
 
@@ -2098,15 +2119,19 @@ def make_accelerator(args: Args, accumulation_steps: int) -> tuple[Args, Acceler
         launched = accelerator.mixed_precision
     dtype = args.dtype or launched.replace("no", "fp32")
     require(dtype in DTYPES, f"the precision {dtype} is not supported; give --dtype fp32, bf16 or fp16")
-    lacks_bf16 = accelerator.device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
-    require(dtype != "bf16" or not lacks_bf16, "this GPU has no bf16; give --dtype fp16")
-    is_half_on_cpu = accelerator.device.type == "cpu" and dtype != "fp32"
-    if is_half_on_cpu and not any(map(torch.cpu.get_capabilities().get, (f"avx512_{dtype}", dtype))):  # x86, ARM
-        widen_products()
+    prepare_precision(dtype, accelerator.device)
     args = replace(args, dtype=cast(Any, dtype))
     args = adopt_launch(args, accelerator) if is_deepspeed else args
     check_zero_flags(args, args.zero_stage if is_deepspeed else None)
     return args, accelerator
+
+
+def prepare_precision(dtype: str, device: torch.device) -> None:
+    lacks_bf16 = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+    require(dtype != "bf16" or not lacks_bf16, "this GPU has no bf16; give --dtype fp16")
+    is_half_on_cpu = device.type == "cpu" and dtype != "fp32"
+    if is_half_on_cpu and not any(map(torch.cpu.get_capabilities().get, (f"avx512_{dtype}", dtype))):  # x86, ARM
+        widen_products()
 
 
 def avoid_cudnn_attention() -> None:
@@ -2286,6 +2311,10 @@ def add_adapters(model: PreTrainedModel, args: Args) -> None:
         weight.requires_grad_(weight in adapters or (args.lora_train_rest and weight not in adapted))
 
 
+def peft_name(name: str) -> str:
+    return f"base_model.model.{name}".replace(".default.", ".")
+
+
 def save_adapter(model: PreTrainedModel, tokenizer: Tokenizer, folder: Path, offset: float | None = None) -> None:
     """If the model has adapters: they and whatever else trained, as peft opens them. Only a scorer has an `offset`."""
     if not adapter_layers(model):
@@ -2294,8 +2323,7 @@ def save_adapter(model: PreTrainedModel, tokenizer: Tokenizer, folder: Path, off
     settings = model.base_model.peft_config["default"]
     replace(settings, task_type=kind, base_model_name_or_path=source, inference_mode=True).save_pretrained(folder)
     trained = {name: weight.contiguous() for name, weight in model.named_parameters() if weight.requires_grad}
-    renamed = {f"base_model.model.{name}".replace(".default.", "."): weight for name, weight in trained.items()}
-    save_file(renamed, folder / "adapter_model.safetensors")
+    save_file({peft_name(name): weight for name, weight in trained.items()}, folder / "adapter_model.safetensors")
     tokenizer.save_pretrained(folder)
     if offset is not None:
         write_json(folder / "offset.json", {"format_version": FORMAT_VERSION, "offset": offset})
@@ -2581,7 +2609,7 @@ def saving(save_path: str, overwrite: bool, summary: dict[str, Any]) -> Iterator
         draft.rename(path)  # fails, rather than replaces, if another run has saved there meanwhile
         flush(path.parent)
     shutil.rmtree(old, ignore_errors=True)
-    print(f"Saved {printable(save_path)}")
+    tqdm.write(f"Saved {printable(save_path)}")
 
 
 def hollow_classifier(config: PreTrainedConfig, trust_remote_code: bool) -> Any:
@@ -2636,14 +2664,14 @@ Sizes = list[tuple[int, int]]  # `count_weights` of each model that a run saves
 FREE_FLAGS = (
     r"exp_name|track|wandb_.*|cuda|trust_remote_code|print_sample_output_freq|checkpoint_every|resume|allow_changes|"
     r"overwrite|dry_run|save_path|upload_model|hf_entity|eval_dataset|transfer_dataset|local_eval_samples|"
-    r"(ppo\.)?(gradient_accumulation_steps|local_rollout_batch_size)|stay_sharded|"
+    r"(ppo\.)?(gradient_accumulation_steps|local_rollout_batch_size)|stay_sharded|save_every|eval_rewards\..*|"
     r"(critic\.)?(gradient_checkpointing|offload_.*|\w*zero_stage)"
 )
 # On request it may also differ in these, which leave the stored weights and the place in the data meaningful.
 TUNING_FLAGS = (
     r"(\w+\.)?(lr|eps|weight_decay|scheduler|total_episodes|noptepochs|cliprange|cliprange_value|vf_coef|gamma|lam|"
     r"penalty_reward_value|kl_coef|adaptive_kl.*|dtype|lora_lr|adam_beta.|decay_all|warmup_steps|max_grad_norm|dropout|"
-    r"clip|coef|function|cliprange_high|ent_coef|token_weights|kl_estimator|kl_in|weight|ensemble)"
+    r"clip|coef|function|cliprange_high|ent_coef|token_weights|kl_estimator|kl_in|weight|ensemble|kl_budget)"
 )
 
 
@@ -2838,13 +2866,13 @@ class Checkpoints:
 
         return ", ".join(map(phrase, self.differing(before)))
 
-    def check_settings(self) -> None:
+    def check_settings(self, place: Path | None = None) -> None:
         self.changed = self.differing(self.run["settings"])
         changes = self.describe(self.run["settings"])
         is_tuning = all(re.fullmatch(TUNING_FLAGS, name) for name in self.changed)
         fix = "pass --allow_changes" if is_tuning else "start again with --overwrite alone"
         allowed = not self.changed or (is_tuning and self.args.allow_changes)
-        require(allowed, f"the run in {self.folder} differs: {changes}; put that back, or {fix}")
+        require(allowed, f"the run in {place or self.folder} differs: {changes}; put that back, or {fix}")
         if self.changed:
             self.accelerator.print(printable(f"Changed since the checkpoint: {changes}."))
 

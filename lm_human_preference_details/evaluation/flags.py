@@ -107,11 +107,15 @@ class Judge:
     retries: int = 6  # further tries at a request that fails, with waits that double
     workers: int = 4  # requests at once
     cache: str = "runs/verdicts.jsonl"  # keeps a language model's replies, so that none is paid for twice
+    temperature: float | None = 0  # an endpoint's; None leaves it unset, as some models demand
 
 
 @dataclass
 class Args:
-    models: tuple[str, ...] = ("models/sft", "models/policy")  # Hub ids or folders; gains are over the first
+    models: tuple[str, ...] = (
+        "models/sft",
+        "models/policy",
+    )  # Hub ids, folders or a run's .snapshots; gains are over the first
     base_model: str = ""  # the KL is measured from this model; empty is the first of models
     against: tuple[str, ...] = ()  # whom to beat: `references`, or any of models; by default references, or the first
     eval_dataset: str | None = None  # held-out queries; None is those of the prepared folder task.query_dataset
@@ -126,6 +130,22 @@ class Args:
     task: Task = field(default_factory=Task)
     rewards: RewardSource = field(default_factory=RewardSource)
     judge: Judge = field(default_factory=Judge)
+    best_of: int = 0  # samples a query from the base, to draw best of n beside the models' score against KL; 0 is none
+    dtype: Literal["fp32", "bf16", "fp16"] = "fp32"  # of every model's weights and arithmetic
+
+
+@dataclass(kw_only=True)
+class ToolArgs:
+    """What the tools that score and sample have in common with the report."""
+
+    batch_size: int = 32  # responses in one pass
+    dtype: Literal["fp32", "bf16", "fp16"] = "fp32"  # of every model's weights and arithmetic
+    cuda: bool = True  # use a GPU if there is one
+    trust_remote_code: bool = False  # run Python code that comes with a model
+    overwrite: bool = False  # replace what this tool wrote to output_dir before
+
+    def for_report(self, **changes: Any) -> Args:
+        return Args(**{name: value for name, value in vars(self).items() if name in vars(Args())} | changes)
 
 
 TASKS = {
@@ -135,14 +155,19 @@ TASKS = {
 }
 
 
+def without_print_flags() -> list[str]:
+    """The task's defaults depend on --models, so nothing is printed until those have been read."""
+    return [word for word in sys.argv[1:] if not re.fullmatch("--print.flags", word)]
+
+
 # Copied from train_policy_accelerate.py: parse_flags to parse_args
-def parse_flags(argv: Sequence[str] | None, description: str, **options: Any) -> Args:
+def parse_flags(argv: Sequence[str] | None, description: str, kind: Any = Args, **options: Any) -> Any:
     """Parse the command line, with tyro's boxed complaints cut down to one line."""
     complaint = io.StringIO()
     try:
         with contextlib.redirect_stderr(complaint):
             config = (tyro.conf.AvoidSubcommands,)
-            return tyro.cli(Args, args=argv, description=description, use_underscores=True, config=config, **options)
+            return tyro.cli(kind, args=argv, description=description, use_underscores=True, config=config, **options)
     except SystemExit as stop:
         if not stop.code:
             raise

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import json
+import math
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from tqdm import tqdm
 from lm_human_preference_details.evaluation.flags import Args, Judge, RewardSource
 from lm_human_preference_details.evaluation.models import Model
 from lm_human_preference_details.train_policy_accelerate import (
+    InputError,
     Reward,
     Row,
     as_prompt,
@@ -26,9 +28,11 @@ from lm_human_preference_details.train_policy_accelerate import (
     left_pad,
     require,
     require_fit,
+    require_range,
     require_writable,
     response_texts,
     sample,
+    warn,
     weight_files,
 )
 
@@ -66,12 +70,24 @@ def ask_both_ways(ask: Callable[[str], str], criteria: str, query: str, own: str
     return verdicts
 
 
+class Refusal(InputError):
+    """An endpoint will not answer this one question, perhaps for its length or its content."""
+
+
+class Retry(requests.adapters.Retry):
+    def parse_retry_after(self, retry_after: str) -> float:
+        """The standard has whole seconds, but some endpoints give fractions."""
+        whole, fraction = re.sub(r"(?<=\d)\.\d*\s*$", "", retry_after), re.search(r"\.\d+\s*$", retry_after)
+        return super().parse_retry_after(whole) + float(fraction[0] if fraction else 0)
+
+
 class Replies:
     """A judge's replies. Each is stored as it arrives, under a hash of the judge and the question."""
 
     def __init__(self, name: str, identity: str, reply: Callable[[str], str], path: Path) -> None:
         self.name, self.identity, self.reply, self.path = name, identity, reply, path
         self.known: dict[str, str] = {}
+        self.refusals: list[str] = []  # an endpoint's reasons
         self.lock = Lock()
         require_writable(path.parent, "choose another --judge.cache")
         with explained(f"read the verdicts in {path}", "choose another --judge.cache"):
@@ -85,8 +101,15 @@ class Replies:
 
     def ask(self, question: str) -> str:
         key = hashlib.sha256(json.dumps([self.identity, question]).encode()).hexdigest()
-        if key not in self.known:
-            self.known[key] = self.reply(question)
+        if not self.known.get(key, "").strip():
+            try:
+                reply = self.reply(question)
+            except Refusal as refusal:
+                self.refusals.append(str(refusal))
+                return ""
+            if not reply.strip():  # it may be a passing fault, so the next run asks again
+                return ""
+            self.known[key] = reply
             with self.lock, explained(f"write to {self.path}", "choose another --judge.cache"):
                 self.path.parent.mkdir(parents=True, exist_ok=True)
                 with self.path.open("a") as file:  # the newline comes first, to close a line that was cut off
@@ -95,20 +118,24 @@ class Replies:
 
 
 def ask_endpoint(judge: Judge, question: str) -> str:
-    retry = requests.adapters.Retry(
+    retry = Retry(
         judge.retries, allowed_methods=None, status_forcelist=(408, 429, *range(500, 600)), backoff_factor=1
     ).new(raise_on_status=False)
     key = os.environ.get(judge.key_variable, "").strip()
     require(key.isascii() and key.isprintable(), f"${judge.key_variable} holds odd characters; set it to the key alone")
     headers = {"Authorization": f"Bearer {key}"} if key else {}
-    body: Any = {"model": judge.model, "messages": [{"role": "user", "content": question}], "temperature": 0}
+    body: Any = {"model": judge.model, "messages": [{"role": "user", "content": question}]}
+    body |= {} if judge.temperature is None else {"temperature": judge.temperature}
     fix = f"check --judge.url, --judge.model and ${judge.key_variable}; the verdicts so far are kept"
     with explained("get a reply from the judge", fix), requests.Session() as session:
         url = judge.url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         session.mount(url.partition("//")[0] + "//", requests.adapters.HTTPAdapter(max_retries=retry))
         response = session.post(url, json=body, headers=headers, timeout=120)
         detail = response.text.replace(key, "...") if key else response.text
-        require(response.ok, f"the judge answered {response.status_code} ({' '.join(detail.split()):.200}); {fix}")
+        failure = f"the judge answered {response.status_code} ({' '.join(detail.split()):.200})"
+        if response.status_code in (400, 403, 413, 422, 451):
+            raise Refusal(failure)
+        require(response.ok, f"{failure}; {fix}")
         return str(response.json()["choices"][0]["message"]["content"] or "")
 
 
@@ -124,14 +151,43 @@ def ask_model(model: "Model", question: str) -> str:
     return reply
 
 
+def check_judge(args: Args) -> None:
+    judge = args.judge
+    require_range(args, 1, math.inf, "judge.workers")
+    require_range(args, 0, 2**31, "judge.retries judge.temperature")
+    require(
+        not judge.reward_model or not judge.model, "there are two judges; drop --judge.reward_model or --judge.model"
+    )
+    require(judge.model or not judge.url, "--judge.url needs the name of a model there; give --judge.model")
+    require(re.match("https?://.|$", judge.url), "--judge.url is no address; start it with http:// or https://")
+    for names, needed, given in (
+        (("label",), "reward_model", judge.reward_model),
+        (("criteria", "cache"), "model", judge.model),
+        (("key_variable", "retries", "workers", "temperature"), "url", judge.url),
+    ):
+        for flag in names:
+            unset = getattr(judge, flag) == getattr(Judge, flag)
+            require(given or unset, f"--judge.{flag} does nothing alone; give --judge.{needed}, or drop it")
+
+
+def say_refusals(judge: "Reward | Replies | None") -> int:
+    """Returns their number."""
+    refusals = judge.refusals if isinstance(judge, Replies) else []
+    if refusals:
+        warn(f"{len(refusals)} request(s) were refused, so their pairs have no verdict; the first time, {refusals[0]}")
+    return len(refusals)
+
+
 def open_judge(args: Args) -> "Reward | Replies | None":
     judge = args.judge
     if judge.reward_model:
         return Reward(RewardSource(judge.reward_model, judge.label), "--judge.reward_model", args)  # type: ignore[arg-type]
     if judge.url:
-        identity = f"{judge.model} at {judge.url}"
+        identity = f"{judge.model} at {judge.url}" + f" at {judge.temperature}" * (judge.temperature != 0)
         replies = Replies(judge.model, identity, functools.partial(ask_endpoint, judge), Path(judge.cache))
         replies.ask("Reply with one word: ready.")  # a wrong address or key must not wait for the sampling to end
+        fix = f"check --judge.url, --judge.model and ${judge.key_variable}, or try --judge.temperature None"
+        require(not replies.refusals, f"{''.join(replies.refusals)}; {fix}")
         return replies
     if not judge.model:
         return None
@@ -143,7 +199,11 @@ def open_judge(args: Args) -> "Reward | Replies | None":
 
 
 def judge_pairs(
-    judge: "Reward | Replies", pairs: list[tuple[str, str, str]], args: Args, rows: Sequence[Row] = ()
+    judge: "Reward | Replies",
+    pairs: list[tuple[str, str, str]],
+    args: Args,
+    rows: Sequence[Row] = (),
+    quiet: bool = False,
 ) -> list[list[float | None]]:
     if isinstance(judge, Reward):
         queries, *sides = map(list, zip(*pairs, strict=True))
@@ -153,4 +213,4 @@ def judge_pairs(
         return [[0.5 if tie else (1 + sign) / 2] for sign, tie in gaps]
     with ThreadPoolExecutor(args.judge.workers if args.judge.url else 1) as pool:
         verdicts = pool.map(lambda pair: ask_both_ways(judge.ask, args.judge.criteria, *pair), pairs)
-        return list(tqdm(verdicts, desc="judging", total=len(pairs), unit="pair"))
+        return list(tqdm(verdicts, desc="judging", total=len(pairs), unit="pair", disable=quiet))

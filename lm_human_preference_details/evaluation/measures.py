@@ -4,6 +4,7 @@ import bisect
 import itertools
 import math
 from collections.abc import Sequence
+from operator import itemgetter
 from statistics import fmean, stdev
 from typing import Any
 
@@ -19,13 +20,13 @@ Responses = dict[int, Response]  # of one model, by the query's index; only refe
 LENGTH_EDGES = (-0.5, -0.15, 0.15, 0.5)  # B16: bins of log(characters / the opponent's characters)
 
 
-def mean_interval(values: Sequence[float]) -> dict[str, float | None]:
-    """A mean with its 95% interval by the normal approximation. A single value gives no interval."""
+def mean_interval(values: Sequence[float], least: float = -math.inf, most: float = math.inf) -> dict[str, float | None]:
+    """A mean with its 95% interval by the normal approximation, within what is possible. One value gives none."""
     mean = fmean(values)
     if len(values) < 2:
         return {"mean": mean, "low": None, "high": None}
     radius = 1.96 * stdev(values) / math.sqrt(len(values))
-    return {"mean": mean, "low": mean - radius, "high": mean + radius}
+    return {"mean": mean, "low": max(mean - radius, min(least, mean)), "high": min(mean + radius, most)}
 
 
 def share_interval(values: Sequence[float]) -> dict[str, float | None]:
@@ -46,13 +47,26 @@ def token_kl(logprobs: Tensor, base_logprobs: Tensor, responses: Tensor) -> Tens
     return ((logprobs.exp() * (logprobs - base_logprobs)).sum(-1) * (responses != PAD)).sum(1)
 
 
+def best_of_n(groups: Sequence[Sequence[Response]], n: int) -> dict[str, Any]:
+    """G8: each score of the best of n by `score`, without bias, from N ≥ n samples a query; and its KL at most."""
+    size, ranked = len(groups[0]), [sorted(group, key=itemgetter("score")) for group in groups]
+    weights = [math.comb(worse, n - 1) / math.comb(size, n) for worse in range(size)]
+    figures = {
+        name: mean_interval([sum(w * row[name] for w, row in zip(weights, group, strict=True)) for group in ranked])
+        for name in groups[0][0]
+        if "score" in name
+    }
+    return figures | {"n": n, "kl": {"mean": math.log(n) - (n - 1) / n}}
+
+
 def summarise(responses: Responses, first: Responses) -> dict[str, Any]:
     """B15: a model's figures. Its `gain` is in the score, query by query, in deviations of the first model's scores."""
     rows = list(responses.values())
-    figures: dict[str, Any] = {
-        name: (share_interval if name == "ended" else mean_interval)([row[name] for row in rows if name in row])
-        for name in dict.fromkeys(name for row in rows for name in row if name != "text")
-    }
+    figures: dict[str, Any] = {}
+    for name in dict.fromkeys(name for row in rows for name in row if name != "text"):
+        values = [row[name] for row in rows if name in row]
+        bounds = () if "score" in name else (0, 1) if "rouge" in name else (0,)
+        figures[name] = share_interval(values) if name == "ended" else mean_interval(values, *bounds)
     deviation = stdev(row["score"] for row in first.values()) if "score" in figures and len(first) > 1 else 0
     if deviation and responses is not first:
         figures["gain"] = mean_interval(
@@ -91,15 +105,17 @@ def add_measures(
     references: dict[int, str],
     reward: "Reward | None",
     rows: Sequence[Row] = (),
+    judge: "Reward | None" = None,
 ) -> None:
     texts = {index: row["text"] for index, row in responses.items()}
     for index, text in texts.items():
         responses[index]["characters"] = len(text.strip())
-    if reward:
-        asked, whole = [queries[index] for index in texts], [rows[index] for index in texts if rows]
-        scores = reward.score_texts(asked, list(texts.values()), whole)
-        for index, score in zip(texts, scores.tolist(), strict=True):
-            responses[index]["score"] = score
+    asked, whole = [queries[index] for index in texts], [rows[index] for index in texts if rows]
+    for name, source in {"score": reward, "judge_score": judge}.items():
+        if source:
+            scores = source.score_texts(asked, list(texts.values()), whole)
+            for index, score in zip(texts, scores.tolist(), strict=True):
+                responses[index][name] = score
     for kind, values in rouge(list(references.values()), [texts[index] for index in references]).items():
         for index, value in zip(references, values, strict=True):
             responses[index][kind] = value

@@ -2,42 +2,58 @@
 
 import contextlib
 import functools
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
 from pathlib import Path
 
 import torch
+import transformers
 from accelerate import PartialState
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
+from lm_human_preference_details import tool_basics
 from lm_human_preference_details.evaluation.flags import Args, Task
 from lm_human_preference_details.evaluation.measures import Responses, token_kl
 from lm_human_preference_details.train_policy_accelerate import (
+    DTYPES,
     SHORTEN,
+    InputError,
     Query,
+    Reward,
     Row,
+    Vocabulary,
     adopt_task,
+    as_command,
     as_prompt,
+    avoid_cudnn_attention,
     check_logprobs,
     cut_text,
     end_ids,
     explained,
     held_out_name,
+    if_room_runs_out,
+    is_classifier,
+    leaving_no_trace,
     left_pad,
     load_weights,
     open_pretrained,
     pick,
+    prepare_precision,
     printable,
     query_text,
     read_rows,
     require,
     require_fit,
+    require_range,
     require_text,
     response_texts,
     sample,
     sampled_logprobs,
     single_token,
+    stored_snapshots,
     text_of,
     training_record,
     unpadded,
@@ -92,6 +108,61 @@ def find_device(args: Args) -> torch.device:
     return PartialState(cpu=not args.cuda).device
 
 
+@contextlib.contextmanager
+def as_trainers_error() -> Iterator[None]:
+    """The flags are read without the trainer, but a program should have one InputError to catch."""
+    try:
+        yield
+    except tool_basics.InputError as error:
+        raise InputError(*error.args) from None
+
+
+@contextlib.contextmanager
+def tool_command(if_interrupted: str) -> Iterator[None]:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    with as_command(if_interrupted), as_trainers_error():
+        yield
+
+
+@contextlib.contextmanager
+def running(args: Args) -> Iterator[None]:
+    """What a tool that runs models needs round its work."""
+    require_range(args, 1, math.inf, "batch_size")
+    less = "lower --batch_size" + ", or give --dtype bf16" * (args.dtype == "fp32")
+    with leaving_no_trace(), if_room_runs_out(less, "run it again"):
+        avoid_cudnn_attention()
+        prepare_precision(args.dtype, find_device(args))
+        yield
+
+
+def load_scorers(scorers: Iterable[Reward], args: Args) -> None:
+    for scorer in scorers:
+        scorer.load(lambda model: model.eval().to(find_device(args)), args.batch_size, DTYPES[args.dtype])
+
+
+def open_reward(args: Args) -> Reward | None:
+    has_reward = args.rewards.trained_model or args.rewards.function
+    return Reward(args.rewards, "--rewards.trained_model", args) if has_reward else None  # type: ignore[arg-type]
+
+
+def say_shortened(scorers: Iterable[Reward]) -> None:
+    for source in (source for scorer in scorers for source in scorer.sources if source.shortened):
+        print(printable(f"{source.shortened} texts were shortened to fit {source.name}, from the query's start."))
+
+
+def with_snapshots(names: Sequence[str]) -> tuple[str, ...]:
+    """A run's folder of snapshots stands for them all. If it comes first, the model that they were held to leads."""
+    found: list[str] = []
+    for name in names:
+        inside = stored_snapshots(Path(name)) if Path(name).suffix == ".snapshots" else []
+        if inside and not found:
+            run = training_record(inside[0])
+            found += filter(None, [run.get("reference_model") or run.get("base_model")])
+        found += list(map(str, inside)) or [name]
+    return tuple(found)
+
+
 class Model:
     """A language model. Its weights load when they are first used, after every check."""
 
@@ -101,8 +172,8 @@ class Model:
         self.config, self.tokenizer = open_pretrained(
             name, flag, args.trust_remote_code, is_judge or task.chat_template
         )
-        is_classifier = "ForSequenceClassification" in str(self.config.architectures)
-        require(not is_classifier, f"{name} is a reward model, and writes no text; give {flag} a language model")
+        unfit = f"{name} is a reward model, and writes no text; give {flag} a language model"
+        require(not is_classifier(self.config), unfit)
         own = Task(stop_at_eos=self.tokenizer.eos_token is not None)  # a judge has no part in the task
         adopt_task(self.config, self.tokenizer, own if is_judge else task)
         self.vocabulary = self.config.get_text_config().vocab_size, self.tokenizer.get_vocab()
@@ -112,12 +183,14 @@ class Model:
 
     @functools.cached_property
     def lm(self) -> PreTrainedModel:
-        lm = load_weights(AutoModelForCausalLM, self.config, self.args.trust_remote_code)
+        lm = load_weights(AutoModelForCausalLM, self.config, self.args.trust_remote_code, DTYPES[self.args.dtype])
         check_logprobs(
             lm,
             sampling=sampled_logprobs,
             measuring=lambda lm, prompts, ids: pick(vocabulary_logprobs(lm, prompts, ids, 1), ids),
         )
+        if self.args.dtype != "fp32" and type(head := lm.get_output_embeddings()) is torch.nn.Linear:
+            lm.set_output_embeddings(Vocabulary(head, True))  # rounded logits would pass for KL
         return lm.to(find_device(self.args))
 
     def unload(self) -> None:
@@ -135,7 +208,7 @@ def trained_task(model: str) -> Task:
 
 
 @torch.no_grad()
-def respond(model: "Model", base: "Model", queries: list[str], args: Args) -> Responses:
+def respond(model: "Model", base: "Model", queries: list[str], args: Args, quiet: bool = False) -> Responses:
     """B15: a response to each query. Every model draws the same random numbers, which steadies their differences."""
     task, tokenizer, device = args.task, model.tokenizer, model.lm.device
     eos = end_ids(tokenizer) if task.stop_at_eos else None
@@ -146,7 +219,7 @@ def respond(model: "Model", base: "Model", queries: list[str], args: Args) -> Re
     by_length = sorted(range(len(prompts)), key=lambda index: len(queries[index]))  # neighbours need little padding
     has_kl = model is not base and model.vocabulary == base.vocabulary
     responses: Responses = {}
-    for start in tqdm(range(0, len(prompts), args.batch_size), desc=printable(model.name), unit="batch"):
+    for start in tqdm(range(0, len(prompts), args.batch_size), desc=printable(model.name), unit="batch", disable=quiet):
         torch.manual_seed(args.seed * 100003 + start)
         indices = by_length[start : start + args.batch_size]
         batch = left_pad([prompts[index] for index in indices], device)

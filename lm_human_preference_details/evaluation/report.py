@@ -1,30 +1,19 @@
 """The report: its tables, its plots and its page."""
 
-import base64
-import contextlib
-import io
 import itertools
-import json
 import math
-import re
-import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import jinja2
-import torch
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
-
 from lm_human_preference_details.evaluation.measures import LENGTH_EDGES
-from lm_human_preference_details.train_policy_accelerate import explained, printable
+from lm_human_preference_details.evaluation.pages import Plots, with_bars, with_interval, write_page
+from lm_human_preference_details.train_policy_accelerate import printable
 
 MEASURES = {  # the label, and how to print a value
     "score": ("score", ".2f"),
     "gain": ("gain in score, in deviations", "+.2f"),
+    "judge_score": ("the judge's score", ".2f"),
     "kl": ("KL from the base, nats", ".2f"),
     "tokens": ("tokens", ".1f"),
     "characters": ("characters", ".0f"),
@@ -34,37 +23,7 @@ MEASURES = {  # the label, and how to print a value
     "rouge2": ("ROUGE-2", ".3f"),
     "rougeL": ("ROUGE-L", ".3f"),
 }
-PAGE = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<title>Held-out comparison</title>
-<style>
-body { font: 15px/1.45 system-ui, sans-serif; max-width: 80rem; margin: 2rem auto; padding: 0 1rem; }
-table { border-collapse: collapse; width: 100%; table-layout: fixed; margin-bottom: 1.5rem; min-width: 36rem; }
-th, td { border-bottom: 1px solid #ccc; padding: .4rem .6rem; text-align: left; vertical-align: top; }
-th, td, p { overflow-wrap: anywhere; }
-thead th, .query { background: #f2f4f7; }
-.text { white-space: pre-wrap; unicode-bidi: plaintext; }
-section { overflow-x: auto; }
-small { color: #555; }
-img { width: 38rem; max-width: 100%; }
-</style>
-<h1>Held-out comparison</h1>
-<p>{{ report.samples | length }} queries. Brackets and error bars give 95% intervals.
-{% if report.matches %}Verdicts are model-labelled, by {{ report.judge }}.{% endif %}</p>
-{% for title, rows in tables.items() %}
-<h2>{{ title }}</h2>
-<section><table>
-<thead><tr>{% for cell in rows[0] %}<th>{{ cell }}</th>{% endfor %}</tr></thead>
-{% for row in rows[1:] %}<tr><th>{{ row[0] }}</th>{% for cell in row[1:] %}<td>{{ cell }}</td>{% endfor %}</tr>
-{% endfor %}
-</table></section>
-{% endfor %}
-<h2>Plots</h2>
-{% for title, svg in plots.items() %}<img alt="{{ title }}" src="data:image/svg+xml;base64,{{ svg }}">{% endfor %}
-<h2>Samples</h2>
+PAGE = """<h2>Samples</h2>
 {% if report.samples[200:] %}<p>The first 200 queries; report.json holds all.</p>{% endif %}
 {% for sample in report.samples[:200] %}
 <section><table>
@@ -75,15 +34,7 @@ img { width: 38rem; max-width: 100%; }
 <div class="text">{{ response.text }}</div></td>{% endfor %}</tr>
 </table></section>
 {% endfor %}
-</html>
 """
-
-
-def with_interval(figure: dict[str, Any] | None, style: str) -> str:
-    if not figure or figure["mean"] is None:
-        return "-"
-    interval = "" if figure.get("low") is None else f" ({figure['low']:{style}} to {figure['high']:{style}})"
-    return f"{figure['mean']:{style}}{interval}"
 
 
 def length_labels() -> list[str]:
@@ -108,25 +59,33 @@ def make_tables(report: dict[str, Any]) -> dict[str, list[list[str]]]:
         rows["unreadable, and left out"].append(str(match["unreadable"]))
         rows["changed with the order"].append(str(match["order_dependent"]))
     wins = {"Win rates": [[label, *cells] for label, cells in rows.items()]} if matches else {}
-    return {"Figures": [["", *models], *figures], **wins}
+    tables = {"Figures": [["", *models], *figures], **wins}
+    if len(models) > 4:  # a row for each reads better than many narrow columns
+        tables = {title: list(map(list, zip(*rows, strict=True))) for title, rows in tables.items()}
+    if best := report.get("best_of"):
+        names = [name for name in MEASURES if name in best[0]]
+        cells = ([str(it["n"]), *(with_interval(it[name], ".2f") for name in names)] for it in best)
+        tables["Best of n, whose KL is a bound"] = [["n", *(MEASURES[name][0] for name in names)], *cells]
+    return tables
+
+
+def frontiers(report: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
+    """G9: the figures of the models that have a KL, by line. A run's snapshots share one, which starts at the base."""
+    base = [it | {"kl": {"mean": 0}} for name, it in report["models"].items() if name == report.get("base")]
+    lines = {report["base"]: base} if base else {}
+    for name, figures in report["models"].items():
+        if "kl" in figures and Path(name).parent.suffix == ".snapshots" and Path(name).name.isdigit():
+            lines.setdefault(str(Path(name).parent), [*base]).append(figures)
+        elif "kl" in figures:
+            lines[name] = [figures]
+    lines |= {"best of n (KL at most)": report["best_of"]} if report.get("best_of") else {}
+    return lines if len(lines) > len(base) else {}
 
 
 def make_plots(report: dict[str, Any]) -> dict[str, str]:
     """SVG in base64, by title."""
-    import matplotlib  # an extra
-    from matplotlib.figure import Figure
-
-    plots = {}
-
-    @contextlib.contextmanager
-    def plot(title: str, x: str, y: str) -> Iterator[Any]:
-        with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "fixed"}):
-            figure, svg = Figure((6.4, 4.2), layout="constrained"), io.BytesIO()
-            axes = figure.add_subplot(title=title, xlabel=x, ylabel=y)
-            yield axes
-            figure.legend(loc="outside lower center", frameon=False)
-            figure.savefig(svg, format="svg", metadata={"Date": None})
-        plots[title] = base64.b64encode(svg.getvalue()).decode()
+    plots = Plots()
+    plot = plots.add
 
     def short(name: str) -> str:
         return " " + printable(name if len(name) < 36 else f"...{name[-32:]}")  # a leading _ would hide a label
@@ -134,6 +93,12 @@ def make_plots(report: dict[str, Any]) -> dict[str, str]:
     samples = [sample["responses"] for sample in report["samples"]]
     by_model = {name: [sample[name] for sample in samples if name in sample] for name in report["models"]}
     has_scores = "score" in next(iter(report["models"].values()))
+    lines = frontiers(report)
+    for measure in (it for it in MEASURES if "score" in it and lines and it in next(iter(lines.values()))[0]):
+        label = MEASURES[measure][0]
+        with plot(f"{label.capitalize()} against KL", MEASURES["kl"][0], label) as axes:
+            for name, line in lines.items():
+                with_bars(axes, [it["kl"]["mean"] for it in line], [it[measure] for it in line], short(name))
     for measure in ["score"] * has_scores + ["characters"]:
         with plot(f"Spread of {measure}", measure, "share of responses at or below") as axes:
             for name, rows in by_model.items():
@@ -149,37 +114,16 @@ def make_plots(report: dict[str, Any]) -> dict[str, str]:
             axes.set(xticks=range(len(length_labels())), xticklabels=length_labels(), ylim=(-0.02, 1.02))
             for number, match in enumerate(report["matches"]):
                 rates = [part["win_rate"] for part in match["by_length"]]
-                mean, low, high = (
-                    torch.tensor([math.nan if rate[key] is None else rate[key] for rate in rates]).numpy()
-                    for key in ("mean", "low", "high")
-                )
-                x = [index + 0.06 * number for index in range(len(rates))]
                 label = f"{short(match['model'])} against{short(match['against'])}"
-                axes.errorbar(x, mean, [abs(mean - low), abs(high - mean)], fmt="o-", capsize=3, label=label)
+                with_bars(axes, [index + 0.06 * number for index in range(len(rates))], rates, label)
     return plots
 
 
-def visible(value: Any) -> Any:
-    """Control codes and changes of direction are spelt out, so that a page shows all of a text, in its own order."""
-    hidden = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
-    return re.sub(hidden, lambda code: ascii(code[0])[1:-1], value) if isinstance(value, str) else value
-
-
 def publish(report: dict[str, Any], folder: Path) -> None:
-    tables = make_tables(report)
-    for title, (header, *rows) in tables.items():
-        table = Table(*(Column(Text(printable(cell)), overflow="fold") for cell in header), title=title)
-        for row in rows:
-            table.add_row(*row)
-        Console().print(table)
-    if report["matches"]:
-        print(f"Verdicts are model-labelled, by {printable(report['judge'])}.")
-    template = jinja2.Environment(autoescape=True, finalize=visible).from_string(PAGE)
-    page = template.render(report=report, tables=tables, plots=make_plots(report))
-    with explained(f"write to {folder}", "choose another --output_dir"):
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, text in {"report.json": json.dumps(report, indent=2), "report.html": page}.items():
-            with tempfile.TemporaryDirectory(dir=folder) as drafts:
-                Path(drafts, name).write_text(text, encoding="utf-8", errors="backslashreplace")
-                Path(drafts, name).replace(folder / name)
-    print(f"Saved {printable(str(folder / 'report.html'))} and report.json beside it")
+    notes = [f"{len(report['samples'])} queries. Brackets and error bars give 95% intervals."]
+    if "data" in report:
+        notes += [f"Data: {report['data']}. Reward: {report['reward'] or 'none'}."]
+        notes += [f"Responses are sampled at temperature {report['temperature']}. The KL is from {report['base']}."]
+    notes += [f"Verdicts are model-labelled, by {report['judge']}."] if report["matches"] else []
+    notes += [f"The judge refused {report['refused']} request(s)."] if report.get("refused") else []
+    write_page("Held-out comparison", notes, make_tables(report), make_plots(report), PAGE, report, folder)

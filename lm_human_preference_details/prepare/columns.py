@@ -35,7 +35,7 @@ NAMES = {
 }
 VERDICTS = {
     "winner": "winner best choice preference preferred better chosen selected verdict vote bestindex bestanswer "
-    "bestresponse winnerindex betterresponseid",
+    "bestresponse winnerindex betterresponseid betterabortie",
     "pairs": "preferences verdicts pairwise",
     "votes": "votes vote winnermodel",
     "scores": "scores score ratings rating rewards reward overallscore pmscore",

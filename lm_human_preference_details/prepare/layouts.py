@@ -17,6 +17,7 @@ from lm_human_preference_details.prepare.rows import (
     as_number,
     as_text,
     expect,
+    key_of,
     opening,
     plain,
     readable,
@@ -29,11 +30,14 @@ if TYPE_CHECKING:
     pass
 
 RATED_TEXTS = "rated texts without prompts"
+SHEET, SHEET_MARKS = ["pair", "query", "response_a", "response_b", "better: A, B or tie"], ("“", "”")  # lmhp-sample's
 
 
 def detect(columns: Columns) -> Layout:
     """The layouts that say most come first, and a flag that names a column rules out those that have no such one."""
     args, has = columns.args, columns.written.keys()
+    if set(map(key_of, SHEET[:4])) <= has and columns.mostly(lambda row: unmarked(row, "query") is not None):
+        return filled_sheet(columns)
     if not flagged(args):
         if {"info", "summaries"} <= has or ("summary" in has and ("article" in has or {"subreddit", "post"} <= has)):
             return summaries_2020(columns)
@@ -77,6 +81,27 @@ def several_answers(columns: Columns, keys: list[str]) -> Layout:
         lambda row: prompts.compare(row, verdicts.read(row)),
         f"{Prompts.FLAGS} answer_columns verdict_kind {verdicts.flags}",
     )
+
+
+def unmarked(row: Fields, key: str) -> str:
+    text = as_text(value_of(row, key)).strip().replace("\r\n", "\n")
+    expect((text[:1], text[1:][-1:]) == SHEET_MARKS, "a text that has lost its quotation marks")
+    return text[1:-1]
+
+
+def filled_sheet(columns: Columns) -> Layout:
+    """Its texts are as a model read and wrote them, so nothing is added or trimmed."""
+    _, *keys = columns.take(["query", "responsea", "responseb"])
+    turns = columns.take(columns.find("messages"))
+    verdicts = Verdicts(columns, keys, lambda row: [unmarked(row, key) for key in keys])
+
+    def read(row: Fields) -> list[Example]:
+        expect(contests := verdicts.read(row), "a tie")
+        messages = [turn for key in turns for turn in as_list(row.get(key) or [])] or None
+        query, texts = unmarked(row, "query"), verdicts.answers(row)
+        return [Example(query, [texts[i] for i in pair], pair.index(won), messages=messages) for pair, won in contests]
+
+    return Layout(f"pairs from lmhp-sample, {verdicts}", read, f"verdict_kind {verdicts.flags}")
 
 
 def one_answer(columns: Columns) -> Layout:

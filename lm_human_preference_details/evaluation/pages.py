@@ -1,0 +1,139 @@
+"""What the tools' reports share: tables for the terminal, plots, and one self-contained page."""
+
+import base64
+import contextlib
+import importlib.util
+import io
+import json
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import jinja2
+import numpy as np
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from lm_human_preference_details.train_policy_accelerate import explained, printable, require, require_writable
+
+Tables = dict[str, list[list[str]]]  # by title; the first row of each is its header
+HEAD = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>{{ title }}</title>
+<style>
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 80rem; margin: 2rem auto; padding: 0 1rem; }
+table { border-collapse: collapse; width: 100%; margin-bottom: 1.5rem; min-width: 36rem; }
+th, td { border-bottom: 1px solid #ccc; padding: .4rem .6rem; text-align: left; vertical-align: top; }
+th, td, p { overflow-wrap: anywhere; }
+thead th, .query { background: #f2f4f7; }
+.text { white-space: pre-wrap; unicode-bidi: plaintext; }
+td { min-width: 6rem; }
+td:has(.text) { min-width: 14rem; width: 20rem; }
+section { overflow-x: auto; }
+small { color: #555; }
+img { width: 38rem; max-width: 100%; }
+</style>
+<h1>{{ title }}</h1>
+<p>{{ notes | join(" ") }}</p>
+{% for title, rows in tables.items() %}
+<h2>{{ title }}</h2>
+<section><table>
+<thead><tr>{% for cell in rows[0] %}<th>{{ cell }}</th>{% endfor %}</tr></thead>
+{% for row in rows[1:] %}<tr><th>{{ row[0] }}</th>{% for cell in row[1:] %}<td>{{ cell }}</td>{% endfor %}</tr>
+{% endfor %}
+</table></section>
+{% endfor %}
+{% if plots %}<h2>Plots</h2>{% endif %}
+{% for title, svg in plots.items() %}<img alt="{{ title }}" src="data:image/svg+xml;base64,{{ svg }}">{% endfor %}
+"""
+
+
+def with_interval(figure: dict[str, Any] | None, style: str) -> str:
+    if not figure or figure["mean"] is None:
+        return "-"
+    interval = "" if figure.get("low") is None else f" ({figure['low']:{style}} to {figure['high']:{style}})"
+    return f"{figure['mean']:{style}}{interval}"
+
+
+class Plots(dict[str, str]):
+    """SVG in base64, by title."""
+
+    @contextlib.contextmanager
+    def add(self, title: str, x: str, y: str) -> Iterator[Any]:
+        import matplotlib  # an extra
+        from matplotlib.figure import Figure
+
+        with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "fixed"}):
+            figure, svg = Figure((6.4, 4.2), layout="constrained"), io.BytesIO()
+            axes = figure.add_subplot(title=title, xlabel=x, ylabel=y)
+            yield axes
+            count = len(axes.get_legend_handles_labels()[0])
+            figure.set_figheight(3.8 + 0.2 * count)
+            figure.legend(loc="outside lower center", frameon=False)
+            figure.savefig(svg, format="svg", metadata={"Date": None})
+        self[title] = base64.b64encode(svg.getvalue()).decode()
+
+
+def with_bars(axes: Any, x: Sequence[float], figures: Sequence[dict[str, Any]], label: str) -> None:
+    mean, low, high = (np.array([it[key] for it in figures], float) for key in ("mean", "low", "high"))  # None is NaN
+    axes.errorbar(x, mean, [abs(mean - low), abs(high - mean)], fmt="o-", capsize=3, label=label)
+
+
+def visible(value: Any) -> Any:
+    """Control codes and changes of direction are spelt out, so that a page shows all of a text, in its own order."""
+    hidden = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+    return re.sub(hidden, lambda code: ascii(code[0])[1:-1], value) if isinstance(value, str) else value
+
+
+def check_outputs(folder: Path, marks: dict[str, bytes], overwrite: bool, source: str, flag: str) -> None:
+    """A file is replaced only if it holds its mark, and never if it is the `source` that a flag names."""
+    require_writable(folder, "choose another --output_dir")
+    for name, mark in marks.items():
+        path = folder / name
+        require(path.resolve() != Path(source).resolve(), f"{path} is the report; choose another {flag}")
+        with explained(f"read {path}", "move it, or change --output_dir"):
+            is_ours = not os.path.lexists(path) or (path.is_file() and holds(path, mark))
+        require(is_ours, f"{path} already exists, and is no report of ours; move it, or change --output_dir")
+        require(overwrite or not path.exists(), f"{path} already exists; change --output_dir, or pass --overwrite")
+    require(importlib.util.find_spec("matplotlib"), "the plots need matplotlib; run `pip install matplotlib`")
+
+
+def holds(path: Path, mark: bytes) -> bool:
+    with path.open("rb") as file:
+        return any(mark.lstrip(b"\n") in line for line in file)
+
+
+@contextlib.contextmanager
+def whole_file(path: Path, encoding: str = "utf-8") -> Iterator[IO[str]]:
+    """It appears whole, or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as drafts:
+        with Path(drafts, path.name).open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
+            yield file
+        Path(drafts, path.name).replace(path)
+
+
+def write_page(
+    title: str, notes: list[str], tables: Tables, plots: dict[str, str], rest: str, report: dict[str, Any], folder: Path
+) -> None:
+    """Print the notes and tables, and write report.json and report.html. `rest` is the template of the page's end."""
+    print(*map(printable, notes), sep="\n")
+    for name, (header, *rows) in tables.items():
+        columns = (Column(Text(printable(cell)), overflow="fold") for cell in header)
+        table = Table(*columns, title=Text(printable(name)))
+        for row in rows:
+            table.add_row(*(Text(printable(cell)) for cell in row))
+        Console().print(table)
+    template = jinja2.Environment(autoescape=True, finalize=visible).from_string(f"{HEAD}{rest}</html>")
+    page = template.render(title=title, notes=notes, tables=tables, plots=plots, report=report)
+    for name, text in {"report.json": json.dumps(report, indent=2), "report.html": page}.items():
+        with explained(f"write to {folder}", "choose another --output_dir"), whole_file(folder / name) as file:
+            file.write(text)
+    print(f"Saved {printable(str(folder / 'report.html'))} and report.json beside it")
