@@ -12,7 +12,7 @@ FLAGS :=
 # Huge pages spare a CPU run the page faults of its large, short-lived tensors.
 export THP_MEM_ALLOC_ENABLE ?= 1
 
-.PHONY: setup sync test test-ranks quickstart methods ablation
+.PHONY: setup sync test test-ranks quickstart methods mock-sentiment ablation
 
 setup: .venv/installed
 
@@ -31,6 +31,9 @@ quickstart: | $(MODELS)/policy
 
 methods: | $(MODELS)/reward
 	$(BIN)/python benchmark/recipes/methods.py --reward $(MODELS)/reward
+
+mock-sentiment: | $(DATA)
+	$(BIN)/python benchmark/recipes/mock_sentiment.py
 
 ablation: | $(DATA)
 	PYTHON=$(BIN)/python benchmark/experiments/ablation.sh

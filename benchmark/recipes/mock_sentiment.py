@@ -26,13 +26,13 @@ SIZES: dict[str, dict[str, Any]] = {
         "labels": [256, 1024, 3072],
         "count": 256,
         "task": "--task.query_length 6 --task.no_keep_end --task.response_length 12 --task.temperature 1",
-        "reward": "--lr 2e-4 --local_batch_size 8 --local_rollout_batch_size 256",
-        "policy": "--ppo.total_episodes 3200 --ppo.local_batch_size 64 --ppo.noptepochs 1 --ppo.nminibatches 2 "
-        "--ppo.lr 2e-4 --print_sample_output_freq 5",
+        "reward": "--lr 1e-4 --local_batch_size 8 --local_rollout_batch_size 256",
+        "policy": "--ppo.total_episodes 2560 --ppo.local_batch_size 64 --ppo.noptepochs 1 --ppo.lam 0.9 "
+        "--ppo.lr 2e-5 --print_sample_output_freq 4",
     },
     "paper": {
         "base_model": "openai-community/gpt2-large",
-        "data": "books",
+        "data": "data/books",
         "labels": [4992, 19968, 59904],
         "count": 1024,
         "task": "--task sentiment",
@@ -51,7 +51,7 @@ def parse_args() -> argparse.Namespace:
     add = parser.add_argument
     add("--size", choices=SIZES, default="small", help="small is for two cores, and paper for a GPU")
     add("--base_model", help="where the policies and reward models start; the default is the size's, as below")
-    add("--data", help="a prepared folder of queries, or books")
+    add("--data", help="a prepared folder of queries")
     add("--labels", nargs=3, type=int, help="the three amounts; the ensemble and online labels have the second")
     add("--count", type=int, help="held-out queries in a check, and held-out labels")
     for stage in ("task", "reward", "policy"):
@@ -84,8 +84,8 @@ class Experiment:
             sys.exit(status)
 
     def labels(self, name: str, model: Any, count: int, *flags: Any, number: int = 0) -> Path:
-        """The classifier picks the best of four, as the paper's labellers did. Rows with four alike are left out."""
-        path, wanted = self.folder / name / "comparisons.jsonl", ["--count", count + 8, "--n", 4, "--batch_size", 128]
+        """The classifier picks the best of four, as the paper's labellers did."""
+        path, wanted = self.folder / name / "comparisons.jsonl", ["--count", count, "--n", 4, "--batch_size", 128]
         where = ["--models", model, "--keep", "comparisons", "--output_dir", path.parent]
         self.run("sample_responses", path, *self.truth, *wanted, *where, *flags, number=number)
         return path
@@ -123,7 +123,7 @@ class Experiment:
         for number, budget in enumerate([*args.relabel_at, args.kl_budget]):
             if number:
                 model, count = self.folder / f"policy_online{number - 1}", (some - few) // len(args.relabel_at)
-                files.append(self.labels(f"labels_online{number}", model, count - 8, number=number))
+                files.append(self.labels(f"labels_online{number}", model, count, number=number))
                 reward = self.reward(f"online{number}", files)
             start = ["--base_model", model, "--reference_model", args.base_model, "--kl_budget", budget]
             curve += self.policy(f"online{number}", *reward, *start, number=number)
@@ -131,7 +131,7 @@ class Experiment:
 
     def curves(self) -> dict[str, Curve]:
         args, some = self.args, self.args.labels[1]
-        offline = self.labels("labels", args.base_model, max(args.labels))
+        offline = self.labels("labels", args.base_model, max(args.labels) + 8)  # a few may tie, and be left out
         rewards = {n: self.reward(str(n), [offline], "--labels.num_train", n) for n in args.labels}
         found = {f"{n:,} labels": self.policy(str(n), *reward) for n, reward in rewards.items()}
         found["direct access"] = self.policy("direct", *self.truth)
@@ -145,8 +145,8 @@ class Experiment:
 
 def at_kl(curve: Curve, name: str, kls: Any) -> Any:
     """Interpolated between the checks, and NaN outside them."""
-    checks = sorted((row["kl"], row[name]) for row in curve)
-    return np.interp(kls, *np.array(checks).T, left=np.nan, right=np.nan)
+    checks = np.array(sorted((row["kl"], row[name]) for row in curve))
+    return np.interp(kls, checks[:, 0], checks[:, 1], left=np.nan, right=np.nan)
 
 
 def table(arms: dict[str, list[Curve]], kls: tuple[float, ...] = (4, 8, 16)) -> str:
