@@ -166,6 +166,7 @@ def check_references(scorers: list["Reward"], texts: list[str]) -> None:
             require_fit(scorer.config, length, f"the reference that ends {text[-40:]!r}", "shorten it or its query")
 
 
+InputError = trainer.InputError
 parse_flags, parse_args = as_trainers_error()(flags.parse_flags), as_trainers_error()(flags.parse_args)
 
 

@@ -198,8 +198,8 @@ class Job:
         base, reward = self.shapes["base"], self.shapes.get("reward")
         parts: Parts = {}
         pays_kl = self.trainer == "policy" and (self.flags["ppo.advantage"] == "gae" or self.flags["rewards.kl_coef"])
-        has_reference = pays_kl or (self.trainer == "reward" and self.samples())
-        if has_reference and not next(iter(networks.values())).only_adapters:
+        has_reference = pays_kl or self.flags.get("kl_budget") or (self.trainer == "reward" and self.samples())
+        if self.flags.get("reference_model") or (has_reference and not next(iter(networks.values())).only_adapters):
             parts["reference"] = size * base.total + (exact_size - size) * base.exact
         if reward and not (
             "critic" in networks and networks["critic"].only_adapters and not self.flags["critic.model"]
@@ -510,7 +510,7 @@ def read_flags(trainer: str, words: list[str]) -> Flags:
     for name, value in flags.items():
         if re.search("_batch_size|_length|_accumulation_steps|nminibatches", name) and value is not None and value < 1:
             raise ValueError(f"--{name} is {value}; give a number at least 1")
-    is_published = re.fullmatch(r"\w+/(offline|online)_\d+k\.json", flags.get("label_dataset", ""))
+    is_published = re.fullmatch(r"\w+/(offline|online)_\d+k\.json", str(flags.get("label_dataset")))
     if trainer == "reward" and not is_published and not any(re.match("--labels.num.labels", word) for word in words):
         flags["labels.num_labels"] = 2
     return flags

@@ -257,6 +257,9 @@ class Store:
             )
         self.replaced = {FILES[args.keep]} if args.keep else set()
         self.replaced |= set() if self.goes_on else self.record["files"].keys() & set(FILES.values())
+        source = trainer.find_file(args.task.query_dataset, "queries", args.held_out).resolve()
+        is_apart = source not in [(self.folder / name).resolve() for name in (self.path.name, *self.replaced)]
+        require(is_apart, f"sampling would replace its own queries, {source.name}; choose another --output_dir")
         for path in filter(Path.exists, map(self.folder.joinpath, self.replaced)):
             is_ours = path.is_file() and trainer.file_checksum(path) == self.record["files"].get(path.name)
             require(is_ours, f"{path} is not as this tool wrote it; {fix}")

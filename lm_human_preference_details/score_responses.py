@@ -37,7 +37,9 @@ class Args(ToolArgs):
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
-    return parse_flags(RewardSource.gather(list(sys.argv[1:] if argv is None else argv)), __doc__.split("\n")[0], Args)
+    return parse_flags(
+        RewardSource.gather(list(sys.argv[1:] if argv is None else argv)), __doc__.split("\n")[0], kind=Args
+    )
 
 
 if __name__ == "__main__":  # --help and a wrong flag need not wait seconds for the libraries below

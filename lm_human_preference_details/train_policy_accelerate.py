@@ -273,9 +273,7 @@ class Args(RunArgs):
     reference_zero_stage: Literal[0, 3] | None = None  # 3 splits the reference; None does if the trained model is
     reward_zero_stage: Literal[0, 3] | None = None  # 3 splits the reward model; None does if the critic is
     _: KW_ONLY
-    reference_model: str = (
-        ""  # the KL is measured from this model, such as an earlier round's base; empty is base_model
-    )
+    reference_model: str = ""  # the KL is from this model, such as the first round's base; empty is base_model
     kl_budget: float | None = None  # end with the first update whose responses have a mean KL above this
     save_every: int = 0  # updates between snapshots in <save_path>.snapshots, each with a held-out check; 0 takes none
     # a second source, which scores only the held-out responses, and chooses <save_path>.snapshots/best
@@ -350,12 +348,12 @@ def as_command(if_interrupted: str = "pass --resume to go on from any checkpoint
         sys.exit(130)
 
 
-def parse_flags(argv: Sequence[str] | None, description: str, kind: Any = Args, **options: Any) -> Any:
+def parse_flags(argv: Sequence[str] | None, description: str, **options: Any) -> Any:
     """Parse the command line, with tyro's boxed complaints cut down to one line."""
     complaint = io.StringIO()
     try:
         with contextlib.redirect_stderr(complaint):
-            config = (tyro.conf.AvoidSubcommands,)
+            kind, config = options.pop("kind", Args), (tyro.conf.AvoidSubcommands,)
             return tyro.cli(kind, args=argv, description=description, use_underscores=True, config=config, **options)
     except SystemExit as stop:
         if not stop.code:
@@ -1080,7 +1078,7 @@ def held_out_check(
     roll_out: Callable[..., Rollout], args: Args, inputs: "Inputs", accelerator: Accelerator
 ) -> Callable[[], dict[str, Any]]:
     """G10: a score that rises while a second source's falls is being over-optimised."""
-    second = inputs.second and load_scorer(None, args, inputs._replace(reward=inputs.second), accelerator)
+    second = inputs.second and load_scorer(None, args, inputs, accelerator, inputs.second)
 
     def check() -> dict[str, Any]:
         with own_randomness(args.seed, accelerator), autocast(args, accelerator):
@@ -1963,8 +1961,10 @@ def calling_together(device: torch.device) -> Iterator[None]:
         raise RewardError(f"{messages[0]}, and pass --resume --allow_changes") from failure and failure.__cause__
 
 
-def load_scorer(critic: RewardModel | None, args: Args, inputs: Inputs, accelerator: Accelerator) -> Scorer:
-    reward, ends, tokenizer = inputs.reward, inputs.queries.ends, inputs.tokenizer
+def load_scorer(
+    critic: RewardModel | None, args: Args, inputs: Inputs, accelerator: Accelerator, other: Reward | None = None
+) -> Scorer:
+    reward, ends, tokenizer = other or inputs.reward, inputs.queries.ends, inputs.tokenizer
     if critic and shares_trunk(reward, inputs.critic, args):
         reward.model = copy.deepcopy(critic, {id(critic.trunk): critic.trunk})
     own = frozen_args(critic_args(args), args.reward_zero_stage, args.offload_reward)

@@ -6,6 +6,7 @@ import json
 import os
 import random
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -21,6 +22,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 from lm_human_preference_details import evaluate_policy as report
 from lm_human_preference_details import prepare_data
+from lm_human_preference_details import sample_responses as sampler
+from lm_human_preference_details import score_responses as scorer
 from lm_human_preference_details import train_dpo_accelerate as dpo
 from lm_human_preference_details import train_policy_accelerate as ppo
 from lm_human_preference_details import train_reward_accelerate as rm
@@ -58,7 +61,10 @@ SMALL = {
     dpo: "--base_model base --label_dataset data --local_batch_size 4 --lr 1e-2",
     report: "--models base --rewards.trained_model reward --eval_dataset data/train --count 12 --output_dir out "
     "--task.query_length 8 --task.response_length 6",
+    scorer: "--rewards.trained_model reward --output_dir scored",
+    sampler: f"{TASK.replace('base_model', 'models')} --count 6 --output_dir drawn",
 }
+MARKUP = "</div><script>document.title='x'</script><img src=y>{{ 1 }} $\\a$ &amp;"
 CHAT = (
     "{% for m in messages %}{{ eos_token }}{{ m.role }}:\n{{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}{{ eos_token }}assistant:\n{% endif %}"
@@ -195,6 +201,19 @@ def write_function(body, columns=""):
 def evaluate(flags="", *words):
     call(report, f"--overwrite {flags}", *words)
     return json.loads(Path("out/report.json").read_text())
+
+
+def in_browser(page):
+    """What a real browser makes of it."""
+    browser = shutil.which("chromium") or pytest.skip("there is no chromium to open the page in")
+    flags = "--disable-background-networking --disable-component-update --disable-sync --disable-quic --no-first-run"
+    flags += " --headless --disable-gpu --user-data-dir=browser --dump-dom"
+    flags += " --no-sandbox" * (os.geteuid() == 0)  # it does not start as root otherwise
+    command = [browser, *flags.split(), Path(page).resolve().as_uri()]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout
+
+
+as_saved_and_as_shown = pytest.mark.parametrize("show", [Path.read_text, in_browser], ids=["saved", "browser"])
 
 
 def random_ids(lengths):

@@ -112,10 +112,8 @@ class Judge:
 
 @dataclass
 class Args:
-    models: tuple[str, ...] = (
-        "models/sft",
-        "models/policy",
-    )  # Hub ids, folders or a run's .snapshots; gains are over the first
+    # Hub ids, folders, or a run's folder of snapshots; gains are over the first
+    models: tuple[str, ...] = ("models/sft", "models/policy")
     base_model: str = ""  # the KL is measured from this model; empty is the first of models
     against: tuple[str, ...] = ()  # whom to beat: `references`, or any of models; by default references, or the first
     eval_dataset: str | None = None  # held-out queries; None is those of the prepared folder task.query_dataset
@@ -161,12 +159,12 @@ def without_print_flags() -> list[str]:
 
 
 # Copied from train_policy_accelerate.py: parse_flags to parse_args
-def parse_flags(argv: Sequence[str] | None, description: str, kind: Any = Args, **options: Any) -> Any:
+def parse_flags(argv: Sequence[str] | None, description: str, **options: Any) -> Any:
     """Parse the command line, with tyro's boxed complaints cut down to one line."""
     complaint = io.StringIO()
     try:
         with contextlib.redirect_stderr(complaint):
-            config = (tyro.conf.AvoidSubcommands,)
+            kind, config = options.pop("kind", Args), (tyro.conf.AvoidSubcommands,)
             return tyro.cli(kind, args=argv, description=description, use_underscores=True, config=config, **options)
     except SystemExit as stop:
         if not stop.code:

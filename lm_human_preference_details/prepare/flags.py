@@ -59,12 +59,12 @@ def flagged(args: Args, flags: str = COLUMN_FLAGS) -> list[str]:
 
 
 # Copied from train_policy_accelerate.py: parse_flags
-def parse_flags(argv: Sequence[str] | None, description: str, kind: Any = Args, **options: Any) -> Any:
+def parse_flags(argv: Sequence[str] | None, description: str, **options: Any) -> Any:
     """Parse the command line, with tyro's boxed complaints cut down to one line."""
     complaint = io.StringIO()
     try:
         with contextlib.redirect_stderr(complaint):
-            config = (tyro.conf.AvoidSubcommands,)
+            kind, config = options.pop("kind", Args), (tyro.conf.AvoidSubcommands,)
             return tyro.cli(kind, args=argv, description=description, use_underscores=True, config=config, **options)
     except SystemExit as stop:
         if not stop.code:

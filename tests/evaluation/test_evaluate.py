@@ -1,22 +1,19 @@
 """The held-out comparison: its figures, its judges and its page."""
 
 import html
-import http.server
 import json
-import os
 import re
 import shutil
 import statistics
 import subprocess
 import sys
-import threading
-import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from support import (
+    MARKUP,
     PAD,
+    as_saved_and_as_shown,
     call,
     close,
     evaluate,
@@ -129,7 +126,8 @@ def test_a_second_reward_model_judges():
     good, bad = (evaluate(f"--judge.reward_model second --judge.label {label}") for label in ("GOOD", "BAD"))
     assert good["judge"] == "second"
     assert good["matches"][0]["win_rate"]["mean"] == pytest.approx(1 - bad["matches"][0]["win_rate"]["mean"])
-    assert good["models"] == bad["models"]
+    assert column(good, "base", "score") == column(bad, "base", "score")
+    close(column(good, "base", "judge_score"), [-it for it in column(bad, "base", "judge_score")])
 
 
 def test_a_local_model_judges_and_its_nonsense_is_counted(monkeypatch):
@@ -139,37 +137,6 @@ def test_a_local_model_judges_and_its_nonsense_is_counted(monkeypatch):
         (match,) = evaluate(flags)["matches"]
         assert (len(asked), match["unreadable"], match["win_rate"]["mean"]) == (4, 2, None)
     assert re.fullmatch(r"Reason:.*\nPreferred:.*", asked[0][1])
-
-
-def prefer_good(question):
-    return f"Reason: it says so.\nPreferred: {'A' if 'good' in question.partition('Response B')[0] else 'B'}"
-
-
-@pytest.fixture
-def endpoint(monkeypatch):
-    """An OpenAI-compatible server on loopback. `statuses` are its next answers, before it works."""
-    state = SimpleNamespace(requests=[], statuses=[], reply=prefer_good)
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            state.requests.append((self.path, self.headers["Authorization"], body["model"]))
-            self.send_response(state.statuses.pop(0) if state.statuses else 200)
-            self.end_headers()
-            message = {"content": state.reply(body["messages"][0]["content"])}
-            self.wfile.write(json.dumps({"choices": [{"message": message}]}).encode())
-
-        def log_message(self, *_):
-            pass
-
-    monkeypatch.setenv("OPENAI_API_KEY", "secret")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(time, "sleep", lambda _: None)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        state.flags = f"--judge.url http://127.0.0.1:{server.server_port}/v1/ --judge.model wise --count 5"
-        yield state
-        server.shutdown()
 
 
 def test_an_endpoint_is_retried_and_a_rerun_pays_nothing(endpoint):
@@ -205,6 +172,30 @@ def test_an_outage_keeps_the_verdicts_so_far(endpoint, capsys):
     assert len(endpoint.requests) == 10 - 3
 
 
+def test_an_endpoints_temperature_can_be_left_unset(endpoint, refused):
+    endpoint.statuses = [400]
+    refused(report, endpoint.flags, "try --judge.temperature None")
+    evaluate(f"{endpoint.flags} --judge.temperature None")
+    assert [body.get("temperature", "unset") for body in endpoint.bodies] == [0] + ["unset"] * 11
+
+
+@pytest.mark.parametrize(("status", "reply", "refusals"), [(400, "Preferred: A", 1), (200, " ", 0)])
+def test_a_refusal_or_an_empty_reply_costs_one_pair_and_is_asked_again(endpoint, status, reply, refusals):
+    usual, endpoint.statuses = endpoint.reply, [200, 200, status]
+    endpoint.reply = lambda question: reply if len(endpoint.requests) == 3 else usual(question)
+    first, again = (evaluate(f"{endpoint.flags} --judge.workers 1") for _ in range(2))
+    assert (first["refused"], first["matches"][0]["judged"], again["matches"][0]["judged"]) == (refusals, 4, 5)
+    assert len(endpoint.requests) == 1 + 10 + 1
+    assert all(json.loads(line)["reply"].strip() for line in Path("runs/verdicts.jsonl").read_text().split("\n")[1:])
+
+
+@pytest.mark.parametrize("seconds", [1.5, 2, 0.25])
+def test_retry_after_is_obeyed(endpoint, seconds):
+    endpoint.statuses, endpoint.headers = [429], {"Retry-After": str(seconds)}
+    evaluate(endpoint.flags)
+    assert endpoint.waits == [seconds]
+
+
 def test_a_wrong_key_is_found_before_sampling(endpoint, refused):
     endpoint.statuses = [401]
     refused(report, endpoint.flags, "the judge answered 401")
@@ -215,9 +206,6 @@ def test_a_report_and_a_file_that_is_no_cache_are_kept(endpoint, refused):
     refused(report, f"{endpoint.flags} --judge.cache data/train/queries.jsonl", "something other than verdicts")
     evaluate()
     refused(report, "", "report.json already exists")
-
-
-MARKUP = "</div><script>document.title='x'</script><img src=y>{{ 1 }} $\\a$ &amp;"
 
 
 @pytest.fixture
@@ -238,25 +226,9 @@ def check_page(text):
     assert [source[:5] for source in re.findall('<img[^>]* src="?([^>]*)', text)] == ["data:"] * 4
 
 
-def test_samples_stay_text_in_a_self_contained_page(page):
-    check_page(page.read_text())
-
-
-def test_the_page_in_a_real_browser(page):
-    browser = shutil.which("chromium") or pytest.skip("there is no chromium to open the page in")
-    quiet = "--disable-background-networking --disable-component-update --disable-sync --disable-quic --no-first-run"
-    sandbox = ["--no-sandbox"] * (os.geteuid() == 0)  # it does not start as root otherwise
-    command = [
-        browser,
-        "--headless",
-        "--disable-gpu",
-        *quiet.split(),
-        *sandbox,
-        "--user-data-dir=browser",
-        "--dump-dom",
-    ]
-    result = subprocess.run([*command, page.resolve().as_uri()], capture_output=True, text=True, timeout=60, check=True)
-    check_page(result.stdout)
+@as_saved_and_as_shown
+def test_samples_stay_text_in_a_self_contained_page(page, show):
+    check_page(show(page))
 
 
 def test_print_flags_shows_the_task_that_the_model_was_trained_on():

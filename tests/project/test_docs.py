@@ -4,7 +4,7 @@ import re
 import shlex
 
 import pytest
-from support import ROOT, SCRIPTS, SOURCES, definitions, dpo, ppo, prepare_data, report, rm, sft
+from support import ROOT, SCRIPTS, SOURCES, definitions, dpo, ppo, prepare_data, report, rm, sampler, scorer, sft
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -24,7 +24,7 @@ def quoted(text):
 def test_the_details_table_holds_every_number_in_the_code_with_a_source_a_function_and_a_test():
     counts = {"A": 29, "B": 17, "C": 9}
     expected = [f"{letter}{number}" for letter, count in counts.items() for number in range(1, count + 1)]
-    expected += [f"G{number}" for number in (2, 3, 4, 5, 6, 7, 10)]
+    expected += [f"G{number}" for number in range(2, 12)]
     rows = [line.split(" | ") for line in re.findall(r"^\| ([ABCG]\d+ .*) \|$", read("docs/details.md"), re.M)]
     assert [row[0].split()[0] for row in rows] == expected
     assert set(re.findall(r"\b[ABCG]\d+\b", "".join(map(read, SOURCES)))) == set(expected)
@@ -56,7 +56,7 @@ def test_the_readme_lists_every_page():
 
 def test_the_commands_have_only_real_flags():
     parsers = {"sft": sft.parse_args, "reward": rm.parse_args, "policy": ppo.parse_args, "evaluate": report.parse_args}
-    parsers["dpo"] = dpo.parse_args
+    parsers |= {"dpo": dpo.parse_args, "score": scorer.parse_args, "sample": sampler.parse_args}
     parsers["prepare"] = lambda words: prepare_data.parse_flags(words, "")
     text = "".join(map(read, PAGES)).replace("\\\n", "")
     commands = re.findall(rf'(?:^|")lmhp-({"|".join(parsers)}) ([^"\n]*)', text, re.M)

@@ -80,7 +80,9 @@ def test_a_commands_help_parses_only_the_trainers_flags(monkeypatch, capsys):
     assert parse.called and not any("def train" in str(call.args[0]) for call in parse.call_args_list)
 
 
-@pytest.mark.parametrize("name", ["prepare_data", "evaluate_policy", "plan_memory"])
+@pytest.mark.parametrize(
+    "name", ["prepare_data", "evaluate_policy", "plan_memory", "score_responses", "sample_responses"]
+)
 def test_a_tool_runs_with_the_package_of_its_own_clone(name):
     clone = Path(shutil.copytree(SCRIPTS, f"clone/{SCRIPTS.name}"))
     (clone / "__init__.py").write_text("print('the clone')")

@@ -1,0 +1,167 @@
+"""Scoring a file: the scores, the figures and the page."""
+
+import html
+import json
+import random
+import re
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import (
+    CHAT,
+    MARKUP,
+    as_saved_and_as_shown,
+    call,
+    close,
+    comparisons,
+    open_model,
+    read_rows,
+    rm,
+    save_classifier,
+    scorer,
+    write_function,
+    write_rows,
+)
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from lm_human_preference_details.evaluation.agreement import Agreement
+from lm_human_preference_details.evaluation.scores import read_answered
+
+BY_LENGTH = "return list(map(len, responses))"
+
+
+def score(rows, flags=""):
+    write_rows("in.jsonl", rows)
+    call(scorer, f"in.jsonl --overwrite {flags}")
+    return read_rows("scored/scores.jsonl"), json.loads(Path("scored/report.json").read_text())
+
+
+def stock(folder, ids):
+    return AutoModelForSequenceClassification.from_pretrained(folder)(torch.tensor([ids])).logits[0].detach()
+
+
+@pytest.mark.parametrize("name", ["reward", "encoder", "chat"])
+def test_scores_are_stocks_and_each_row_is_kept(name, monkeypatch):
+    monkeypatch.setattr(scorer, "ROWS_AT_ONCE", 4)
+    if name == "encoder":
+        save_classifier(name, "distilbert", ["BAD", "GOOD"])
+    if name == "chat":
+        (tokenizer := open_model()[1]).chat_template = CHAT
+        tokenizer.save_pretrained("base")
+        call(rm, "--save_path chat")
+    rows = [row | {"note": [n, None]} for n, row in enumerate(comparisons(9))]
+    found, _ = score(
+        rows, f"--batch_size 3 --rewards.trained_model {name}" + " --rewards.label GOOD" * (name == "encoder")
+    )
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    for row, scored in zip(rows, found, strict=True):
+        for response, own in zip(row["responses"], scored.pop("scores"), strict=True):
+            turns = [{"role": "user", "content": row["query"]}, {"role": "assistant", "content": response[1:]}]
+            ids = tokenizer.apply_chat_template(turns) if name == "chat" else tokenizer(row["query"] + response)
+            logits = stock(name, ids.input_ids)
+            close(own, logits[-1] - logits[:-1].sum())
+    assert found == rows
+
+
+def test_every_layout_is_scored_and_earlier_scores_move_aside():
+    rows = [
+        {"prompt": "a", "chosen": " bb", "rejected": " c"},
+        {"query": "a", "response": " bbb", "scores": "old", "source_scores": "older"},
+        {"query": "a", "reference": " b"},
+        {"query": "a", "responses": [" b", " bb", ""], "best": None},
+    ]
+    found, report = score(rows, write_function(BY_LENGTH))
+    assert [row["scores"] for row in found] == [[3, 2], [4], [2], [2, 3, 0]]
+    assert (found[1]["source_scores"], found[1]["source_source_scores"]) == ("older", "old")
+    assert (report["rows"], report["responses"], report["items"], report["accuracy"]) == (4, 7, 1, 1)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_figures_are_the_trainers(seed):
+    rng, agreement, items, scores = random.Random(seed), Agreement(1, 5), [], []
+    for n in range(200):
+        texts, group = ["a" * rng.randint(1, 4) for _ in range(2)], f"kind: {rng.randrange(3)}"
+        scores.append([n // 4 % 3 + rng.random() + len(texts[0]), rng.random() + 3.0])
+        agreement.add(read_answered(str(n), {"query": str(n // 4), "responses": texts, "best": 0}), scores[-1], [group])
+        items.append(rm.Item(texts, 0, rm.longer_wins(texts, 0), (group,), str(n // 4)))
+    result = rm.label_loss(torch.tensor(scores, dtype=torch.float64), torch.zeros(200), None)
+    expected = rm.accuracy_report(items, *(result[name].double().numpy() for name in ("accuracy", "confidence")))
+    found = agreement.report()
+    torch.testing.assert_close({name: found[name] for name in expected}, json.loads(json.dumps(expected)))
+    lengths = [len(text) for item in items for text in item.sequences]
+    close(found["length_correlation"], np.corrcoef(np.ravel(scores), lengths)[0, 1])
+    assert [row["scores"] for row in found["mistakes"]] == sorted(scores, key=lambda pair: pair[0] - pair[1])[:5]
+
+
+def test_normalising_does_not_spoil_the_calibration(held_out):
+    call(rm, "--save_path fitted --lr 1e-2")
+    call(scorer, "data --rewards.trained_model fitted")
+    found, trained = (json.loads(Path(name).read_text()) for name in ("scored/report.json", "fitted/training.json"))
+    assert found["items"] == len(held_out)
+    for name in ("accuracy", "longer_wins", "calibration_error"):
+        close(found[name], trained["held_out"][name])
+
+
+def test_accuracy_by_any_column(capsys):
+    pair = {"query": "a", "responses": [" long", " no"]}
+    rows = [pair | {"best": n % 2, "who": {"id": 7.0 + n % 2}, "groups": {"batch": "[red]x"}} for n in range(6)]
+    _, report = score([*rows, pair | {"best": 0}], f"{write_function(BY_LENGTH)} --by who.id batch")
+    found = {name: (row["items"], row["accuracy"]) for name, row in report["groups"].items()}
+    assert found == {
+        **{"who.id: 7": (3, 1), "who.id: 8": (3, 0), "who.id: (none)": (1, 1)},
+        **{"batch: [red]x": (6, 0.5), "batch: (none)": (1, 1)},
+    }
+    assert re.search(r"(?s)batch: \[red\]x.*A confident mistake, at in.jsonl line 2", capsys.readouterr().out)
+
+
+def test_memory_holds_only_the_index_of_the_rows(monkeypatch):
+    monkeypatch.setattr(scorer, "publish", lambda *_: None)
+    monkeypatch.setattr(scorer, "ROWS_AT_ONCE", 16)
+    flags, peaks = write_function(BY_LENGTH), []
+    for count in (20, 200, 1200):
+        write_rows("in.jsonl", [{"query": f"{n:0300}", "responses": [" a", " bb"], "best": 0} for n in range(count)])
+        args = scorer.parse_args(f"in.jsonl --output_dir out{count} {flags}".split())
+        tracemalloc.start()
+        scorer.score(args)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert (peaks[2] - peaks[1]) / 1000 < 64  # bytes a row
+
+
+@as_saved_and_as_shown
+def test_users_text_stays_text(show, capsys):
+    row = {"query": MARKUP, "responses": [MARKUP, MARKUP + "\x1b[2J"], "best": 0, "kind": MARKUP}
+    score([row], f"{write_function(BY_LENGTH)} --by kind")
+    page = show(Path("scored/report.html"))
+    assert html.unescape(page).count(MARKUP) == 4
+    assert "<title>Scores</title>" in page and "<script" not in page and "\\x1b[2J" in page
+    assert "\x1b[2J" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "message"),
+    [
+        ({"best": 2}, "", "line 2 has `best` 2"),
+        ({"responses": [" a", 1]}, "", "line 2 has 1 where text belongs"),
+        ({"responses": []}, "", "line 2 has an unknown layout"),
+        ({}, "--by batch", "no row has `batch`"),
+        ({}, "--rewards.trained_model=", "there is no reward"),
+        ({}, "--rewards.trained_model base", "not a reward model"),
+        ({}, "--rewards.function reward.py:score", "names `answer`"),
+        ({}, "--output_dir .", "scores.jsonl already exists, and is no report of ours"),
+    ],
+)
+def test_bad_input(refused, row, flags, message):
+    write_function(BY_LENGTH, "answer")
+    write_rows("scores.jsonl", [{"mine": 1}])
+    write_rows("in.jsonl", [usual := comparisons(1)[0], usual | row])
+    refused(scorer, f"in.jsonl {flags}", message)
+
+
+def test_a_result_is_replaced_only_on_request_and_never_by_scoring_it(refused):
+    call(scorer, "data")
+    refused(scorer, "data", "pass --overwrite")
+    refused(scorer, "scored/scores.jsonl --overwrite", "choose another --output_dir")
