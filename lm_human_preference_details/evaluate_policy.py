@@ -37,20 +37,22 @@ from lm_human_preference_details.evaluation.judges import check_judge, judge_pai
 from lm_human_preference_details.evaluation.measures import REFERENCES, add_measures, best_of_n, summarise, win_rates
 from lm_human_preference_details.evaluation.models import (
     Model,
-    as_trainers_error,
     load_queries,
-    load_scorers,
     measured,
-    open_reward,
     respond,
-    running,
-    say_shortened,
-    tool_command,
     trained_task,
     with_snapshots,
 )
 from lm_human_preference_details.evaluation.pages import check_outputs
 from lm_human_preference_details.evaluation.report import publish
+from lm_human_preference_details.evaluation.running import (
+    as_trainers_error,
+    load_scorers,
+    open_reward,
+    running,
+    say_shortened,
+    tool_command,
+)
 from lm_human_preference_details.train_policy_accelerate import (
     FORMAT_VERSION,
     Reward,
@@ -136,7 +138,7 @@ def make_report(args: Args) -> dict[str, Any]:
     }
 
 
-REPORT_MARKS = {"report.json": b'\n  "matches": [', "report.html": b"<title>Held-out comparison</title>"}
+REPORT_MARKS = {"report.json": b'  "matches": [', "report.html": b"<title>Held-out comparison</title>"}
 
 
 def check_flags(args: Args) -> None:

@@ -50,14 +50,15 @@ from tqdm import tqdm
 
 from lm_human_preference_details import train_policy_accelerate as trainer
 from lm_human_preference_details.evaluation.agreement import ALL, Agreement
-from lm_human_preference_details.evaluation.models import (
+from lm_human_preference_details.evaluation.pages import Plots, Tables, check_outputs, whole_file, write_page
+from lm_human_preference_details.evaluation.running import (
+    as_trainers_error,
     load_scorers,
     open_reward,
     running,
     say_shortened,
     tool_command,
 )
-from lm_human_preference_details.evaluation.pages import Plots, Tables, check_outputs, whole_file, write_page
 from lm_human_preference_details.evaluation.scores import Answered, as_read, read_answered, score_items
 from lm_human_preference_details.train_policy_accelerate import Reward, Rows, printable, require
 from lm_human_preference_details.train_reward_accelerate import Cuts, known_groups
@@ -70,6 +71,7 @@ MARKS = {
 }
 
 
+@as_trainers_error()
 def score(args: Args) -> dict[str, Any]:
     settings, folder = args.for_report(task=Task(query_length=0, response_length=0)), Path(args.output_dir)
     trainer.require_range(args, 0, 1000, "mistakes")

@@ -2,52 +2,41 @@
 
 import contextlib
 import functools
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 
 import torch
-import transformers
-from accelerate import PartialState
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
-from lm_human_preference_details import tool_basics
 from lm_human_preference_details.evaluation.flags import Args, Task
 from lm_human_preference_details.evaluation.measures import Responses, token_kl
+from lm_human_preference_details.evaluation.running import find_device
 from lm_human_preference_details.train_policy_accelerate import (
     DTYPES,
     SHORTEN,
-    InputError,
     Query,
-    Reward,
     Row,
     Vocabulary,
     adopt_task,
-    as_command,
     as_prompt,
-    avoid_cudnn_attention,
     check_logprobs,
     cut_text,
     end_ids,
     explained,
     held_out_name,
-    if_room_runs_out,
     is_classifier,
-    leaving_no_trace,
     left_pad,
     load_weights,
     open_pretrained,
     pick,
-    prepare_precision,
     printable,
     query_text,
     read_rows,
     require,
     require_fit,
-    require_range,
     require_text,
     response_texts,
     sample,
@@ -102,53 +91,6 @@ def measured(args: Args) -> Task:
     adopt_task(config, tokenizer, task)
     name = args.eval_dataset or task.query_dataset
     return with_lengths(task, name, "queries", config, tokenizer, held_out=bool(args.eval_dataset))
-
-
-def find_device(args: Args) -> torch.device:
-    return PartialState(cpu=not args.cuda).device
-
-
-@contextlib.contextmanager
-def as_trainers_error() -> Iterator[None]:
-    """The flags are read without the trainer, but a program should have one InputError to catch."""
-    try:
-        yield
-    except tool_basics.InputError as error:
-        raise InputError(*error.args) from None
-
-
-@contextlib.contextmanager
-def tool_command(if_interrupted: str) -> Iterator[None]:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    with as_command(if_interrupted), as_trainers_error():
-        yield
-
-
-@contextlib.contextmanager
-def running(args: Args) -> Iterator[None]:
-    """What a tool that runs models needs round its work."""
-    require_range(args, 1, math.inf, "batch_size")
-    less = "lower --batch_size" + ", or give --dtype bf16" * (args.dtype == "fp32")
-    with leaving_no_trace(), if_room_runs_out(less, "run it again"):
-        avoid_cudnn_attention()
-        prepare_precision(args.dtype, find_device(args))
-        yield
-
-
-def load_scorers(scorers: Iterable[Reward], args: Args) -> None:
-    for scorer in scorers:
-        scorer.load(lambda model: model.eval().to(find_device(args)), args.batch_size, DTYPES[args.dtype])
-
-
-def open_reward(args: Args) -> Reward | None:
-    has_reward = args.rewards.trained_model or args.rewards.function
-    return Reward(args.rewards, "--rewards.trained_model", args) if has_reward else None  # type: ignore[arg-type]
-
-
-def say_shortened(scorers: Iterable[Reward]) -> None:
-    for source in (source for scorer in scorers for source in scorer.sources if source.shortened):
-        print(printable(f"{source.shortened} texts were shortened to fit {source.name}, from the query's start."))
 
 
 def with_snapshots(names: Sequence[str]) -> tuple[str, ...]:

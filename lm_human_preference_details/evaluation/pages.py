@@ -107,7 +107,7 @@ def check_outputs(folder: Path, marks: dict[str, bytes], overwrite: bool, source
 
 def holds(path: Path, mark: bytes) -> bool:
     with path.open("rb") as file:
-        return any(mark.lstrip(b"\n") in line for line in file)
+        return any(mark in line for line in file)
 
 
 @contextlib.contextmanager

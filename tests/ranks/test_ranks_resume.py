@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from launching import DDP, all_modes, all_stages, allow_fp16, assert_same_weights, at_each_update, in_full
 from safetensors.torch import load_file
-from support import close, load_lm, load_reward_model, ppo, random_ids, rm, sft, spy, write_function
+from support import close, load_lm, load_reward_model, ppo, random_ids, rm, sft, spy, weights_of, write_function
 
 # Four updates each.
 FOUR = {
@@ -160,3 +160,30 @@ def test_a_saved_reward_model_opens_in_a_process_without_deepspeed(ranks, stage,
     main, _ = ranks.train(stage, rm, f"{flags} --lr 1e-2 --save_path out", look)
     score = subprocess.run([sys.executable, "-c", OPEN], stdout=subprocess.PIPE, check=True).stdout
     close([float(score)], main.seen[0][0])
+
+
+@in_full("flags", ["--critic.separate --ema_decay 0.9", "--lora_rank 2 --dtype bf16"], quick=slice(1))
+@all_modes(3)
+def test_snapshots_change_nothing_and_a_finished_run_is_extended(ranks, stage, flags):
+    flags = f"{FOUR[ppo]} {flags} --reference_model base --save_path"
+    ranks.train(stage, ppo, f"{flags} plain")
+    watched = "--save_every 3 --eval_dataset more --local_eval_samples 4 --eval_rewards.trained_model reward"
+    first, _ = ranks.train(stage, ppo, f"{flags} out {watched}")
+    assert_same_weights("out", "plain")
+    assert abs(first.rows[0]["objective/kl"]) < 0.05
+    torch.testing.assert_close(weights_of("out.snapshots/4"), weights_of("out"), atol=0, rtol=0)
+    still = "--ppo.lr 0" + " --lora_lr 0" * ("lora" in flags)
+    extended, _ = ranks.train(stage, ppo, f"{flags} out --resume --allow_changes --ppo.total_episodes 80 {still}")
+    assert extended.updates == [5]
+    torch.testing.assert_close(weights_of("out"), weights_of("plain"))
+
+
+@all_modes()
+def test_a_reward_model_as_the_base_keeps_its_head_on_two_ranks(ranks, stage):
+    flags = "--base_model reward --label_dataset more --save_path"
+    ranks.train(stage, rm, f"{flags} still --lr 0 --no_normalize_before --no_normalize_after")
+    ranks.train(stage, rm, f"{flags} moved --lr 1e-2")
+    ids = random_ids([3, 6])
+    first, still, moved = (load_reward_model(name)(ids) for name in ("reward", "still", "moved"))
+    close(still, first)
+    assert not torch.allclose(moved, first, atol=0.01)

@@ -165,7 +165,7 @@ def test_a_head_that_cannot_be_kept_is_not_dropped_silently(script, capsys):
 
 
 def test_each_of_several_label_files_has_a_part_held_out(monkeypatch, held_out):
-    write_data("new", [row | {"query": "new"} for row in comparisons(20)])
+    write_data("new", [row | {"query": "fresh"} for row in comparisons(20)])
     loads = spy(monkeypatch, rm, "load_labels")
     call(rm, "--label_dataset data new --save_path both")
     call(rm, "--label_dataset data new --eval_dataset more --dry_run")
