@@ -36,7 +36,9 @@ SHEET, SHEET_MARKS = ["pair", "query", "response_a", "response_b", "better: A, B
 def detect(columns: Columns) -> Layout:
     """The layouts that say most come first, and a flag that names a column rules out those that have no such one."""
     args, has = columns.args, columns.written.keys()
-    if set(map(key_of, SHEET[:4])) <= has and columns.mostly(lambda row: unmarked(row, "query") is not None):
+    number, *texts, verdict = map(key_of, SHEET)
+    is_sheet = set(texts) <= has and (number in has or verdict in has)
+    if is_sheet and columns.mostly(lambda row: str(row.get("responsea")).lstrip().startswith(SHEET_MARKS[0])):
         return filled_sheet(columns)
     if not flagged(args):
         if {"info", "summaries"} <= has or ("summary" in has and ("article" in has or {"subreddit", "post"} <= has)):

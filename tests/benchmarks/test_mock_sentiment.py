@@ -21,7 +21,8 @@ def test_every_arm_runs_once_and_the_picture_is_drawn(monkeypatch, held_out, cap
 
     save_classifier("truth", "distilbert", ["NEGATIVE", "POSITIVE"])
     monkeypatch.setattr(mock_sentiment, "subprocess", SimpleNamespace(run=run))
-    flags = "--base_model base --data data --classifier truth --labels 8 24 32 --count 8 --seeds 1 --members 2 --relabel_at 1"
+    flags = "--base_model base --data data --classifier truth --labels 8 24 32 --count 8"
+    flags += " --seeds 1 --members 2 --relabel_at 1"
     words = (
         "--policy_flags=--ppo.total_episodes 16 --ppo.local_batch_size 8",
         "--reward_flags=--local_rollout_batch_size 8 --local_normalize_samples 8",

@@ -27,6 +27,7 @@ from support import (
 )
 
 from lm_human_preference_details.evaluation import keeping, models
+from lm_human_preference_details.prepare.layouts import SHEET
 
 REWARD = "--rewards.trained_model reward"
 
@@ -127,6 +128,13 @@ def test_a_filled_sheet_comes_back_exactly_and_no_cell_is_a_formula_or_a_number(
         assert row["query"] == read_rows("drawn/samples.jsonl")[int(line) - 1]["query"]
         assert (row["responses"], row["pair"]) == ([HOSTILE[int(a)], HOSTILE[int(b)]], cells[0])
     assert [row["best"] for row in rows] == [0, 1] * 11
+
+
+@pytest.mark.parametrize(("header", "marked", "first"), [(SHEET[1:], 3, "a"), ([*SHEET[:4], "winner"], 1, " “a”")])
+def test_a_sheet_is_known_by_its_header_and_most_of_its_cells(header, marked, first):
+    cells = [["1", "“q”", "“a”", "“b”", "A"]] * marked + [["2", "q", "c", "d", "B"]] * 2
+    rows = convert([dict(zip(header, row[-len(header) :], strict=True)) for row in cells])["train/comparisons"]
+    assert rows[0]["responses"][0] == first
 
 
 def test_a_sheet_is_blind_and_in_random_order():
