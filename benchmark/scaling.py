@@ -1,4 +1,4 @@
-"""Check that loading grows in step with the data, and that a long PPO run's memory does not grow at all.
+"""Check that loading grows in step with the data, and that the memory of scoring and of a long PPO run does not.
 
     python benchmark/scaling.py
 
@@ -8,6 +8,7 @@ It loads with the reward trainer, which tokenises every row, and with the PPO tr
 import argparse
 import contextlib
 import json
+import os
 import random
 import re
 import subprocess
@@ -67,10 +68,28 @@ def watch_memory(model: str, updates: int) -> None:
         print(f"{name}: {early:.3f} after 10 updates and {late:.3f} after {updates}: {late / early - 1:+.1%}")
 
 
+def watch_scoring(model: str, rows: int) -> None:
+    write_pairs(Path("few.jsonl"), 40)
+    flags = "--label_dataset few.jsonl --local_rollout_batch_size 8 --local_normalize_samples 8 --save_path reward"
+    run_script("train_reward_accelerate.py", "--base_model", model, *flags.split())
+    for size in (rows // 10, rows):
+        write_pairs(Path("pairs.jsonl"), size)
+        flags = "pairs.jsonl --rewards.trained_model reward --output_dir scores --overwrite"
+        command = [sys.executable, str(SCRIPTS / "score_responses.py"), *flags.split()]
+        _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
+        if status:
+            sys.exit(os.waitstatus_to_exitcode(status))
+        print(
+            f"Scoring {size:,} rows peaks at {usage.ru_maxrss / (2**20 if sys.platform == 'darwin' else 2**10):.0f} MiB."
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--base_model", default="EleutherAI/pythia-14m", help="a Hub id or a folder")
-    parser.add_argument("--rows", type=int, default=5000, help="comparisons in the smaller file; PPO gets 20 times")
+    parser.add_argument(
+        "--rows", type=int, default=5000, help="comparisons in the smaller file; PPO and scoring get 20 times"
+    )
     parser.add_argument("--updates", type=int, default=200, help="length of the PPO run")
     args = parser.parse_args()
     if args.rows < 100 or args.updates < 10:
@@ -78,6 +97,7 @@ def main() -> None:
     model = str(Path(args.base_model).resolve()) if Path(args.base_model).exists() else args.base_model
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         watch_memory(model, args.updates)
+        watch_scoring(model, 20 * args.rows)
         common = ["--base_model", model, "--task.query_dataset"]
         time_loading("train_reward_accelerate.py", [*common, "dummy", "--label_dataset"], args.rows)
         time_loading("train_policy_accelerate.py", ["--rewards.trained_model=", *common], 20 * args.rows)
