@@ -79,9 +79,8 @@ def watch_scoring(model: str, rows: int) -> None:
         _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
         if status:
             sys.exit(os.waitstatus_to_exitcode(status))
-        print(
-            f"Scoring {size:,} rows peaks at {usage.ru_maxrss / (2**20 if sys.platform == 'darwin' else 2**10):.0f} MiB."
-        )
+        peak = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+        print(f"Scoring {size:,} rows peaks at {peak:.0f} MiB.")
 
 
 def main() -> None:
