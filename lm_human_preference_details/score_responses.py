@@ -171,6 +171,7 @@ def publish(report: dict[str, Any], folder: Path) -> None:
     tables, plots = Tables(), Plots()
     if "accuracy" in report:
         notes += ["{items} rows have a label. The calibration error is {calibration_error:.1%}.".format(**report)]
+        notes += [f"Their `labelled_by` says: {mark}." for mark in report["labelled_by"]]
         cells = "{items}|{accuracy:.1%}|{accuracy_low:.1%} to {accuracy_high:.1%}|{longer_wins:.1%}"
         groups = ([name, *cells.format(**it).split("|")] for name, it in ({ALL: report} | report["groups"]).items())
         tables["Accuracy"] = [["", "items", "accuracy", "95% interval", "longer wins"], *groups]

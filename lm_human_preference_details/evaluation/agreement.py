@@ -21,6 +21,7 @@ class Agreement:
         """`scale` turns scores into the logits of a label."""
         self.scale, self.room, self.rows = scale, mistakes, 0
         self.mistakes: list[tuple[float, int, dict[str, Any]]] = []  # a heap, with the least confident first
+        self.labellers: set[str] = set()  # the first few that rows name
         self.database = sqlite3.connect("")  # a file that SQLite removes
         self.run = self.database.execute
         self.run("CREATE TABLE responses (score, length)")
@@ -32,6 +33,8 @@ class Agreement:
         self.database.executemany("INSERT INTO responses VALUES (?, ?)", zip(scores, lengths, strict=True))
         if item.best is None:
             return
+        if len(self.labellers) < 5 and item.row.get("labelled_by"):
+            self.labellers.add(f"{item.row['labelled_by']!s:.200}")
         logits, query = self.scale * torch.tensor([scores], dtype=torch.float64), item.row[query_column(item.row, "")]
         result = {name: it.item() for name, it in label_loss(logits, torch.tensor([item.best]), None).items()}
         figures = hash(query or self.rows), result["accuracy"], longer_wins(item.responses, item.best)
@@ -70,5 +73,6 @@ class Agreement:
             "calibration_error": sum(n * abs(expected - found) for n, expected, found in bins) / report["items"],
             "calibration": [dict(zip(("items", "confidence", "accuracy"), row, strict=True)) for row in bins],
             "groups": groups,
+            "labelled_by": sorted(self.labellers),
             "mistakes": [shown for *_, shown in sorted(self.mistakes, reverse=True)],
         }

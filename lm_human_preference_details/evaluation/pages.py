@@ -34,7 +34,7 @@ th, td { border-bottom: 1px solid #ccc; padding: .4rem .6rem; text-align: left; 
 th, td, p { overflow-wrap: anywhere; }
 thead th, .query { background: #f2f4f7; }
 .text { white-space: pre-wrap; unicode-bidi: plaintext; }
-td { min-width: 6rem; }
+th, td { min-width: 7rem; }
 td:has(.text) { min-width: 14rem; width: 20rem; }
 section { overflow-x: auto; }
 small { color: #555; }
@@ -125,12 +125,13 @@ def write_page(
 ) -> None:
     """Print the notes and tables, and write report.json and report.html. `rest` is the template of the page's end."""
     print(*map(printable, notes), sep="\n")
-    for name, (header, *rows) in tables.items():
-        columns = (Column(Text(printable(cell)), overflow="fold") for cell in header)
-        table = Table(*columns, title=Text(printable(name)))
-        for row in rows:
-            table.add_row(*(Text(printable(cell)) for cell in row))
-        Console().print(table)
+    for name, rows in tables.items():
+        for start in range(1, len(rows[0]), 4):  # more columns would not fit a terminal
+            header, *body = ([Text(printable(cell)) for cell in (row[0], *row[start : start + 4])] for row in rows)
+            table = Table(*(Column(cell, overflow="fold") for cell in header), title=name)
+            for cells in body:
+                table.add_row(*cells)
+            Console().print(table)
     template = jinja2.Environment(autoescape=True, finalize=visible).from_string(f"{HEAD}{rest}</html>")
     page = template.render(title=title, notes=notes, tables=tables, plots=plots, report=report)
     for name, text in {"report.json": json.dumps(report, indent=2), "report.html": page}.items():

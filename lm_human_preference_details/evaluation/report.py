@@ -60,8 +60,6 @@ def make_tables(report: dict[str, Any]) -> dict[str, list[list[str]]]:
         rows["changed with the order"].append(str(match["order_dependent"]))
     wins = {"Win rates": [[label, *cells] for label, cells in rows.items()]} if matches else {}
     tables = {"Figures": [["", *models], *figures], **wins}
-    if len(models) > 4:  # a row for each reads better than many narrow columns
-        tables = {title: list(map(list, zip(*rows, strict=True))) for title, rows in tables.items()}
     if best := report.get("best_of"):
         names = [name for name in MEASURES if name in best[0]]
         cells = ([str(it["n"]), *(with_interval(it[name], ".2f") for name in names)] for it in best)

@@ -107,6 +107,8 @@ def test_a_judge_labels_and_a_refusal_costs_one_row(endpoint, monkeypatch, capsy
     rows = sample(f"{endpoint.flags} --task.query_dataset in.jsonl --n 3 --keep comparisons", "comparisons")
     assert [(row["best"], row["scores"]) for row in rows] == [(1, [0.5, 2, 0.5])] * 4
     assert rows[0]["labelled_by"] == "model-labelled, by wise"
+    call(scorer, "drawn")
+    assert "model-labelled, by wise" in Path("scored/report.html").read_text()
     assert "1 left out: the judge gave no readable verdict" in capsys.readouterr().out
 
 
