@@ -103,6 +103,7 @@ def sample(args: Args) -> None:
         stream = open_queries(writers[0], labeller, args, settings.task)
         store = Store(args, settings.task, stream, labeller, stack)
         trainer.say_doubts()
+        running.load_scorers(scorers := [labeller] if isinstance(labeller, Reward) else [], settings)
         queries, size = itertools.islice(each_query(stream, args.count), store.rows, None), args.batch_size
         with tqdm(initial=store.rows, total=args.count or len(stream.documents), desc="sampling", unit="query") as bar:
             while batch := list(itertools.islice(queries, max(size * len(writers) // args.n, 1))):
@@ -110,7 +111,7 @@ def sample(args: Args) -> None:
                 store.add(label(rows, [query.row for query in batch], labeller, settings) if labeller else rows)
                 bar.update(len(rows))
         print(stream.report())
-        running.say_shortened([labeller] if isinstance(labeller, Reward) else [])
+        running.say_shortened(scorers)
         say_refusals(labeller)
         store.finish()
 
@@ -152,8 +153,6 @@ def label(
     rows: list[Sampled], sources: list[trainer.Row], labeller: Reward | Replies, args: flags.Args
 ) -> list[Sampled]:
     if isinstance(labeller, Reward):
-        if not hasattr(labeller, "batch_size"):
-            running.load_scorers([labeller], args)
         pairs = zip(rows, sources, strict=True)
         items = [Answered(it.place, it.columns | row, row["responses"], None, it.query) for row, it in pairs]
         scores: Sequence[list[float] | None] = score_items(labeller, items)

@@ -14,7 +14,7 @@ from lm_human_preference_details import train_policy_accelerate as trainer
 from lm_human_preference_details.evaluation.flags import Task
 from lm_human_preference_details.evaluation.keeping import FILES, Sampled, keep
 from lm_human_preference_details.evaluation.pages import whole_file
-from lm_human_preference_details.train_policy_accelerate import QueryStream, printable, require
+from lm_human_preference_details.train_policy_accelerate import QueryStream, flatten, printable, require
 
 
 class Store:
@@ -26,11 +26,8 @@ class Store:
         self.args, self.folder, self.rows, self.stack = args, Path(args.output_dir), 0, stack
         self.path, self.note = self.folder / "samples.jsonl", self.folder / "sampling.json"
         self.file: IO[bytes] | None = None
-        settings = {
-            name: it
-            for name, it in trainer.flatten(asdict(replace(args, task=task)))
-            if not re.fullmatch(self.FREE, name)
-        }
+        flags = flatten(asdict(replace(args, task=task)))
+        settings = {name: value for name, value in flags if not re.fullmatch(self.FREE, name)}
         sources = getattr(labeller, "sources", [])
         settings |= {
             "models": [[name, trainer.fingerprint(name)] for name in args.models],
@@ -48,17 +45,14 @@ class Store:
         args, fix = self.args, "move it, or choose another --output_dir"
         for path in filter(Path.exists, (self.path, self.note)):
             require("settings" in before, f"{path} already exists, and is not this tool's; {fix}")
-        differing = [
-            name for name, it in self.record["settings"].items() if before and before["settings"].get(name) != it
-        ]
-        self.goes_on = bool(before) and args.resume and not differing
-        if before and not self.goes_on and not args.overwrite:
-            require(
-                args.resume, f"{self.path} already exists; pass --resume or --overwrite, or choose another --output_dir"
-            )
-            raise trainer.InputError(
-                f"{self.path} was made with another --{differing[0]}; put that back, or pass --overwrite"
-            )
+        old = before.get("settings", {})
+        differing = [name for name, value in self.record["settings"].items() if old.get(name) != value]
+        self.goes_on = args.resume and not differing
+        if old and not self.goes_on and not args.overwrite:
+            taken = f"{self.path} already exists; pass --resume or --overwrite, or choose another --output_dir"
+            require(args.resume, taken)
+            other = f"{self.path} was made with another --{differing[0]}"
+            raise trainer.InputError(f"{other}; put that back, or pass --overwrite")
         self.replaced = {FILES[args.keep]} if args.keep else set()
         self.replaced |= set() if self.goes_on else self.record["files"].keys() & set(FILES.values())
         source = trainer.find_file(args.task.query_dataset, "queries", args.held_out).resolve()

@@ -1,5 +1,6 @@
 """Scoring a file: the scores, the figures and the page."""
 
+import gc
 import html
 import json
 import random
@@ -118,17 +119,20 @@ def test_accuracy_by_any_column(capsys):
 
 
 def test_memory_holds_only_the_index_of_the_rows(monkeypatch):
-    monkeypatch.setattr(scorer, "publish", lambda *_: None)
+    def measure(*_):  # while all that the run keeps is still there, less its garbage
+        gc.collect()
+        held.append(tracemalloc.get_traced_memory()[0])
+
+    monkeypatch.setattr(scorer, "publish", measure)
     monkeypatch.setattr(scorer, "ROWS_AT_ONCE", 16)
-    flags, peaks = write_function(BY_LENGTH), []
+    flags, held = write_function(BY_LENGTH), []
     for count in (20, 200, 1200):
         write_rows("in.jsonl", [{"query": f"{n:0300}", "responses": [" a", " bb"], "best": 0} for n in range(count)])
         args = scorer.parse_args(f"in.jsonl --output_dir out{count} {flags}".split())
         tracemalloc.start()
         scorer.score(args)
-        peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert (peaks[2] - peaks[1]) / 1000 < 64  # bytes a row
+    assert (held[2] - held[1]) / 1000 < 64  # bytes a row
 
 
 @as_saved_and_as_shown

@@ -105,7 +105,7 @@ def test_the_card_gives_the_base_the_data_the_settings_and_the_figures(hub):
         f"| Its held-out accuracy | {accuracy:.1%} |",
         "| Episodes | 32 |",
         f"| Score | {first['objective/scores']:.2f} | {last['objective/scores']:.2f} |",
-        f"| KL from the base model, nats a response | 0.00 | {last['objective/kl']:.2f} |",
+        f"| KL from the reference model, nats a response | 0.00 | {last['objective/kl']:.2f} |",
     } <= set(card.text.splitlines())
     settings = json.loads(card.text.partition("```json")[2].partition("```")[0])
     assert (settings["rewards.kl_coef"], settings["ppo.lr"], settings["seed"]) == (0.25, 0.01, 1)
