@@ -87,8 +87,8 @@ def score(args: Args) -> dict[str, Any]:
         load_scorers([reward], settings)
         agreement = Agreement(learnt_scale(reward), args.mistakes)
         with contextlib.closing(agreement.database), whole_file(folder / "scores.jsonl") as file:
-            for start in tqdm(range(0, len(rows), ROWS_AT_ONCE), desc="scoring", unit_scale=ROWS_AT_ONCE, unit="row"):
-                items = list(itertools.starmap(read_answered, rows[start : start + ROWS_AT_ONCE]))
+            each = iter(tqdm(rows, desc="scoring", unit="row"))
+            while items := list(itertools.starmap(read_answered, itertools.islice(each, ROWS_AT_ONCE))):
                 order = sorted(items, key=size_of)  # neighbours need little padding
                 found = dict(zip(map(id, order), score_items(reward, order), strict=True))
                 for item in items:
@@ -130,7 +130,7 @@ def check_rows(rows: Rows, reward: Reward, args: Args) -> None:
     for item in tqdm(itertools.starmap(read_answered, rows), "checking", len(rows), leave=False, delay=10):
         reward.columns(item.place, item.row)
         for number, source in enumerate(reward.sources):
-            as_read(source, item, Cuts() if number else cuts)
+            as_read(source, item, Cuts() if number or "labelled_by" in item.row else cuts)
         cuts.note(item.place, "row(s) have `scores` already, which become `source_scores`", "scores" in item.row)
         labelled += item.best is not None
         for name, group in zip(dict.fromkeys(args.by), groups_of(item, args.by), strict=True):

@@ -1955,7 +1955,8 @@ def read_item(row: dict[str, Any], place: str, args: Args, tokenizer: Tokenizer,
         texts = [decode(tokenizer, ids) for ids in (query, *responses)]
     else:
         texts = [query_text(row, place, tokenizer)]
-        texts += [response_text(value, texts[0], place, tokenizer, cuts) for value in row["responses"]]
+        noted = Cuts() if "labelled_by" in row else cuts  # a sample may rightly go on with its query's last word
+        texts += [response_text(value, texts[0], place, tokenizer, noted) for value in row["responses"]]
         query = Ids(encode(tokenizer, texts[0]), text=texts[0])
         responses = [encode_response(tokenizer, text, texts[0]) for text in texts[1:]]
     require(query or all(responses), f"{place} has an empty query and an empty response; fill in one, or remove it")
