@@ -913,7 +913,8 @@ def train(args: Args) -> None:
                 kl_coef = adapt_kl_coef(kl_coef, mean_kl, adaptive_kl.target, batch_size, adaptive_kl.horizon)
             checkpoints.reached(update, kl_coef=kl_coef, history=history, **inputs.places())
 
-    state = {"log": log.state() if log.is_main else {}, "kl_coef": kl_coef, **inputs.places()}  # to extend the run
+    logged = log.state() if log.is_main and args.save_path else {}
+    state = {"log": logged, "kl_coef": kl_coef, **inputs.places()}  # from which to extend the run
     summary = log.finish() | {"first_metrics": history[0], "state": state}
     accelerator.print(report_cuts(inputs))
     if args.save_path:
