@@ -119,6 +119,7 @@ def test_the_2019_recipe_runs():
     assert finished(result, "out/sentiment-1/policy/training.json")["exp_name"] == "sentiment_policy"
 
 
+@pytest.mark.full
 def test_the_small_recipe_runs(summaries):
     variables = summaries | {"JUDGE_MODEL": "opt", "PPO_FLAGS": FEW_EPISODES}
     results = finished(recipe("summarize_small", "comparisons.jsonl", **variables), "out/report.json")
@@ -229,7 +230,7 @@ def test_the_checker_passes_gsm8ks_solutions_and_fails_them_off_by_one(public_da
         assert sum(answers.score([], list(texts), solutions)) == total
 
 
-@pytest.mark.parametrize("name", ["arithmetic", "gsm8k"])
+@pytest.mark.parametrize("name", ["arithmetic", pytest.param("gsm8k", marks=pytest.mark.full)])
 def test_a_recipe_with_a_checked_answer_runs(name):
     save_chat_model()
     write_rows("sums.jsonl", [{"question": f"{n} + 1?", "answer": f"Add.\n#### {n + 1}"} for n in range(20)])

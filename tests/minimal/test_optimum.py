@@ -61,16 +61,18 @@ def train_alone(path, flags):
     subprocess.run([sys.executable, shutil.copy(path, "alone.py"), *flags.split()], check=True)
 
 
+UNSCALED = "--ppo.advantage grpo --ppo.no_whiten_advantages --ppo.kl_in reward --ppo.kl_estimator k1"
+
+
 @pytest.mark.parametrize(
     ("path", "flags"),
     [
-        (PPO_FILE, PPO),
-        (ppo.__file__, PPO),
-        (GRPO_FILE, "--ppo.advantage rloo"),
-        (ppo.__file__, "--ppo.advantage rloo"),
-        (ppo.__file__, "--ppo.advantage grpo --ppo.no_whiten_advantages --ppo.kl_in reward --ppo.kl_estimator k1"),
+        pytest.param(PPO_FILE, PPO, id="minimal PPO", marks=pytest.mark.full),
+        pytest.param(ppo.__file__, PPO, id="PPO"),
+        pytest.param(GRPO_FILE, "--ppo.advantage rloo", id="minimal RLOO", marks=pytest.mark.full),
+        pytest.param(ppo.__file__, "--ppo.advantage rloo", id="RLOO"),
+        pytest.param(ppo.__file__, UNSCALED, id="GRPO unscaled, with the KL in the reward", marks=pytest.mark.full),
     ],
-    ids=["minimal PPO", "PPO", "minimal RLOO", "RLOO", "GRPO unscaled, with the KL in the reward"],
 )
 def test_a_trainer_copied_alone_makes_98_percent_of_the_best_gain(path, flags):
     scores = save_letters()
@@ -106,7 +108,7 @@ def fixed_point_of_grpo(start, scores, is_scaled):
     return new.detach().sum(1)
 
 
-@pytest.mark.parametrize("is_scaled", [True, False], ids=["scaled", "unscaled"])
+@pytest.mark.parametrize("is_scaled", [pytest.param(True, marks=pytest.mark.full), False], ids=["scaled", "unscaled"])
 def test_grpo_converges_to_a_point_of_its_own(is_scaled):
     scores, start = save_letters(), logprobs_of_all("letters")
     train_alone(

@@ -162,8 +162,8 @@ def test_a_saved_reward_model_opens_in_a_process_without_deepspeed(ranks, stage,
     close([float(score)], main.seen[0][0])
 
 
-@in_full("flags", ["--critic.separate --ema_decay 0.9", "--lora_rank 2 --dtype bf16"], quick=slice(1))
-@all_modes(3)
+@pytest.mark.parametrize("flags", ["--critic.separate --ema_decay 0.9", "--lora_rank 2 --dtype bf16"])
+@all_modes()
 def test_snapshots_change_nothing_and_a_finished_run_is_extended(ranks, stage, flags):
     flags = f"{FOUR[ppo]} {flags} --reference_model base --save_path"
     ranks.train(stage, ppo, f"{flags} plain")

@@ -140,7 +140,7 @@ def test_a_finished_run_is_extended_from_all_that_it_saved(monkeypatch, refused,
     assert torch.equal(rollouts()[-1].queries, rollouts()[3].queries)
 
 
-@pytest.mark.parametrize("flags", ["", "--lora_rank 2 --lora_lr 0"])
+@pytest.mark.parametrize("flags", ["", pytest.param("--lora_rank 2 --lora_lr 0", marks=pytest.mark.full)])
 def test_a_reward_model_as_the_base_keeps_its_head(family, flags):
     call(rm, f"--base_model {family} --save_path first --lr 1e-2")
     call(rm, f"--base_model first --save_path second --lr 0 --no_normalize_before --no_normalize_after {flags}")
