@@ -7,6 +7,7 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 from launching import DDP, all_modes, all_stages, allow_fp16, assert_same_weights, at_each_update, in_full
 from safetensors.torch import load_file
@@ -144,6 +145,7 @@ def test_a_saved_policy_gives_the_log_probs_and_values_that_the_ranks_did(ranks,
 OPEN = """
 import sys
 sys.modules["deepspeed"] = None  # so that importing it fails
+import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
