@@ -1887,13 +1887,14 @@ def find_label(label: str, names: dict[int, str], model_flag: str) -> int:
 def load_function(source: str) -> Any:
     file_name, _, name = source.rpartition(":")
     spec = importlib.util.spec_from_file_location("reward_function", file_name)
-    if not spec or not spec.loader or not Path(file_name).is_file():
+    if not spec or not Path(file_name).is_file():
         raise InputError(f"{source} names no Python file; give --rewards.function FILE.py:NAME")
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     sys.path.append(folder := str(Path(file_name).resolve().parent))  # so that it can import its neighbours
     UNDO.callback(sys.path.remove, folder)
     with explained(f"run {file_name}", "mend that file"):
-        spec.loader.exec_module(module)
+        # Not an import, which takes cached bytecode for current if the file's size and second are the same.
+        exec(compile(Path(file_name).read_bytes(), spec.origin or file_name, "exec"), vars(module))
     require(callable(getattr(module, name, None)), f"{file_name} has no function {name}; check --rewards.function")
     return getattr(module, name)
 

@@ -1,5 +1,6 @@
 """Rewards other than our own model: classifiers and functions."""
 
+import os
 import statistics
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from support import (
     rm,
     run,
     save_classifier,
+    series,
     spy,
     stopped,
     swap_two_ids,
@@ -73,6 +75,14 @@ def test_rewarding_one_word_makes_it_more_frequent():
     sizes = "--ppo.total_episodes 1280 --ppo.local_batch_size 64 --print_sample_output_freq 1"
     counts = [row["response"].count("film") for row in run(ppo, f"{flags} {sizes} --rewards.kl_coef 0.001").samples]
     assert statistics.fmean(counts[-64:]) > 1 > 10 * statistics.fmean(counts[:64])
+
+
+def test_an_edited_function_runs_though_its_file_has_the_same_size_and_date(monkeypatch):
+    monkeypatch.setattr("sys.dont_write_bytecode", False)
+    for score in (1, 2):
+        flags = write_function(f"return [{score}] * len(responses)")
+        os.utime("reward.py", (0, 0))
+        assert set(series(run(ppo, flags), "objective/scores")) == {score}
 
 
 def test_a_function_reads_bare_text_and_may_import_its_neighbours(monkeypatch):
