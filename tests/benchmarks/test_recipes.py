@@ -47,6 +47,7 @@ def summaries():
     return {"BASE_MODEL": save_model("opt", "opt"), "SFT_FLAGS": SHORT, "REWARD_FLAGS": SHORT, "REPORT_FLAGS": SHORT}
 
 
+@pytest.mark.full
 def test_the_full_recipe_runs_and_then_skips_what_is_done(summaries):
     variables = summaries | {
         "GPUS": "1",
@@ -109,6 +110,7 @@ def test_the_commands_for_2019_give_the_published_settings(name, labels, reward,
     assert (second.rewards.trained_model, second.ppo.total_episodes) == (first.save_path, 10**6)
 
 
+@pytest.mark.full
 def test_the_2019_recipe_runs():
     task = f"{SHORT} --task.query_dataset data --task.query_length 8"
     variables = {
@@ -127,6 +129,7 @@ def test_the_small_recipe_runs(summaries):
     assert len(results["samples"]) == len(read_rows("made/test/queries.jsonl"))
 
 
+@pytest.mark.full
 def test_the_classifier_recipe_runs():
     save_classifier("classifier", "distilbert", ["NEGATIVE", "POSITIVE"])
     rows = (f"{row['best']}\t{row['query']}{row['responses'][0]}\n" for row in comparisons(99))
@@ -148,6 +151,7 @@ def test_deepspeed_chats_recipe_runs_with_its_settings():
     assert Path("out/policy/ema").is_dir() and Path("out/policy/critic").is_dir()
 
 
+@pytest.mark.full
 def test_the_chat_recipe_runs_and_agrees_with_stock():
     save_chat_model()
     dialogue = "\n\nHuman: the film\n\nAssistant: was long\n\nHuman: and {}\n\nAssistant: {}".format

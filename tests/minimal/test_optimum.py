@@ -70,7 +70,7 @@ UNSCALED = "--ppo.advantage grpo --ppo.no_whiten_advantages --ppo.kl_in reward -
         pytest.param(PPO_FILE, PPO, id="minimal PPO", marks=pytest.mark.full),
         pytest.param(ppo.__file__, PPO, id="PPO"),
         pytest.param(GRPO_FILE, "--ppo.advantage rloo", id="minimal RLOO", marks=pytest.mark.full),
-        pytest.param(ppo.__file__, "--ppo.advantage rloo", id="RLOO"),
+        pytest.param(ppo.__file__, "--ppo.advantage rloo", id="RLOO", marks=pytest.mark.full),
         pytest.param(ppo.__file__, UNSCALED, id="GRPO unscaled, with the KL in the reward", marks=pytest.mark.full),
     ],
 )
@@ -108,7 +108,8 @@ def fixed_point_of_grpo(start, scores, is_scaled):
     return new.detach().sum(1)
 
 
-@pytest.mark.parametrize("is_scaled", [pytest.param(True, marks=pytest.mark.full), False], ids=["scaled", "unscaled"])
+@pytest.mark.full
+@pytest.mark.parametrize("is_scaled", [True, False], ids=["scaled", "unscaled"])
 def test_grpo_converges_to_a_point_of_its_own(is_scaled):
     scores, start = save_letters(), logprobs_of_all("letters")
     train_alone(
@@ -126,13 +127,9 @@ def test_grpo_converges_to_a_point_of_its_own(is_scaled):
     assert to_own < to_best / 3 and max(shares) < 0.98
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
-    ("count", "scale", "is_near", "least"),
-    [
-        (2**17, 4, True, 0.98),
-        pytest.param(2**19, 1, True, 0.98, marks=pytest.mark.full),
-        pytest.param(2**19, 1, False, 0.85, marks=pytest.mark.full),
-    ],
+    ("count", "scale", "is_near", "least"), [(2**17, 4, True, 0.98), (2**19, 1, True, 0.98), (2**19, 1, False, 0.85)]
 )
 def test_dpo_makes_98_percent_of_the_best_gain_if_its_labels_cover_the_optimum(count, scale, is_near, least):
     """Scaling the score and β alike leaves the optimum where it is, and takes noise out of the labels."""
