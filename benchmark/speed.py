@@ -1,25 +1,24 @@
-"""Time our trainers against TRL 1.12.0, on the GPU if there is one. docs/speed.md gives the method.
+"""Time our trainers against TRL's, on the GPU if there is one. docs/speed.md gives the method.
 
-    pip install '.[peers]'
-    python benchmark/speed.py --json speed.json
+    python benchmark/speed.py --workloads grpo dpo --json speed.json
 
-Each measurement is a fresh process, whose first step is a warm-up. The two sides take turns.
+GRPO and DPO race TRL 1.20.0, and PPO and the reward model 1.12.0, its last release with PPO. pip fetches either into
+a temporary folder, unless it is installed. Each measurement is a fresh process, whose first step is a warm-up. The
+two sides take turns.
 """
 
 import argparse
-import importlib.util
 import json
 import multiprocessing
 import os
 import random
 import re
-import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,12 +38,15 @@ WORKLOADS = {
     "reward": Workload(POSTS, 32, 0, 4),
 }
 ONE_QUERY = Workload([25], 8, 1, 1)  # for bf16 on a processor that only emulates it
+METHODS = "grpo", "dpo", "grpo_short", "dpo_short"  # see method_bench.py
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--base_model", default="distilbert/distilgpt2", help="a Hub id or a folder")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="which to time")
+    names = [*WORKLOADS, *METHODS]
+    parser.add_argument("--workloads", nargs="+", choices=names, default=list(WORKLOADS), help="which to time")
+    parser.add_argument("--dialogues", default="", help="hh-rlhf's helpful-base/test.jsonl.gz, for GRPO and DPO")
     parser.add_argument("--repeats", type=int, default=3, help="fresh processes a side; at least 3")
     parser.add_argument("--json", type=Path, help="file for the headline ratios and every run's figures")
     parser.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
@@ -60,10 +62,14 @@ from rich.console import Console
 from rich.table import Table
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-SCRIPTS = Path(__file__).resolve().parent.parent / "lm_human_preference_details"
-PEER = Path(__file__).resolve().with_name("trl_peer.py")
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-Figures = dict[str, float]
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+from benchmark import method_bench
+from benchmark.sides import DEVICE, ROOT, Figures, fetch_trl, run_side, unshuffled
+from benchmark.sides import step_figures as step_figures
+
+SCRIPTS = ROOT / "lm_human_preference_details"
+PEER = ROOT / "benchmark/trl_peer.py"
+PPO_PEER = "1.12.0"
 
 
 # ---- Measuring
@@ -112,8 +118,9 @@ def make_rows(workload: Workload, words: list[str], steps: int) -> list[dict[str
 
     if workload.epochs:
         return [{"query": text(length)} for length in lengths]
-    rows = [{"prompt": text(n), "chosen": text(size + 4), "rejected": text(size - 4)} for n in lengths * steps]
-    return [rows[index] for index in np.random.default_rng(1).permutation(len(rows)).argsort()]  # undoes the shuffle
+    return unshuffled(
+        [{"prompt": text(n), "chosen": text(size + 4), "rejected": text(size - 4)} for n in lengths * steps]
+    )
 
 
 def useful_flop(workload: Workload, trunk: int, head: int) -> float:
@@ -125,18 +132,6 @@ def useful_flop(workload: Workload, trunk: int, head: int) -> float:
     return 2 * passes * (2 * trunk * (queries + responses) + head * responses)
 
 
-def step_figures(rows: list[dict[str, Any]]) -> Figures:
-    """Means over the steps after the warm-up, from either side's metrics.jsonl."""
-    rows = rows[1:] or rows
-    figures = {name[5:]: fmean(row[name] for row in rows) for name in rows[0] if name.startswith("time/")}
-    tokens = fmean(
-        row["speed/tokens_per_second"] * sum(row.get(f"time/{phase}", 0) for phase in ("sample", "score", "train"))
-        for row in rows
-    )
-    peak = rows[-1].get("memory/gpu_peak_gib", rows[-1]["memory/peak_gib"])
-    return figures | {"seconds": sum(figures.values()), "tokens": round(tokens, 1), "gib": peak}
-
-
 class Bench:
     """Runs either side on one workload, in a folder that holds the scorer."""
 
@@ -146,18 +141,8 @@ class Bench:
         self.steps = 10 if DEVICE == "cuda" else 2 if workload.epochs else 3
 
     def run(self, label: str, command: list[str], steps: int) -> Figures:
-        with tempfile.TemporaryDirectory(dir=self.folder) as place:
-            rows = make_rows(self.workload, self.words, steps)
-            Path(place, "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-            environment = os.environ | {"ACCELERATE_MIXED_PRECISION": "no"}
-            result = subprocess.run([sys.executable, *command], cwd=place, env=environment, capture_output=True)
-            if result.returncode:
-                cause = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-                raise ChildProcessError(f"{label} ended with status {result.returncode} ({cause[-200:]!r})")
-            lines = next(Path(place).rglob("metrics.jsonl")).read_text().splitlines()
-        figures = step_figures(list(map(json.loads, lines)))
-        print(f"{label}: " + ", ".join(f"{name} {value:.2f}" for name, value in figures.items()), file=sys.stderr)
-        return figures
+        imports = fetch_trl(PPO_PEER).name if str(PEER) in command else ""
+        return run_side(label, command, make_rows(self.workload, self.words, steps), self.folder, imports)
 
     def ours(self, label: str, clone: Path = SCRIPTS.parent) -> Figures:
         lengths, response_length, epochs, micro_batch = self.workload
@@ -212,8 +197,10 @@ class Bench:
         return min(seconds, key=seconds.__getitem__)
 
 
-def race(bench: Bench, extras: list[str], repeats: int, with_trl: bool = True) -> dict[str, Any]:
-    size = bench.best_for_trl() if with_trl else None
+def race(
+    bench: "Bench | method_bench.MethodBench", extras: list[str], repeats: int, with_trl: bool = True
+) -> dict[str, Any]:
+    size: Any = bench.best_for_trl() if with_trl else None
     runs: dict[str, list[Figures]] = {}
     peak = 0.0
     for _ in range(repeats):
@@ -245,12 +232,18 @@ def peak_share(result: dict[str, Any], side: str) -> float:
 def headlines(results: dict[str, dict[str, Any]]) -> dict[str, float | None]:
     """A PPO figure is that of the workload where we do worse. None is a figure whose workload was not run."""
     ppo = [results[name] for name in ("short", "summaries") if name in results]
-    return {
+    found: dict[str, float | None] = {
         "ppo_speedup": min((ratio(result, "seconds", "TRL", "ours") for result in ppo), default=None),
         "ppo_memory_ratio": max((ratio(result, "gib", "ours", "TRL") for result in ppo), default=None),
         "reward_speedup": ratio(results["reward"], "seconds", "TRL", "ours") if "reward" in results else None,
         "peak_share": min((peak_share(result, "ours") for result in ppo), default=None),
     }
+    for name, result in ((name, results[name]) for name in METHODS if name in results):
+        found[f"{name}_speedup"] = ratio(result, "seconds", "TRL", "ours")
+        found[f"{name}_memory_ratio"] = ratio(result, "above_floor_gib", "ours", "TRL")
+        found[f"{name}_whole_memory_ratio"] = ratio(result, "gib", "ours", "TRL")
+        found[f"{name}_peak_share"] = peak_share(result, "ours")
+    return found
 
 
 def print_results(results: dict[str, dict[str, Any]]) -> None:
@@ -268,20 +261,34 @@ def print_results(results: dict[str, dict[str, Any]]) -> None:
                 f"TRL, micro-batch {result['trl_micro_batch']}" if side == "TRL" else side,
                 f"{median(seconds):.3g} ({min(seconds):.3g} to {max(seconds):.3g})",
                 ", ".join(f"{middle(result, side, phase):.3g}" for phase in ("sample", "score", "train")),
-                f"{middle(result, side, 'gib'):.2f}",
+                f"{middle(result, side, 'gib'):.2f}"
+                + f" ({middle(result, side, 'above_floor_gib'):.2f} above the floor)" * (name in METHODS),
                 f"{peak_share(result, side):.0%} of {result['peak_flops'] / 1e9:.0f} GFLOP/s" * (base != "ours"),
                 *ratios,
             )
         table.add_section()
-    Console(width=160).print(table)
+    Console(width=180).print(table)
 
 
-def run_workloads(model: str, names: list[str], repeats: int, folder: Path) -> dict[str, dict[str, Any]]:
+def run_workloads(
+    model: str, names: list[str], repeats: int, folder: Path, dialogues: str = ""
+) -> dict[str, dict[str, Any]]:
+    methods, has_bf16 = (
+        [name for name in METHODS if name in names],
+        matrix_peak(torch.bfloat16) > matrix_peak(torch.float32),
+    )
+    pairs = method_bench.read_pairs(dialogues) if methods else []
+    for name in names:
+        fetch_trl(method_bench.PEER_RELEASE if name in methods else PPO_PEER)
     # On Linux a child's peak memory starts at its parent's, so this process loads no model.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         facts = pool.submit(prepare_model, model, folder).result()
-    plans = {name: (WORKLOADS[name], ["ours, shared value head"] * (name == "short")) for name in names}
-    if "short" in plans and matrix_peak(torch.bfloat16) > matrix_peak(torch.float32):
+        weights = pool.submit(method_bench.prepare_policy, model, folder).result() if methods else 0
+    benches = {name: method_bench.MethodBench(method_bench.WORKLOADS[name], pairs, weights, folder) for name in methods}
+    plans = {
+        name: (WORKLOADS[name], ["ours, shared value head"] * (name == "short")) for name in names if name in WORKLOADS
+    }
+    if "short" in plans and has_bf16:
         plans["short"][1].append("ours, bf16")
     elif "short" in plans:
         plans["one query"] = ONE_QUERY, ["ours, bf16"]
@@ -290,6 +297,10 @@ def run_workloads(model: str, names: list[str], repeats: int, folder: Path) -> d
         print(f"---- {name}", file=sys.stderr)
         results[name] = race(Bench(workload, model, facts["words"], folder), extras, repeats, name in WORKLOADS)
         results[name]["useful_flop"] = useful_flop(workload, facts["trunk"], facts["head"])
+    for name, bench in benches.items():
+        print(f"---- {name}", file=sys.stderr)
+        results[name] = race(bench, ["ours, bf16"] * (has_bf16 and "short" not in name), repeats)
+        results[name] |= bench.summary(facts["trunk"], facts["head"])
     return results
 
 
@@ -305,14 +316,15 @@ def main() -> None:
             f"{args.json} already exists, and holds no results of this benchmark; choose another --json",
         ),
         (args.json and args.json.exists() and not args.overwrite, f"{args.json} already exists; pass --overwrite"),
-        (not importlib.util.find_spec("trl"), "TRL is not installed; run `pip install '.[peers]'`"),
     ]:
         if is_wrong:
             parser.exit(2, f"error: {message}\n")
     model = str(Path(args.base_model).resolve()) if Path(args.base_model).exists() else args.base_model
     try:
         with tempfile.TemporaryDirectory() as folder:
-            results = run_workloads(model, args.workloads, args.repeats, Path(folder))
+            results = run_workloads(model, args.workloads, args.repeats, Path(folder), args.dialogues)
+    except (ModuleNotFoundError, method_bench.Unfit) as error:
+        parser.exit(2, f"error: {error}\n")
     except (OSError, ValueError) as error:
         parser.exit(2, f"error: {str(error).strip().splitlines()[0]}; check --base_model and the free memory\n")
     print_results(results)
