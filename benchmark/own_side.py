@@ -55,9 +55,12 @@ def fit_dpo(settings: SimpleNamespace, flags: list[str]) -> Log:
     after(dpo.Run, "log", lambda _, run, *__: log.stepped(run.last["train/loss"]))
     mock.patch.object(dpo, "measure", log.timed_ahead(dpo.measure, settings.steps)).start()
     Path("held_out.jsonl").write_text('{"prompt": "a", "chosen": " b", "rejected": " c"}')  # so that all the rest train
-    flags += f"--label_dataset {settings.data} --eval_dataset held_out.jsonl --beta {settings.beta}".split()
-    flags += f"--lr {settings.lr} --local_batch_size {settings.batch} --task.response_length {settings.response_length}".split()
-    dpo.train(dpo.parse_args([*flags, f"--gradient_accumulation_steps={settings.batch // settings.micro_batch}"]))
+    flags += (
+        f"--label_dataset {settings.data} --eval_dataset held_out.jsonl --beta {settings.beta} --lr {settings.lr} "
+        f"--task.response_length {settings.response_length} --local_batch_size {settings.batch} "
+        f"--gradient_accumulation_steps {settings.batch // settings.micro_batch}"
+    ).split()
+    dpo.train(dpo.parse_args(flags))
     return log
 
 

@@ -110,8 +110,7 @@ def require(condition: object, message: str) -> None:
 def printable(text: str) -> str:
     """Text for one line of a terminal. Newlines, control codes and what its encoding lacks are spelt out."""
     text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+    return text.encode(encoding := sys.stdout.encoding or "utf-8", "backslashreplace").decode(encoding)
 
 
 @contextlib.contextmanager
@@ -156,9 +155,8 @@ import torch
 import torch.nn.functional as F
 import transformers
 from accelerate import Accelerator, InitProcessGroupKwargs
-from accelerate.utils import gather_object, set_seed
+from accelerate.utils import gather_object, send_to_device, set_seed
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 from transformers import Conv1D
@@ -170,6 +168,11 @@ class Item(NamedTuple):
     prompt: list[int]
     responses: list[list[int]]  # the chosen one first; each ends with one EOS
 
+    def tokens(self) -> Tensor:
+        """The query once, as part 0, and then each response after its last token. -> [n, 3]: id, position and part."""
+        parts = [(self.prompt[:-1], 0), *(([self.prompt[-1], *it][:-1], len(self.prompt) - 1) for it in self.responses)]
+        return torch.tensor([(it, n, k) for k, (ids, start) in enumerate(parts) for n, it in enumerate(ids, start)])
+
 
 def dpo_loss(log_ratios: Tensor, lengths: Tensor, args: Args) -> Tensor:
     """G7: one comparison's loss, from log π - log ρ and the tokens of each response, the chosen first. [N] -> []."""
@@ -180,30 +183,34 @@ def dpo_loss(log_ratios: Tensor, lengths: Tensor, args: Args) -> Tensor:
     return (1 - args.label_smoothing) * losses[0] + args.label_smoothing * losses[1:].mean()
 
 
+def packed_attention(module: nn.Module, *inputs: Tensor, masks: list[Tensor], **rest: Any) -> tuple[Tensor, None]:
+    """A comparison at a time, on [1, heads, n, size]. Keys lose their common offset, for Pythia's true gradient."""
+    each = zip(*(it.split(list(map(len, masks)), dim=2) for it in inputs[:3]), masks, strict=True)
+    return torch.cat([SDPA(module, q, k - k[:, :, :1].detach(), v, mask, **rest)[0] for q, k, v, mask in each], 1), None
+
+
 def response_logprobs(model: nn.Module, items: Sequence[Item], args: Args, device: torch.device) -> tuple[Tensor, ...]:
-    """Each response's log-prob, summed over its tokens. No causal model sees pads on the right. -> B times [N]."""
-    pairs = [(item.prompt, response) for item in items for response in item.responses]
+    """Each response's log-prob, summed over tokens: in one row, or else each in its own, pads last. -> B times [N]."""
     model.train(torch.is_grad_enabled())  # any dropout is for training alone
-    ids = pad_sequence([torch.tensor(prompt + response) for prompt, response in pairs], True).to(device)
-    wanted = pad_sequence([torch.arange(len(p + r)) >= len(p) for p, r in pairs], True).to(device)[:, 1:]
-    head = next(module for module in model.modules() if isinstance(module, Vocabulary))
-    is_half = args.dtype != "fp32" and not args.zero_stage  # DeepSpeed casts the weights instead
-    half = torch.autocast(device.type, DTYPES[args.dtype] if is_half else None, is_half)
+    head, responses = next(it for it in model.modules() if isinstance(it, Vocabulary)), [it.responses for it in items]
+    rows = [it.tokens() for it in (items if head.packs else (Item(p, [r]) for p, each in items for r in each))]
+    ids, positions, parts = nn.utils.rnn.pad_sequence([torch.cat(rows)] if head.packs else rows, True).unbind(2)
+    masks = (((row[:, 2] == 0) | (row[:, 2] == row[:, 2:])).tril() for row in rows)  # the query, and its own response
+    more = {"position_ids": positions, "masks": list(masks)} if head.packs else {}
+    targets = [torch.tensor(it) for each in responses for it in each]
+    ids, more, wanted, tokens = send((ids, more, parts.nonzero(as_tuple=True), torch.cat(targets)), device)
+    half = torch.autocast(device.type, DTYPES[args.dtype], args.dtype != "fp32" and not args.zero_stage)  # ZeRO casts
     with half, head.register_forward_pre_hook(lambda _, inputs: inputs[0][wanted][None]):  # a query needs no logits
-        logits = model(ids[:, :-1], use_cache=False).logits[0]
-    a_token = -F.cross_entropy(logits, ids[:, 1:][wanted], reduction="none")
-    sums = a_token.new_zeros(wanted.shape).masked_scatter(wanted, a_token).sum(1)
-    return sums.split([len(item.responses) for item in items])
+        a_token = -F.cross_entropy(model(ids, **more, use_cache=False).logits[0], tokens, reduction="none")
+    return torch.stack([it.sum() for it in a_token.split(list(map(len, targets)))]).split(list(map(len, responses)))
 
 
-def judge(logprobs: Tensor, reference: list[float], item: Item, args: Args) -> tuple[Tensor, dict[str, float]]:
-    """One comparison's loss and statistics. The chosen response's log-prob often falls too, so both are logged."""
-    log_ratios = logprobs - logprobs.new_tensor(reference)
-    loss = dpo_loss(log_ratios, logprobs.new_tensor(list(map(len, item.responses))), args)
-    scores, stats = [args.beta * it for it in log_ratios.tolist()], {"loss": loss.item()}
-    for name, (chosen, *others) in (("score", scores), ("logprob", logprobs.tolist())):
-        stats |= {f"chosen_{name}": chosen, f"rejected_{name}": sum(others) / len(others)}
-    return loss, stats | {"accuracy": float(scores[0] > max(scores[1:]))}  # a tie is no win
+def judge(logprobs: Tensor, reference: list[float], item: Item, args: Args) -> Tensor:
+    """One comparison's STATISTICS. The chosen response's log-prob often falls too, so both are logged. [N] -> [6]."""
+    before, lengths = send(torch.tensor([reference, list(map(len, item.responses))]), logprobs.device)
+    scores, loss = args.beta * (logprobs - before), dpo_loss(logprobs - before, lengths, args)
+    is_right = scores[0] > scores[1:].max()  # a tie is no win
+    return torch.stack([loss, scores[0], scores[1:].mean(), logprobs[0], logprobs[1:].mean(), is_right])
 
 
 def deal(order: Any, args: Args, accelerator: Accelerator) -> list[list[list[int]]]:
@@ -240,15 +247,15 @@ def train(args: Args) -> None:
     reference, held_reference = run.start(scaler) or [measure(model, *side, args, accelerator) for side in sides]
 
     for step in tqdm(range(run.step + 1, len(batches) + 1), args.exp_name, disable=not accelerator.is_main_process):
-        results: dict[str, list[dict[str, Any]]] = {"train": []}
+        results: dict[str, list[list[float]]] = {"train": []}
         for group in adam.param_groups:
             group["lr"] = group["peak_lr"] * anneal(step - 1, len(batches), args.warmup_steps, args.scheduler)
         for part in batches[step - 1]:
             with accelerator.accumulate(model):
                 logprobs = response_logprobs(model, [items[index] for index in part], args, accelerator.device)
                 judged = [judge(row, reference[i], items[i], args) for row, i in zip(logprobs, part, strict=True)]
-                accelerator.backward(scaler.scale(torch.stack([loss for loss, _ in judged]).mean()))
-            results["train"] += gather_object([stats | {"lr": group["lr"]} for _, stats in judged])
+                accelerator.backward(scaler.scale(torch.stack(judged)[:, 0].mean()))
+            results["train"] += gather_object([[*row, group["lr"]] for row in torch.stack(judged).tolist()])
         if not args.zero_stage:  # DeepSpeed has clipped and stepped in the backward pass
             scaler.unscale_(adam)
             nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm or math.inf)
@@ -257,7 +264,7 @@ def train(args: Args) -> None:
             adam.zero_grad()
         if held_out and (every := args.print_sample_output_freq) and (step % every == 0 or step == len(batches)):
             rows = zip(measure(model, *sides[1], args, accelerator), held_reference, held_out, strict=True)
-            results["test"] = [judge(torch.tensor(row), before, item, args)[1] for row, before, item in rows]
+            results["test"] = [judge(torch.tensor(row), before, item, args).tolist() for row, before, item in rows]
         run.log(step, results, (tokenizer.batch_decode([item.prompt, *item.responses]) for item in held_out[:16]))
         if args.save_path and args.checkpoint_every and step % args.checkpoint_every == 0:
             run.checkpoint(scaler=scaler.state_dict(), reference=[reference, held_reference])
@@ -272,11 +279,11 @@ def train(args: Args) -> None:
 def make_adam(parameters: Iterable[Any], lr: float, eps: float, args: RunArgs) -> torch.optim.Adam:
     """A27: TensorFlow adds eps before it corrects the bias, which is torch's Adam with an eps that starts larger."""
 
-    def rescale_eps(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        for group in optimizer.param_groups:
-            for weight in [weight for weight in group["params"] if weight.grad is not None][:1]:
-                step = int(optimizer.state[weight].get("step", 0)) + 1  # not a count of calls: ZeRO steps in parts
-                group["eps"] = eps / math.sqrt(1 - group["betas"][1] ** step)
+    def rescale_eps(adam: torch.optim.Optimizer, *_: Any) -> None:
+        moving = {n: it for n, group in enumerate(adam.param_groups) for it in group["params"] if it.grad is not None}
+        steps = [adam.state[it].get("step", it.new_zeros(())) for it in moving.values()]  # not calls: ZeRO has parts
+        for n, step in zip(moving, torch.stack(steps).tolist() if steps else [], strict=True):  # one wait for all
+            adam.param_groups[n]["eps"] = eps / math.sqrt(1 - args.adam_beta2 ** (step + 1))
 
     betas = args.adam_beta1, args.adam_beta2
     optimizer = torch.optim.AdamW(parameters, lr, betas, eps, args.weight_decay, fused=True)
@@ -293,14 +300,25 @@ def anneal(step: int, steps: int, warmup: int, scheduler: str, per_update: int =
     return {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1}[scheduler]
 
 
-# ---- Plumbing: reading comparisons
+# ---- Plumbing: the comparisons, the launch, the model, and then logs and checkpoints
 
 CONVERT = "or convert it with `lmhp-prepare SOURCE --output_dir DIR`"
 open_tokenizer = functools.partial(transformers.AutoTokenizer.from_pretrained, sanitize_control_tokens=True)
 gpt2_tokenizer = functools.cache(lambda: open_tokenizer("openai-community/gpt2"))
+DTYPES = {None: torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+SDPA = transformers.AttentionInterface()["sdpa"]
+send = functools.partial(send_to_device, non_blocking=not torch.mps.is_available())  # MPS would corrupt such a copy
+FORMAT_VERSION = 2
+STATISTICS = "loss", "chosen_score", "rejected_score", "chosen_logprob", "rejected_logprob", "accuracy", "lr"
+# A resumed run may differ in what it logs and how it fits in memory, and on request in its rates and its loss.
+FREE = r"exp_name|track|wandb.*|cuda|print.*|checkpoint.*|resume|allow.*|overwrite|dry_run|gradient.*|.*(dataset|path)"
+TUNING = r"beta|loss|label_smoothing|(lora_)?lr|eps|adam_.*|scheduler|warmup_steps|max_grad_norm|epochs|dropout"
+NO_CODE = mock.patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1")  # a checkpoint holds tensors, and only these:
+ZERO_TYPES = ["runtime.zero.config.ZeroStageEnum", "utils.fragment_address"]
+ZERO_TYPES += ["runtime.fp16.loss_scaler.LossScaler", "runtime.fp16.loss_scaler.DynamicLossScaler"]
 
 
-# Copied from train_policy_accelerate.py: first_line to explained
+# Copied from train_policy_accelerate.py: first_line to peak_memory_gib
 def first_line(error: BaseException) -> str:
     return str(error).strip().split("\n")[0][:200] or type(error).__name__
 
@@ -314,6 +332,26 @@ def explained(what: str, fix: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise InputError(f"cannot {what} ({first_line(error)}); {fix}") from error
+
+
+def require_range(args: object, low: float, high: float, flags: str, open_below: bool = False) -> None:
+    """Each of the space-separated flags is None or a finite number from low to high."""
+    for flag in flags.split():
+        if (value := attrgetter(flag)(args)) is not None:
+            fits = math.isfinite(value) and low <= value <= high and not (open_below and value == low)
+            bounds = ("above" if open_below else "at least") + f" {low}" + f" and at most {high}" * (high < math.inf)
+            require(fits, f"--{flag} is {value}; give a number {bounds}")
+
+
+def listing(folder: Path) -> Iterator[tuple[str, int]]:
+    """What it holds, with the size of each file."""
+    for entry in folder.rglob("*"):
+        yield entry.relative_to(folder).as_posix(), entry.lstat().st_size * (entry.is_symlink() or entry.is_file())
+
+
+def peak_memory_gib() -> float:
+    """The most main memory that this process has held."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
 def read_rows(name: str, side: str) -> dict[str, Any]:
@@ -392,22 +430,6 @@ def load_comparisons(args: Args, config: Any, tokenizer: Any, accelerator: Accel
     return items
 
 
-# ---- Plumbing: the launch and the model
-
-DTYPES = {None: torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-# Copied from train_policy_accelerate.py: require_range
-def require_range(args: object, low: float, high: float, flags: str, open_below: bool = False) -> None:
-    """Each of the space-separated flags is None or a finite number from low to high."""
-    for flag in flags.split():
-        value = attrgetter(flag)(args)
-        if value is not None:
-            fits = math.isfinite(value) and low <= value <= high and not (open_below and value == low)
-            bounds = ("above" if open_below else "at least") + f" {low}" + f" and at most {high}" * (high < math.inf)
-            require(fits, f"--{flag} is {value}; give a number {bounds}")
-
-
 def start(args: Args) -> tuple[Args, Accelerator]:
     """Check the flags, join the other ranks, and complete the flags from the launch."""
     require_range(args, 1, math.inf, "epochs local_batch_size gradient_accumulation_steps")
@@ -464,14 +486,16 @@ class Vocabulary(nn.Linear):
 def load_model(args: Args, config: Any, dtype: str | None = None) -> Any:
     """With any adapters. Weights that train are in fp32, and frozen ones in the `dtype`."""
     options = {"dtype": DTYPES[dtype if args.lora_rank and not args.lora_train_rest else None], "config": config}
-    options["attn_implementation"] = "eager" if config.model_type == "gpt_neox" else None  # for Pythia's true gradient
+    transformers.AttentionInterface.register("dpo", packed_attention)
     with explained(f"load {args.base_model} to train", "check --base_model and --lora_targets"):
         load = functools.partial(transformers.AutoModelForCausalLM.from_pretrained, output_loading_info=True)
         lm, report = load(args.base_model, trust_remote_code=args.trust_remote_code, **options)
         assert not report["missing_keys"], f"it lacks {min(report['missing_keys'])}"
-        head, own = lm.get_output_embeddings(), Vocabulary(1, 1)
-        own.weight, own.bias = head.weight, head.bias
-        lm.set_output_embeddings(own)
+        is_plain = re.match(r"transformers\.models\.(gpt2|opt|gpt_neox|llama|mistral|qwen[23])\.", type(lm).__module__)
+        head, packs = lm.get_output_embeddings(), is_plain and not getattr(config, "sliding_window", None)
+        head.__class__, head.packs = Vocabulary, packs  # see `response_logprobs`
+        if packs:
+            lm.set_attn_implementation("dpo")
         set_seed(args.seed)
         if args.gradient_checkpointing:
             lm.activation_checkpointing_enable()
@@ -515,30 +539,6 @@ def save_model(model: nn.Module, config: Any, tokenizer: Any, run: "Run") -> Non
         tokenizer.save_pretrained(run.draft)
         run.publish(run.path, seconds=time.time() - run.started, peak_memory_gib=peak_memory_gib())
         print(f"Saved {printable(args.save_path)}")
-
-
-# ---- Plumbing: logs and checkpoints
-
-FORMAT_VERSION = 2
-# A resumed run may differ in what it logs and how it fits in memory, and on request in its rates and its loss.
-FREE = r"exp_name|track|wandb.*|cuda|print.*|checkpoint.*|resume|allow.*|overwrite|dry_run|gradient.*|.*(dataset|path)"
-TUNING = r"beta|loss|label_smoothing|(lora_)?lr|eps|adam_.*|scheduler|warmup_steps|max_grad_norm|epochs|dropout"
-NO_CODE = mock.patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1")  # a checkpoint holds tensors, and only these:
-ZERO_TYPES = ["runtime.zero.config.ZeroStageEnum", "utils.fragment_address"]
-ZERO_TYPES += ["runtime.fp16.loss_scaler.LossScaler", "runtime.fp16.loss_scaler.DynamicLossScaler"]
-
-
-# Copied from train_policy_accelerate.py: peak_memory_gib
-def peak_memory_gib() -> float:
-    """The most main memory that this process has held."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
-
-
-# Copied from train_policy_accelerate.py: listing
-def listing(folder: Path) -> Iterator[tuple[str, int]]:
-    """What it holds, with the size of each file."""
-    for entry in folder.rglob("*"):
-        yield entry.relative_to(folder).as_posix(), entry.lstat().st_size * (entry.is_symlink() or entry.is_file())
 
 
 def own_record(folder: Path, fix: str = "") -> dict[str, Any]:
@@ -598,14 +598,14 @@ class Run:
             scaler.load_state_dict(self.saved["scaler"])
         return self.saved.get("reference")
 
-    def log(self, step: int, results: dict[str, list[dict[str, float]]], texts: Iterable[list[str]]) -> None:
+    def log(self, step: int, results: dict[str, list[list[float]]], texts: Iterable[list[str]]) -> None:
         """The mean of each statistic, and the first held-out comparisons with their own."""
-        means = {f"{side}/{name}": np.mean([r[name] for r in it]) for side, it in results.items() for name in it[0]}
+        means = {f"{side}/{STATISTICS[n]}": it for side in results for n, it in enumerate(np.mean(results[side], 0))}
         require(math.isfinite(sum(means.values())), f"the loss is not finite at update {step}; lower the --lr")
         self.step, self.last = step, means
         if not self.is_main:
             return
-        pairs = zip(results.get("test", []), texts, strict=False)
+        pairs = zip((dict(zip(STATISTICS, row, strict=False)) for row in results.get("test", [])), texts, strict=False)
         samples = [{"query": query, "responses": responses} | stats for stats, (query, *responses) in pairs]
         for name, rows in (("metrics", [means]), ("samples", samples)):
             with (self.folder / f"{name}.jsonl").open("a") as file:

@@ -330,8 +330,7 @@ def require(condition: object, message: str) -> None:
 def printable(text: str) -> str:
     """Text for one line of a terminal. Newlines, control codes and what its encoding lacks are spelt out."""
     text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+    return text.encode(encoding := sys.stdout.encoding or "utf-8", "backslashreplace").decode(encoding)
 
 
 @contextlib.contextmanager
@@ -392,8 +391,14 @@ import psutil
 import torch
 import torch.nn.functional as F
 import transformers
-from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs, init_empty_weights
-from accelerate.utils import broadcast, gather_object, set_seed
+from accelerate import (
+    Accelerator,
+    DistributedDataParallelKwargs,
+    DistributedType,
+    InitProcessGroupKwargs,
+    init_empty_weights,
+)
+from accelerate.utils import broadcast, gather_object, send_to_device, set_seed
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
@@ -440,7 +445,8 @@ def shape_rewards(scores: Tensor, kl: Tensor, kl_coef: float, has_value: Tensor)
 
 def whiten(values: Tensor, mask: Tensor, keep_mean: bool = False) -> Tensor:
     """A18, B14: population variance 1 over all the mask's elements at once, and 0 outside it. All [B, T]."""
-    variance, mean = torch.var_mean(values[mask], correction=0)
+    mean = values.where(mask, 0).sum() / mask.sum()
+    variance = (values - mean).where(mask, 0).square().sum() / mask.sum()
     white = (values - mean) * torch.rsqrt(variance + 1e-8)
     return mask * (white + mean if keep_mean else white)
 
@@ -512,11 +518,11 @@ def follow(average: Tensor, weight: Tensor, decay: float) -> None:
 def make_adam(parameters: Iterable[Any], lr: float, eps: float, args: RunArgs) -> torch.optim.Adam:
     """A27: TensorFlow adds eps before it corrects the bias, which is torch's Adam with an eps that starts larger."""
 
-    def rescale_eps(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        for group in optimizer.param_groups:
-            for weight in [weight for weight in group["params"] if weight.grad is not None][:1]:
-                step = int(optimizer.state[weight].get("step", 0)) + 1  # not a count of calls: ZeRO steps in parts
-                group["eps"] = eps / math.sqrt(1 - group["betas"][1] ** step)
+    def rescale_eps(adam: torch.optim.Optimizer, *_: Any) -> None:
+        moving = {n: it for n, group in enumerate(adam.param_groups) for it in group["params"] if it.grad is not None}
+        steps = [adam.state[it].get("step", it.new_zeros(())) for it in moving.values()]  # not calls: ZeRO has parts
+        for n, step in zip(moving, torch.stack(steps).tolist() if steps else [], strict=True):  # one wait for all
+            adam.param_groups[n]["eps"] = eps / math.sqrt(1 - args.adam_beta2 ** (step + 1))
 
     betas = args.adam_beta1, args.adam_beta2
     optimizer = torch.optim.AdamW(parameters, lr, betas, eps, args.weight_decay, fused=True)
@@ -534,6 +540,10 @@ def anneal(step: int, steps: int, warmup: int, scheduler: str, per_update: int =
 
 
 # ---- Models and sampling
+
+
+HOST = torch.device("cpu")  # where ids stay, so that every shape is known without a wait for the device
+send = functools.partial(send_to_device, non_blocking=not torch.mps.is_available())  # from there; MPS would corrupt it
 
 
 def left_pad(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
@@ -568,7 +578,7 @@ Ends = int | Sequence[int] | None  # the ids at which a response stops
 
 
 def is_end(ids: Tensor, eos: Ends) -> Tensor:
-    return torch.isin(ids, ids.new_tensor([] if eos is None else eos))
+    return torch.isin(ids, send(torch.tensor([] if eos is None else eos, dtype=ids.dtype), ids.device))
 
 
 def next_logits(lm: PreTrainedModel, ids: Tensor, cached: int, cache: Any, room: int) -> tuple[Tensor, Any]:
@@ -582,32 +592,61 @@ def next_logits(lm: PreTrainedModel, ids: Tensor, cached: int, cache: Any, room:
     return output.logits[:, -1].float(), output.cache
 
 
+def keep_rows(cache: Any, rows: Tensor) -> None:
+    """A row may be named twice."""
+    if not isinstance(cache, transformers.StaticCache):
+        return cache.reorder_cache(rows)
+    for layer in cache.layers:  # its own way waits for the device in each
+        layer.keys, layer.values = layer.keys.index_select(0, rows), layer.values.index_select(0, rows)
+
+
+def first_logits(lm: PreTrainedModel, prompts: Tensor, room: int) -> tuple[Tensor, Any]:
+    """`next_logits` after each prompt. One that neighbouring rows share is read once."""
+    distinct, rows = send(prompts.cpu().unique_consecutive(dim=0, return_inverse=True), prompts.device)
+    if len(distinct) == len(prompts) or not is_plain(lm):
+        return next_logits(lm, prompts, 0, None, room)
+    logits, cache = next_logits(lm, distinct, 0, None, room)
+    keep_rows(cache, rows)
+    return logits[rows], cache
+
+
 @torch.no_grad()
-def sample(lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float, eos: Ends = None) -> Tensor:
+def sample(
+    lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float, eos: Ends = None, out: Tensor | None = None
+) -> Tensor:
     """A5: T tokens from the whole of softmax(logits / τ). B11: given an `eos`, PAD follows it. [B, Q] -> [B, T].
 
-    Not `lm.generate`, which would inherit top-k, penalties and stopping rules from the checkpoint.
+    Not `lm.generate`, which would inherit top-k, penalties and stopping rules from the checkpoint. `out` [B, T] is
+    filled with the tokens' log-probs.
     """
-    ids, cached, cache = F.pad(prompts, (0, length), value=PAD), 0, None
-    going = torch.arange(len(ids), device=ids.device)  # the rows that have not ended
-    for column in range(prompts.shape[1], ids.shape[1]):
-        logits, cache = next_logits(lm, ids[going, :column], cached, cache, ids.shape[1])
-        cdf, cached = (logits / temperature).softmax(-1).cumsum_(-1), column  # [rows going, V]
+    ids, start = F.pad(prompts, (0, length), value=PAD), prompts.shape[1]
+    responses, logprobs = ids[:, start:], ids.new_zeros(len(ids), length, dtype=torch.float32) if out is None else out
+    going = torch.arange(len(ids), device=ids.device)  # the rows that are not known to have ended
+    logits, cache = first_logits(lm, prompts, ids.shape[1])
+    for slot in range(length):
+        if slot:
+            logits, cache = next_logits(lm, ids[going, : start + slot], start + slot - 1, cache, ids.shape[1])
+        chances = (logits / temperature).softmax(-1)  # [rows going, V]
         # Inverting the CDF takes one random number a row, where torch.multinomial draws V of them.
+        cdf = chances.cumsum(-1)
         draw = (1 - torch.rand(len(ids), 1, device=ids.device)[going]) * cdf[:, -1:]
-        ids[going, column] = tokens = torch.searchsorted(cdf, draw).clamp(max=cdf.shape[1] - 1)[:, 0]
-        if eos is not None and len(kept := (~is_end(tokens, eos)).nonzero()[:, 0]) < len(going):
-            if not len(kept):
+        tokens = torch.searchsorted(cdf, draw).clamp(max=cdf.shape[1] - 1)
+        responses[going, slot], logprobs[going, slot] = tokens[:, 0], chances.gather(1, tokens)[:, 0].log()
+        if eos is not None and (ids.is_cpu or slot % 8 == 7):  # to see which rows have ended is to wait for the device
+            if not len(kept := (~is_end(responses[going], eos).any(1)).nonzero()[:, 0]):
                 break
-            going = going[kept]
-            cache.reorder_cache(kept)
-    return ids[:, prompts.shape[1] :]
+            if len(kept) < len(going):
+                going = going[kept]
+                keep_rows(cache, kept)
+    is_past = F.pad(is_end(responses, eos), (1, -1)).cumsum(1) > 0
+    logprobs.masked_fill_(is_past, 0)
+    return responses.masked_fill(is_past, PAD)
 
 
 def vocabulary_logprobs(lm: PreTrainedModel, prompts: Tensor, responses: Tensor, temperature: float) -> Tensor:
     """The log-prob of every token that could fill each response slot. [B, Q], [B, T] -> [B, T, V]."""
     # A7: slot t is predicted at the position just before it, so the last token is never read.
-    ids = torch.cat([prompts, responses[:, :-1]], dim=1)
+    ids = send(torch.cat([prompts, responses[:, :-1]], dim=1), lm.device)
     logits = lm(**model_inputs(ids), use_cache=False, logits_to_keep=responses.shape[1]).logits
     return logits.float().div_(temperature).log_softmax(-1)  # A6: the distribution that `sample` draws from
 
@@ -629,15 +668,16 @@ def read_responses(lm: PreTrainedModel, prompts: Tensor, responses: Tensor, temp
     if is_plain(lm) and type(head) in (nn.Linear, Vocabulary) and head.bias is None:  # as below, with less work
         # An alias made before the trunk's pass gets its gradient last, and a tied embedding's is added to it in place.
         weight = head.weight if is_split(head.weight) else head.weight[...]
-        hidden, real = hidden_states(lm.base_model, *before_each_slot(prompts, responses)), responses != PAD
-        tokens = responses[real]
+        hidden = hidden_states(lm.base_model, *before_each_slot(prompts, responses))
+        real, tokens = send(((responses != PAD).nonzero(as_tuple=True), responses[responses != PAD]), hidden.device)
         results = as_pass_of(head, lambda x: BlockwiseSoftmax.apply(x, weight, tokens, temperature), hidden[real])
-        return *(result.new_zeros(real.shape).masked_scatter(real, result) for result in results), hidden
+        return *(result.new_zeros(responses.shape).index_put(real, result) for result in results), hidden
     states: list[Tensor] = []  # asking the model for its hidden states would keep every layer's
     with head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])):
         logprobs = vocabulary_logprobs(lm, prompts, responses, temperature)
     entropy = checkpoint(lambda x: -(x.exp() * x.clamp(min=-1e4)).sum(-1), logprobs, use_reentrant=False)
-    return pick(logprobs, responses), entropy, states[0]  # the checkpoint keeps no [B, T, V] for an unused gradient
+    chosen = pick(logprobs, send(responses, lm.device))
+    return chosen, entropy, states[0]  # the checkpoint keeps no [B, T, V] for an unused gradient
 
 
 def output_width(model: PreTrainedModel) -> int:
@@ -726,12 +766,31 @@ class Rollout(NamedTuple):
     ended: Tensor  # [B], false where the score is the penalty
 
     def select(self, rows: Tensor) -> "Rollout":
-        return Rollout(*(tensor[rows] for tensor in self))
+        return Rollout(*(tensor[send(rows, tensor.device)] for tensor in self))
+
+    def with_ids_on_host(self) -> "Rollout":
+        prompts, responses = torch.cat(self[1:3], dim=1).cpu().tensor_split([self.prompts.shape[1]], dim=1)
+        return Rollout(self.queries, prompts, responses, *self[3:])
 
 
-def longest_first(prompts: Tensor, responses: Tensor) -> Tensor:
-    """An order of the rows [B] in which neighbours need little padding."""
-    return (torch.cat([prompts, responses], dim=1) == PAD).sum(1).argsort(stable=True)
+def longest_first(prompts: Tensor, responses: Tensor, together: bool = False) -> Tensor:
+    """An order of the rows [B] in which neighbours need little padding, or else those of one prompt stay `together`."""
+    order = (torch.cat([prompts, responses], dim=1) == PAD).sum(1).argsort(stable=True)
+    return order[prompts[order].unique(dim=0, return_inverse=True)[1].argsort(stable=True)] if together else order
+
+
+def is_only_step(ppo: PPO) -> bool:
+    return ppo.advantage != "gae" and ppo.noptepochs * ppo.nminibatches == 1
+
+
+def measures_as_it_trains(args: Args) -> bool:
+    """G6: the pass before the only step finds the rollout's log-probs, and until then sampling's stand in for them.
+
+    Those round differently. A reward can bear that only in fp32, and if no group's deviation magnifies it.
+    """
+    is_in_reward = args.ppo.kl_in == "reward" and args.rewards.kl_coef > 0
+    is_bearable = not is_in_reward or (args.ppo.advantage, args.dtype) == ("rloo", "fp32")
+    return is_only_step(args.ppo) and args.dropout == 0 and is_bearable
 
 
 @torch.no_grad()
@@ -744,12 +803,14 @@ def collect_rollout(
     queries: Tensor,
     prompts: Tensor,
     lap: Callable[[str], None] = lambda phase: None,
+    as_sampled: bool = False,
 ) -> Rollout:
-    """Sample, then measure the samples in micro-batches. A29: each rank has samples of its own."""
-    length, temperature = args.task.response_length, args.task.temperature
-    chunks = prompts.split(args.ppo.local_rollout_batch_size)
+    """Sample, then measure the samples in micro-batches, or leave the log-probs `as_sampled`. A29: on each rank."""
+    ppo, length, temperature = args.ppo, args.task.response_length, args.task.temperature
+    logprobs, values, kl = torch.zeros(3, len(prompts), length, device=prompts.device).unbind()
+    chunks = zip(prompts.split(ppo.local_rollout_batch_size), logprobs.split(ppo.local_rollout_batch_size), strict=True)
     with on_its_own(policy.lm, args):
-        responses = torch.cat([sample(policy.lm, chunk, length, temperature, eos) for chunk in chunks])
+        responses = torch.cat([sample(policy.lm, chunk, length, temperature, eos, out) for chunk, out in chunks])
     lap("sample")
     scores, ended = score(queries, responses)
     if args.rewards.clip is not None:
@@ -757,70 +818,77 @@ def collect_rollout(
     if args.task.penalty_reward_value is not None:
         scores = torch.where(ended, scores, args.task.penalty_reward_value)  # A16, B11
 
-    order = longest_first(prompts, responses)
-    passes = [(prompts[rows], responses[rows], temperature) for rows in order.split(pass_size(args.ppo))]
+    ids = prompts.cpu(), responses.cpu()
+    order = longest_first(*ids, together=ppo.group_size > 1)
+    # The reference reads the micro-batches that the policy does, so that the two round alike.
+    parts = order.chunk(ppo.gradient_accumulation_steps) if as_sampled else order.split(pass_size(ppo))
+    passes = [(ids[0][rows], ids[1][rows], temperature) for rows in parts]
 
     def join(parts: Iterable[Tensor]) -> Tensor:
         return torch.cat(list(parts))[order.argsort()]
 
-    logprobs, _, values = map(join, zip(*(policy(*one) for one in passes), strict=True))
-    kl, (_, has_value) = torch.zeros_like(logprobs), masks(responses)
+    if not as_sampled:
+        logprobs, _, values = map(join, zip(*(policy(*one) for one in passes), strict=True))
     if reference is not None:
         with in_use(reference, prompts.device):
             kl = logprobs - join(read_responses(reference, *one)[0] for one in passes)
     lap("score")
-    return Rollout(queries, prompts, responses, logprobs, values * has_value, kl, scores, ended)
+    return Rollout(queries, prompts, responses, logprobs, values * masks(responses)[1], kl, scores, ended)
 
 
 def ppo_loss(
-    policy: nn.Module, batch: Rollout, advantages: Tensor, returns: Tensor, usual_counts: Tensor, args: Args
+    policy: Callable[..., Any], batch: Rollout, advantages: Tensor, returns: Tensor, usual_counts: Tensor, args: Args
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss of one micro-batch, and its statistics (A26), all of which are logged. advantages, returns [B, T].
 
     `usual_counts` [2] are the numbers of actions and of values in the minibatch's average micro-batch.
     """
-    ppo, (has_action, has_value) = args.ppo, masks(batch.responses)
+    ppo, batch = args.ppo, batch.with_ids_on_host()
     logprobs, entropy, values = policy(batch.prompts, batch.responses, args.task.temperature)
+    actions, valued = (send(mask.nonzero(as_tuple=True), values.device) for mask in masks(batch.responses))
+    has_action, _ = masks(responses := send(batch.responses, values.device))
+    drift = logprobs - batch.logprobs
     # G6: before the only step, a ratio is 1. Measured, it could be clipped by rounding alone.
-    is_only_step = ppo.advantage != "gae" and ppo.noptepochs * ppo.nminibatches == 1
-    moved = logprobs - (logprobs.detach() if is_only_step else batch.logprobs)
+    moved = logprobs - logprobs.detach() if is_only_step(ppo) else drift
     weights = token_weights(has_action, ppo.token_weights, usual_counts[0])
     action, gain = moved, weights * advantages
     if ppo.advantage == "rloo":  # G2: the whole response is one action, of which each token carries an equal part
         action, gain = moved.sum(1, keepdim=True).expand_as(moved), gain / has_action.sum(1, keepdim=True)
-    action, gain = action[has_action], gain[has_action]  # B14: a pad is in no mean
+    action, gain = action[actions], gain[actions]  # B14: a pad is in no mean
     term, clipfrac = policy_loss(action, torch.zeros_like(action), gain, ppo.cliprange, ppo.cliprange_high)
-    values, old_values, targets = values[has_value], batch.values[has_value], returns[has_value]
+    values, old_values, targets = values[valued], batch.values[valued], returns[valued]
     value_term, value_clipfrac = value_loss(values, old_values, targets, ppo.cliprange_value)
-    extra = -ppo.ent_coef * entropy[has_action].mean() if ppo.ent_coef else 0
+    extra = -ppo.ent_coef * entropy[actions].mean() if ppo.ent_coef else 0
     if ppo.kl_in == "loss" and args.rewards.kl_coef:
-        kl = estimate_kl(batch.kl + logprobs - batch.logprobs, ppo.kl_estimator, moved.exp())
-        extra += args.rewards.kl_coef * (weights * kl)[has_action].mean()
+        kl = estimate_kl(batch.kl + drift, ppo.kl_estimator, moved.exp())
+        extra += args.rewards.kl_coef * (weights * kl)[actions].mean()
     # B17: a micro-batch counts by its tokens, so that splitting a minibatch leaves its step unchanged.
     policy_share, value_share = len(action) / usual_counts[0], len(values) / usual_counts[1]
     loss = policy_share * (term + extra) + ppo.vf_coef * value_share * value_term
     with torch.no_grad():
-        stats = {
+        corrections, drift = ({"drift": drift}, moved) if measures_as_it_trains(args) else ({}, drift)
+        stats = corrections | {
             "loss/policy": term,
             "loss/value": value_term,
             "loss/total": loss / policy_share,
-            "policy/entropy": entropy[has_action].mean(),
-            "policy/approxkl": 0.5 * (logprobs - batch.logprobs)[has_action].square().mean(),
+            "policy/entropy": entropy[actions].mean(),
+            "policy/approxkl": 0.5 * drift[actions].square().mean(),
             "policy/clipfrac": clipfrac,
             "val/clipfrac": value_clipfrac,
             "val/vpred": values.mean(),
             "val/error": (values - targets).square().mean(),
-            "ratios": (logprobs - batch.logprobs).exp(),
+            "ratios": drift.exp(),
             "advantages": advantages,
             "returns": returns,
-            "responses": batch.responses,
+            "responses": responses,
         }
-    return loss, {name: torch.as_tensor(value, device=loss.device).detach() for name, value in stats.items()}
+    return loss, {name: value.detach() for name, value in stats.items()}
 
 
 def pretraining_loss(lm: PreTrainedModel, blocks: Tensor, coef: float) -> tuple[Tensor, dict[str, Tensor]]:
     """C2: the cross-entropy of plain text [B, Q + T], so that the policy stays a language model."""
-    logprobs, *_ = read_responses(lm, blocks[:, :1], blocks[:, 1:], temperature=1)
+    prompts, responses = blocks.cpu().tensor_split([1], dim=1)
+    logprobs, *_ = read_responses(lm, prompts, responses, temperature=1)
     return -coef * logprobs.mean(), {"loss/pretraining": -logprobs.detach().mean()}
 
 
@@ -828,28 +896,34 @@ def run_epochs(
     learner: "Learner", rollout: Rollout, rewards: Tensor, blocks: Tensor | None, args: Args
 ) -> list[dict[str, Tensor]]:
     """A23: each epoch shuffles afresh and takes one step a minibatch. Returns each micro-batch's statistics."""
-    ppo, stats = args.ppo, []
+    ppo, stats, rollout, device = args.ppo, [], rollout.with_ids_on_host(), rewards.device
+    teaches = which_teach(rewards, args)
     if ppo.advantage != "gae":  # G6: before a shuffle parts the groups
         groups = rewards.sum(1).view(-1, ppo.group_size)
         compared = (rloo(groups) if ppo.advantage == "rloo" else grpo(groups, ppo.whiten_advantages)).view(-1, 1)
     for _ in range(ppo.noptepochs):
         for rows in torch.randperm(len(rewards)).chunk(ppo.nminibatches):
-            minibatch = rollout.select(rows)
-            has_action, has_value = masks(minibatch.responses)
+            rows = rows.sort().values if ppo.group_size > 1 else rows  # as `collect_rollout` had them
+            minibatch, earned = rollout.select(rows), rewards[send(rows, device)]
+            has_action, has_value = send(masks(minibatch.responses), device)
             if ppo.advantage == "gae":  # A20: whitening spans the minibatch, never a micro-batch
-                scaled = whiten(rewards[rows], has_value, keep_mean=True) if ppo.whiten_rewards else rewards[rows]
+                scaled = whiten(earned, has_value, keep_mean=True) if ppo.whiten_rewards else earned
                 advantages, returns = gae(scaled, minibatch.values, ppo.gamma, ppo.lam)
                 advantages = whiten(advantages, has_action) if ppo.whiten_advantages else advantages * has_action
-            else:
-                advantages, returns = compared[rows] * has_action, minibatch.values  # all 0, as is their loss
+            else:  # the returns are all 0, as is their loss
+                advantages, returns = compared[send(rows, device)] * has_action, minibatch.values
             counts = torch.stack([has_action.sum(), has_value.sum()]) / ppo.gradient_accumulation_steps
             counts = learner.accelerator.reduce(counts, "mean")
-            for part in longest_first(minibatch.prompts, minibatch.responses).chunk(ppo.gradient_accumulation_steps):
-                stat = {}
+            order = longest_first(minibatch.prompts, minibatch.responses, together=ppo.group_size > 1)
+            for part in order.chunk(ppo.gradient_accumulation_steps):
+                stat, batch, (at, places) = {}, minibatch.select(part), send((part, rows[part]), device)
                 if blocks is not None:  # C2: as many micro-batches again, so the step averages the two gradients
-                    stat = learner.learn(pretraining_loss, learner.model.lm, blocks[rows][part], args.pretraining.coef)
-                batch = minibatch.select(part), advantages[part], returns[part]
-                stats.append(stat | learner.learn(ppo_loss, learner.forward, *batch, counts, args))
+                    stat = learner.learn(pretraining_loss, learner.model.lm, blocks[places], args.pretraining.coef)
+                policy = only_for(teaches[rows[part]], learner.forward, batch)
+                stats.append(stat | learner.learn(ppo_loss, policy, batch, advantages[at], returns[at], counts, args))
+                if "drift" in stats[-1]:  # G6: the logs get the log-probs of this pass
+                    rollout.logprobs[places] += (drift := stats[-1].pop("drift"))
+                    rollout.kl[places] += drift * has_reference(args)
     return stats
 
 
@@ -886,7 +960,9 @@ def train(args: Args) -> None:
             critic_alone = update <= args.critic.warmup_updates
             learner.begin(update, updates, ppo.noptepochs * ppo.nminibatches, resting=["lr", "lora_lr"] * critic_alone)
             with autocast(args, accelerator):
-                rollout = roll_out(*stream.take(ppo.local_batch_size, ppo.group_size), log.lap)
+                rollout = roll_out(
+                    *stream.take(ppo.local_batch_size, ppo.group_size), log.lap, measures_as_it_trains(args)
+                )
             kl, (_, has_value) = estimate_kl(rollout.kl, ppo.kl_estimator), masks(rollout.responses)
             rewards = shape_rewards(rollout.scores, kl, kl_coef * (ppo.kl_in == "reward"), has_value)
             blocks = inputs.text.take(ppo.local_batch_size) if inputs.text else None
@@ -929,6 +1005,28 @@ def train(args: Args) -> None:
 # ---- Speed: the same numbers with less work
 
 
+def which_teach(rewards: Tensor, args: Args) -> Tensor:
+    """G6: a group with equal returns adds no gradient, unless the loss has a KL or an entropy. [B, T] -> [B]."""
+    ppo = args.ppo
+    if ppo.advantage == "gae" or ppo.ent_coef or (ppo.kl_in == "loss" and args.rewards.kl_coef):
+        return torch.ones(len(rewards), dtype=torch.bool)
+    groups = rewards.sum(1).view(-1, ppo.group_size).cpu()
+    return (groups != groups[:, :1]).any(1).repeat_interleave(ppo.group_size)
+
+
+def only_for(is_read: Tensor, policy: Callable[..., Any], batch: Rollout) -> Callable[..., Any]:
+    """The policy's pass over some rows [B]. The rest keep the rollout's log-probs, which also estimate the entropy."""
+
+    def read(prompts: Tensor, responses: Tensor, temperature: float) -> Sequence[Tensor]:
+        old, rows = (batch.logprobs, -batch.logprobs, batch.values), is_read.nonzero()[:, 0]
+        if not len(rows):  # the step and the other ranks wait for a gradient, so one token gives them zeros
+            return old[0] + 0 * policy(prompts[:1, -1:], responses[:1, :1], temperature)[0], *old[1:]
+        pairs = zip(old, policy(prompts[rows], responses[rows], temperature), strict=True)
+        return [whole.index_copy(0, send(rows, whole.device), new) for whole, new in pairs]
+
+    return policy if is_read.all() else read
+
+
 class Pack(NamedTuple):
     """How one row of N tokens stands for B rows that are padded on the right."""
 
@@ -936,6 +1034,7 @@ class Pack(NamedTuple):
     cells: Tensor  # [N], the other way round: where each token of the pack is in the flattened rows
     columns: Tensor  # [B, K], those of the rows whose output is read
     wanted: Tensor  # [B, K], their places
+    parts: Sequence[tuple[Tensor, Tensor | None]] = ()  # see `divide`
 
 
 def centred_attention(module: Any, query: Tensor, key: Tensor, *rest: Any, **options: Any) -> Any:
@@ -949,20 +1048,31 @@ def centred_attention(module: Any, query: Tensor, key: Tensor, *rest: Any, **opt
     return transformers.AttentionInterface()["sdpa"](module, query, key, *rest, **options)
 
 
+def attend(module: Any, places: Tensor, columns: Tensor | None, *inputs: Tensor, **rest: Any) -> tuple[Tensor, Tensor]:
+    """In rows [B, L] of a pack, for K columns of each or for all. -> their places [B K], and [B K, heads, size]."""
+    askers, mask = places, None  # no mask: the pads are on the right, where no token looks
+    if columns is not None:
+        askers = places.gather(1, columns)
+        mask = torch.arange(places.shape[1], device=places.device) <= columns[:, None, :, None]
+    layouts = zip(inputs, (askers, places, places), strict=False)
+    query, key, value = (take(x[0].transpose(0, 1), at).transpose(1, 2) for x, at in layouts)
+    return askers.flatten(), centred_attention(module, query, key, value, mask, **rest)[0].flatten(0, 1)
+
+
 def packed_attention(module: Any, *inputs: Tensor, pack: Pack | None = None, **rest: Any) -> Any:
     """Attention alone needs rows, so it lays a pack of N tokens out in them. Its q, k and v are [1, heads, N, size]."""
     if pack is None:
         return centred_attention(module, *inputs, **rest)
-    askers, cells, mask = pack.places, pack.cells, None  # no mask: the pads are on the right, where no token looks
+    parts = pack.parts or [(pack.places, None)]
     if module.layer_idx == module.config.num_hidden_layers - 1:  # no later layer reads the other tokens' output
-        askers = pack.wanted
-        numbers = torch.arange(askers.numel(), device=askers.device)
-        cells = torch.zeros_like(cells).scatter_reduce(0, askers.flatten(), numbers, "amax")
-        mask = torch.arange(pack.places.shape[1], device=askers.device) <= pack.columns[:, None, :, None]
-    layouts = zip(inputs, (askers, pack.places, pack.places), strict=False)
-    query, key, value = (take(x[0].transpose(0, 1), at).transpose(1, 2) for x, at in layouts)
-    output, _ = centred_attention(module, query, key, value, mask, **rest)
-    return take(output.flatten(0, 1), cells[None]), None
+        parts = [(pack.places, pack.columns)]
+    # Where few tokens ask, doing it again costs less than keeping each row's copy of the keys.
+    again = functools.partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=bool(rest.get("dropout")))
+    results = ((attend if columns is None else again)(module, at, columns, *inputs, **rest) for at, columns in parts)
+    askers, outputs = map(torch.cat, zip(*results, strict=True))
+    numbers = torch.arange(len(askers), device=askers.device)
+    firsts = torch.zeros_like(pack.cells).scatter_reduce(0, askers, numbers, "amin", include_self=False)
+    return take(outputs, firsts[None]), None
 
 
 transformers.AttentionInterface.register("packed", packed_attention)
@@ -990,27 +1100,41 @@ def last_mlp_only_at(wanted: Tensor, count: int, trunk: PreTrainedModel) -> Iter
         yield
 
 
+def divide(places: Tensor, lengths: Tensor, shared: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """Rows and columns for `attend`. In a row that is mostly a `shared` start [B], only the tokens after that ask."""
+    leads = 2 * shared <= lengths
+    yield places[leads, : lengths[leads].max()], None
+    if (follows := ~leads & (shared < lengths)).any():
+        columns = shared[follows, None] + torch.arange(int((lengths - shared)[follows].max()))
+        yield places[follows, : lengths[follows].max()], columns.minimum(lengths[follows, None] - 1)
+
+
 def read_packed(trunk: PreTrainedModel, rows: Tensor, columns: Tensor) -> Tensor:
     """`hidden_states` from one pack of N tokens: no pads, and one copy of a start that neighbouring rows share."""
-    as_above = F.pad((rows[1:] == rows[:-1]).cummin(1).values, (0, 0, 1, 0))
-    is_new = (rows != PAD) & ~as_above
+    rows, columns = rows.cpu(), columns.cpu()
+    real, as_above = rows != PAD, F.pad((rows[1:] == rows[:-1]).cummin(1).values, (0, 0, 1, 0))
+    is_new = real & ~as_above
     cells = is_new.flatten().nonzero()[:, 0]
-    places = ((is_new.flatten().cumsum(0).view_as(rows) - 1) * is_new).cummax(0).values  # a repeat takes the one above
+    places = ((is_new.flatten().cumsum(0).view_as(rows) - 1) * is_new).cummax(0).values * real  # a repeat looks above
     inputs = {name: tensor.flatten()[cells][None] for name, tensor in model_inputs(rows).items()}
-    pack = Pack(places, cells, columns, places.gather(1, columns))
+    inputs["attention_mask"] = torch.ones(1, 1, 1, 1)  # unused, but transformers would wait to look into any other
+    parts = list(divide(places, real.sum(1), (real & as_above).sum(1)))
+    pack = Pack(places, cells, columns, places.gather(1, columns), parts)
+    inputs, pack, wanted = send((inputs, pack, pack.wanted.unique()), trunk.device)
     trunk.set_attn_implementation("packed")
-    with last_mlp_only_at(pack.wanted.unique(), len(cells), trunk):
+    with last_mlp_only_at(wanted, len(cells), trunk):
         return take(trunk(**inputs, pack=pack, use_cache=False).last_hidden_state[0], pack.wanted)
 
 
 def hidden_states(trunk: PreTrainedModel, ids: Tensor, columns: Tensor) -> Tensor:
     """The trunk's output in K columns, meaningless at a pad. [B, L] padded anywhere, [B, K] -> [B, K, d]."""
-    real = ids != PAD
+    real = (ids := ids.cpu()) != PAD
     rows = ids.gather(1, real.argsort(descending=True, stable=True))[:, : real.sum(1).max()]  # pads last, and fewest
-    columns = (real.cumsum(1) - 1).clamp(min=0).gather(1, columns)
+    columns = (real.cumsum(1) - 1).clamp(min=0).gather(1, columns.cpu())
     if has_plain_attention(trunk):
         return read_packed(trunk, rows, columns)
-    return trunk(**model_inputs(rows), use_cache=False).last_hidden_state.take_along_dim(columns[..., None], 1)
+    inputs, columns = send((model_inputs(rows), columns[..., None]), trunk.device)
+    return trunk(**inputs, use_cache=False).last_hidden_state.take_along_dim(columns, 1)
 
 
 class BlockwiseSoftmax(torch.autograd.Function):
@@ -1258,6 +1382,26 @@ def explained(what: str, fix: str) -> Iterator[None]:
         raise InputError(f"cannot {what} ({first_line(error)}); {fix}") from error
 
 
+def require_range(args: object, low: float, high: float, flags: str, open_below: bool = False) -> None:
+    """Each of the space-separated flags is None or a finite number from low to high."""
+    for flag in flags.split():
+        if (value := attrgetter(flag)(args)) is not None:
+            fits = math.isfinite(value) and low <= value <= high and not (open_below and value == low)
+            bounds = ("above" if open_below else "at least") + f" {low}" + f" and at most {high}" * (high < math.inf)
+            require(fits, f"--{flag} is {value}; give a number {bounds}")
+
+
+def listing(folder: Path) -> Iterator[tuple[str, int]]:
+    """What it holds, with the size of each file."""
+    for entry in folder.rglob("*"):
+        yield entry.relative_to(folder).as_posix(), entry.lstat().st_size * (entry.is_symlink() or entry.is_file())
+
+
+def peak_memory_gib() -> float:
+    """The most main memory that this process has held."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
 @contextlib.contextmanager
 def if_room_runs_out(less_memory: str = "", then: str = "pass --resume") -> Iterator[None]:
     """In memory or on the disk. torch has an exception for a GPU's memory, but only a message for a CPU's."""
@@ -1272,16 +1416,6 @@ def if_room_runs_out(less_memory: str = "", then: str = "pass --resume") -> Iter
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise InputError(f"cannot write ({error}); make room on the disk, and {then}") from None
         raise
-
-
-def require_range(args: object, low: float, high: float, flags: str, open_below: bool = False) -> None:
-    """Each of the space-separated flags is None or a finite number from low to high."""
-    for flag in flags.split():
-        value = attrgetter(flag)(args)
-        if value is not None:
-            fits = math.isfinite(value) and low <= value <= high and not (open_below and value == low)
-            bounds = ("above" if open_below else "at least") + f" {low}" + f" and at most {high}" * (high < math.inf)
-            require(fits, f"--{flag} is {value}; give a number {bounds}")
 
 
 def check_run(args: Args) -> None:
@@ -1357,12 +1491,6 @@ def check_save_path(path: Path, overwrite: bool, resume: bool = False) -> None:
     if any(path.glob("*")) and not resume:  # `Checkpoints` sees whose model it is
         require_own(path, f"move that out, or {fix}")
         require(overwrite, f"{path} already exists; {fix}, or pass --overwrite")
-
-
-def listing(folder: Path) -> Iterator[tuple[str, int]]:
-    """What it holds, with the size of each file."""
-    for entry in folder.rglob("*"):
-        yield entry.relative_to(folder).as_posix(), entry.lstat().st_size * (entry.is_symlink() or entry.is_file())
 
 
 def require_own(folder: Path, fix: str) -> None:
@@ -1837,10 +1965,10 @@ class Reward:
     @torch.no_grad()
     def score_rows(self, rows: list[list[int]]) -> Tensor:
         require_fit(self.config, max(map(len, rows)), "a query with its response", SHORTEN)
-        device, size = next(self.model.parameters()).device, self.batch_size
+        size = self.batch_size
 
         def score(batch: list[list[int]]) -> Tensor:
-            ids, types = left_pad(batch, device), [getattr(row, "types", None) for row in batch]
+            ids, types = left_pad(batch, HOST), [getattr(row, "types", None) for row in batch]
             return self.model(ids) if self.is_ours else self.classify(ids, types if all(types) else None)
 
         scores = torch.cat([score(rows[start : start + size]) for start in range(0, len(rows), size)])
@@ -1853,10 +1981,13 @@ class Reward:
             config = self.model.config.get_text_config()
             if config.pad_token_id is None or not self.reads_exchange:
                 config.pad_token_id = PAD  # the stock head would skip our closing EOS, if that doubles as the pad
-            return self.log_odds(self.model(**model_inputs(ids), use_cache=False).logits)
+            if has_plain_attention(self.model):  # as its own pass, but it reads a shared query once
+                last = ((ids != PAD) & (ids != config.pad_token_id)).cumsum(1).argmax(1, keepdim=True)
+                return self.log_odds(self.model.score(hidden_states(self.model.base_model, ids, last))[:, 0])
+            return self.log_odds(self.model(**send(model_inputs(ids), self.model.device), use_cache=False).logits)
         rows = {"input_ids": unpadded(ids)} | ({"token_type_ids": types} if types else {})
         batch = self.tokenizer.pad(rows, padding_side="right", return_tensors="pt")  # an encoder reads its first column
-        return self.log_odds(self.model(**batch.to(ids.device)).logits)
+        return self.log_odds(self.model(**batch.to(self.model.device)).logits)
 
     def log_odds(self, logits: Tensor) -> Tensor:
         logits, others = logits.float(), [index for index in range(logits.shape[1]) if index != self.label]
@@ -2025,6 +2156,8 @@ def policy_groups(policy: Policy, args: Args) -> list[dict[str, Any]]:
 
 def policy_learner(policy: Policy, args: Args, accelerator: Accelerator) -> "Learner":
     groups, critic = policy_groups(policy, args), policy.critic
+    if args.critic.warmup_updates:  # or the ranks would wait for the resting policy's gradient
+        accelerator.ddp_handler = DistributedDataParallelKwargs(find_unused_parameters=True)
     if critic is None:
         return make_learner(policy, groups, args.ppo.eps, args, accelerator)
     networks: Networks = {"": ([policy.lm], args), "critic_": ([critic], critic_args(args))}
@@ -2925,7 +3058,7 @@ def sampled_logprobs(lm: PreTrainedModel, prompts: Tensor, responses: Tensor) ->
     for slot, tokens in enumerate(unpadded(responses.T)):
         going, column = torch.arange(len(tokens)), prompts.shape[1] + slot
         if cached and len(going) < len(ids):
-            cache.reorder_cache(going)
+            keep_rows(cache, going)
         logits, cache = next_logits(lm, ids[going, :column], cached, cache, ids.shape[1])
         logprobs[going, slot], cached = logits.log_softmax(-1)[going, tokens], column
     return logprobs
@@ -3090,10 +3223,13 @@ def load_with_reference(
 def in_use(model: nn.Module, device: torch.device) -> Iterator[None]:
     """A frozen model visits the device if it lives elsewhere. Adapters on it are a trained model's, so they go off."""
     home, layers = next(model.parameters()).device, adapter_layers(model).values()
+    left = {name: weight.data for name, weight in model.named_parameters() if home.type != device.type}
     for layer in layers:
         layer.enable_adapters(False)
     model.to(device)
     yield
+    for name, data in left.items():  # they have not changed, so nothing is copied back
+        model.get_parameter(name).data = data
     model.to(home)
     for layer in layers:
         layer.enable_adapters(True)
@@ -3137,6 +3273,9 @@ class Learner:
         is_on = args.dtype == "fp16"
         self.scaler = torch.GradScaler(accelerator.device.type, 2**12, growth_interval=LOSS_SCALE_WINDOW, enabled=is_on)
         self.steps = self.skipped = 0  # so far; a skipped step counts in both
+        self.weights_at: dict[str, list[Tensor]] = defaultdict(list)  # by the name of their rate
+        for group in groups:
+            self.weights_at[group["name"]] += group["params"]
         self.place(groups, eps)
 
     def place(self, groups: Groups, eps: float) -> None:
@@ -3145,17 +3284,20 @@ class Learner:
         self.groups = self.optimizer.param_groups
 
     def begin(self, update: int, updates: int, per_update: int = 1, resting: Sequence[str] = ()) -> None:
-        """Start an update of so many steps. The `resting` rates are 0 throughout it."""
+        """Start an update of so many steps. The weights at the `resting` rates get no gradient and take no step."""
         self.steps, self.resting = (update - 1) * per_update, resting
         self.schedule = updates * per_update, self.args.warmup_steps, self.args.scheduler, per_update
-        self.norms: dict[str, float] = {}
+        self.norms: dict[str, Any] = {}
 
     def learn(self, compute: Callable[..., tuple[Tensor, Any]], *inputs: Any) -> Any:
         """One micro-batch: `compute(*inputs)` gives its loss and what to return. A minibatch's last takes the step."""
         for group in self.groups:
             group["lr"] = group["peak_lr"] * anneal(self.steps, *self.schedule) * (group["name"] not in self.resting)
         self.model.train()  # only here: sampling, scoring and checks never have dropout
-        result, is_last = self.accumulate(compute, *inputs)
+        with contextlib.ExitStack() as stack:
+            for weight in (weight for name in self.resting for weight in self.weights_at.get(name, [])):
+                stack.callback(weight.requires_grad_(False).requires_grad_)
+            result, is_last = self.accumulate(compute, *inputs)
         self.model.eval()
         if is_last:
             self.steps += 1
@@ -3167,7 +3309,7 @@ class Learner:
         with self.accelerator.accumulate(self.forward):
             with autocast(self.args, self.accelerator, keep_casts=False):
                 loss, result = compute(*inputs)
-            self.accelerator.backward(self.scaler.scale(loss))
+            self.accelerator.backward(self.scaler.scale(loss.requires_grad_()))  # all of its weights may be resting
         return result, self.accelerator.sync_gradients
 
     def step(self) -> None:
@@ -3180,7 +3322,7 @@ class Learner:
         self.scaler.unscale_(self.adam)
         norms = {}
         if limit or self.scaler.is_enabled():
-            norms = {name: clip_grad_norm_(weights, limit or math.inf).item() for name, weights in networks.items()}
+            norms = {name: clip_grad_norm_(weights, limit or math.inf) for name, weights in networks.items()}
         if self.scaler.is_enabled() and not math.isfinite(sum(norms.values())):
             self.skip()
         else:
@@ -3198,7 +3340,7 @@ class Learner:
         """Those of the update's last step. A network that trains only adapters gives their rate as its own."""
         found = {group["name"].replace("lora_", ""): group["lr"] for group in self.groups}
         found |= {group["name"]: group["lr"] for group in self.groups}
-        found |= {f"{network}grad_norm": norm for network, norm in self.norms.items()}
+        found |= {f"{network}grad_norm": float(norm) for network, norm in self.norms.items()}
         if self.scaler.is_enabled():
             found |= {"loss_scale": self.scaler.get_scale(), "skipped_steps": self.skipped}
         return {f"{stage}/{name}": value for name, value in found.items()}
@@ -3433,10 +3575,14 @@ def in_step(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def idling(adam: torch.optim.Optimizer) -> Iterator[None]:
-    """For this while, each of its steps finds no weights to move."""
+def idling(adam: torch.optim.Optimizer, rates: Sequence[str] | None = None) -> Iterator[None]:
+    """For this while, each of its steps finds no weights to move, or none at these `rates`."""
     groups = adam.param_groups
-    hide = adam.register_step_pre_hook(lambda *_: setattr(adam, "param_groups", []))
+
+    def moving() -> Groups:
+        return [group for group in adam.param_groups if rates is not None and group["name"] not in rates]
+
+    hide = adam.register_step_pre_hook(lambda *_: setattr(adam, "param_groups", moving()))
     with hide, adam.register_step_post_hook(lambda *_: setattr(adam, "param_groups", groups)):
         yield
 
@@ -3518,7 +3664,7 @@ class ZeroLearner(Learner):
 
         def loss_alone() -> Tensor:  # DeepSpeed's hooks look into whatever passes through them
             results.extend(compute(*inputs))
-            return results[0]
+            return results[0].requires_grad_()
 
         self.engines[""].backward(self.through("", loss_alone))
         while self.cuts:
@@ -3532,7 +3678,7 @@ class ZeroLearner(Learner):
         optimizers = [engine.optimizer for engine in self.engines.values()]
         overflows = self.scaler.is_enabled() and sum(optimizer.has_overflow() for optimizer in optimizers) > 0
         for engine in self.engines.values():
-            with idling(engine.basic_optimizer) if overflows else contextlib.nullcontext():
+            with idling(engine.basic_optimizer, None if overflows else self.resting):
                 engine.step()  # which also clears the gradients
             is_fine = overflows or engine.was_step_applied()
             require(is_fine, f"a gradient is not finite at step {self.steps}, {DIVERGED}")
@@ -3550,8 +3696,15 @@ class ZeroLearner(Learner):
         mine = all(master.isfinite().all() for network in self.engines for master in self.masters(network))
         return all(gather_object([mine]))
 
-    def states(self) -> list[dict[str, Tensor]]:
-        return [it.basic_optimizer.state[master] for name, it in self.engines.items() for master in self.masters(name)]
+    def states(self, weight: Tensor | None = None) -> list[dict[str, Tensor]]:
+        """Of this rank's shares: all, or those of one weight's group, since a group that has rested is steps behind."""
+        return [
+            engine.basic_optimizer.state[master]
+            for name, engine in self.engines.items()
+            for n, master in enumerate(self.masters(name))
+            if weight is None
+            or weight in set(self.members[name][getattr(engine.optimizer, "sub_group_to_group_id", {}).get(n, n)])
+        ]
 
     def moments(self, weight: Tensor) -> list[str]:
         return ["step", "exp_avg", "exp_avg_sq"] * weight.requires_grad
@@ -3560,7 +3713,7 @@ class ZeroLearner(Learner):
         import deepspeed
 
         if moment == "step":
-            return self.states()[0]["step"].clone()
+            return self.states(weight)[0]["step"].clone()
         if moment:
             return deepspeed.utils.safe_get_full_optimizer_state(weight, moment)
         if weight.requires_grad:
@@ -3572,7 +3725,7 @@ class ZeroLearner(Learner):
         from deepspeed import utils, zero
 
         if moment == "step":
-            for state in self.states():
+            for state in self.states(weight):
                 state["step"].copy_(value)
             return
         if is_split(weight):  # DeepSpeed's own way fails for a size that the ranks do not divide
@@ -3850,11 +4003,6 @@ def merged(model: nn.Module) -> Iterator[None]:
 # ---- Plumbing: logging and saving
 
 FORMAT_VERSION = 2  # in every stored JSON record: of a run, a checkpoint, a model or a report
-
-
-def peak_memory_gib() -> float:
-    """The most main memory that this process has held."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
 def report_dry_run(started: float, accelerator: Accelerator) -> None:

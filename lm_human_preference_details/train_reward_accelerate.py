@@ -240,8 +240,7 @@ def require(condition: object, message: str) -> None:
 def printable(text: str) -> str:
     """Text for one line of a terminal. Newlines, control codes and what its encoding lacks are spelt out."""
     text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+    return text.encode(encoding := sys.stdout.encoding or "utf-8", "backslashreplace").decode(encoding)
 
 
 @contextlib.contextmanager
@@ -304,7 +303,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs, PartialState, init_empty_weights
-from accelerate.utils import broadcast, gather_object, set_seed
+from accelerate.utils import broadcast, gather_object, send_to_device, set_seed
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
@@ -312,6 +311,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn.utils import clip_grad_norm_
+from torch.utils.checkpoint import checkpoint
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
@@ -364,11 +364,11 @@ def deal_batches(count: int, local_batch_size: int, seed: int, rank: int, ranks:
 def make_adam(parameters: Iterable[Any], lr: float, eps: float, args: RunArgs) -> torch.optim.Adam:
     """A27: TensorFlow adds eps before it corrects the bias, which is torch's Adam with an eps that starts larger."""
 
-    def rescale_eps(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        for group in optimizer.param_groups:
-            for weight in [weight for weight in group["params"] if weight.grad is not None][:1]:
-                step = int(optimizer.state[weight].get("step", 0)) + 1  # not a count of calls: ZeRO steps in parts
-                group["eps"] = eps / math.sqrt(1 - group["betas"][1] ** step)
+    def rescale_eps(adam: torch.optim.Optimizer, *_: Any) -> None:
+        moving = {n: it for n, group in enumerate(adam.param_groups) for it in group["params"] if it.grad is not None}
+        steps = [adam.state[it].get("step", it.new_zeros(())) for it in moving.values()]  # not calls: ZeRO has parts
+        for n, step in zip(moving, torch.stack(steps).tolist() if steps else [], strict=True):  # one wait for all
+            adam.param_groups[n]["eps"] = eps / math.sqrt(1 - args.adam_beta2 ** (step + 1))
 
     betas = args.adam_beta1, args.adam_beta2
     optimizer = torch.optim.AdamW(parameters, lr, betas, eps, args.weight_decay, fused=True)
@@ -386,6 +386,10 @@ def anneal(step: int, steps: int, warmup: int, scheduler: str, per_update: int =
 
 
 # ---- Models and sampling
+
+
+HOST = torch.device("cpu")  # where ids stay, so that every shape is known without a wait for the device
+send = functools.partial(send_to_device, non_blocking=not torch.mps.is_available())  # from there; MPS would corrupt it
 
 
 def left_pad(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
@@ -420,7 +424,7 @@ Ends = int | Sequence[int] | None  # the ids at which a response stops
 
 
 def is_end(ids: Tensor, eos: Ends) -> Tensor:
-    return torch.isin(ids, ids.new_tensor([] if eos is None else eos))
+    return torch.isin(ids, send(torch.tensor([] if eos is None else eos, dtype=ids.dtype), ids.device))
 
 
 def next_logits(lm: PreTrainedModel, ids: Tensor, cached: int, cache: Any, room: int) -> tuple[Tensor, Any]:
@@ -434,32 +438,61 @@ def next_logits(lm: PreTrainedModel, ids: Tensor, cached: int, cache: Any, room:
     return output.logits[:, -1].float(), output.cache
 
 
+def keep_rows(cache: Any, rows: Tensor) -> None:
+    """A row may be named twice."""
+    if not isinstance(cache, transformers.StaticCache):
+        return cache.reorder_cache(rows)
+    for layer in cache.layers:  # its own way waits for the device in each
+        layer.keys, layer.values = layer.keys.index_select(0, rows), layer.values.index_select(0, rows)
+
+
+def first_logits(lm: PreTrainedModel, prompts: Tensor, room: int) -> tuple[Tensor, Any]:
+    """`next_logits` after each prompt. One that neighbouring rows share is read once."""
+    distinct, rows = send(prompts.cpu().unique_consecutive(dim=0, return_inverse=True), prompts.device)
+    if len(distinct) == len(prompts) or not is_plain(lm):
+        return next_logits(lm, prompts, 0, None, room)
+    logits, cache = next_logits(lm, distinct, 0, None, room)
+    keep_rows(cache, rows)
+    return logits[rows], cache
+
+
 @torch.no_grad()
-def sample(lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float, eos: Ends = None) -> Tensor:
+def sample(
+    lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float, eos: Ends = None, out: Tensor | None = None
+) -> Tensor:
     """A5: T tokens from the whole of softmax(logits / τ). B11: given an `eos`, PAD follows it. [B, Q] -> [B, T].
 
-    Not `lm.generate`, which would inherit top-k, penalties and stopping rules from the checkpoint.
+    Not `lm.generate`, which would inherit top-k, penalties and stopping rules from the checkpoint. `out` [B, T] is
+    filled with the tokens' log-probs.
     """
-    ids, cached, cache = F.pad(prompts, (0, length), value=PAD), 0, None
-    going = torch.arange(len(ids), device=ids.device)  # the rows that have not ended
-    for column in range(prompts.shape[1], ids.shape[1]):
-        logits, cache = next_logits(lm, ids[going, :column], cached, cache, ids.shape[1])
-        cdf, cached = (logits / temperature).softmax(-1).cumsum_(-1), column  # [rows going, V]
+    ids, start = F.pad(prompts, (0, length), value=PAD), prompts.shape[1]
+    responses, logprobs = ids[:, start:], ids.new_zeros(len(ids), length, dtype=torch.float32) if out is None else out
+    going = torch.arange(len(ids), device=ids.device)  # the rows that are not known to have ended
+    logits, cache = first_logits(lm, prompts, ids.shape[1])
+    for slot in range(length):
+        if slot:
+            logits, cache = next_logits(lm, ids[going, : start + slot], start + slot - 1, cache, ids.shape[1])
+        chances = (logits / temperature).softmax(-1)  # [rows going, V]
         # Inverting the CDF takes one random number a row, where torch.multinomial draws V of them.
+        cdf = chances.cumsum(-1)
         draw = (1 - torch.rand(len(ids), 1, device=ids.device)[going]) * cdf[:, -1:]
-        ids[going, column] = tokens = torch.searchsorted(cdf, draw).clamp(max=cdf.shape[1] - 1)[:, 0]
-        if eos is not None and len(kept := (~is_end(tokens, eos)).nonzero()[:, 0]) < len(going):
-            if not len(kept):
+        tokens = torch.searchsorted(cdf, draw).clamp(max=cdf.shape[1] - 1)
+        responses[going, slot], logprobs[going, slot] = tokens[:, 0], chances.gather(1, tokens)[:, 0].log()
+        if eos is not None and (ids.is_cpu or slot % 8 == 7):  # to see which rows have ended is to wait for the device
+            if not len(kept := (~is_end(responses[going], eos).any(1)).nonzero()[:, 0]):
                 break
-            going = going[kept]
-            cache.reorder_cache(kept)
-    return ids[:, prompts.shape[1] :]
+            if len(kept) < len(going):
+                going = going[kept]
+                keep_rows(cache, kept)
+    is_past = F.pad(is_end(responses, eos), (1, -1)).cumsum(1) > 0
+    logprobs.masked_fill_(is_past, 0)
+    return responses.masked_fill(is_past, PAD)
 
 
 def vocabulary_logprobs(lm: PreTrainedModel, prompts: Tensor, responses: Tensor, temperature: float) -> Tensor:
     """The log-prob of every token that could fill each response slot. [B, Q], [B, T] -> [B, T, V]."""
     # A7: slot t is predicted at the position just before it, so the last token is never read.
-    ids = torch.cat([prompts, responses[:, :-1]], dim=1)
+    ids = send(torch.cat([prompts, responses[:, :-1]], dim=1), lm.device)
     logits = lm(**model_inputs(ids), use_cache=False, logits_to_keep=responses.shape[1]).logits
     return logits.float().div_(temperature).log_softmax(-1)  # A6: the distribution that `sample` draws from
 
@@ -523,10 +556,10 @@ def leaving_no_trace() -> Iterator[None]:
 
 def judge(reward_model: nn.Module, items: Sequence[Item], args: Args, device: torch.device) -> dict[str, Tensor]:
     """Score all the responses of B items in one pass, and compare the scores with the labels. -> each [B]."""
-    flat = reward_model(left_pad([sequence for item in items for sequence in item.sequences], device))
+    flat = reward_model(left_pad([sequence for item in items for sequence in item.sequences], HOST))
     by_item = list(flat.split([len(item.sequences) for item in items]))
     scores = nn.utils.rnn.pad_sequence(by_item, batch_first=True, padding_value=-math.inf)  # [B, N]; N may vary
-    return label_loss(scores, torch.tensor([item.label for item in items], device=device), args.labels.type)
+    return label_loss(scores, send(torch.tensor([item.label for item in items]), device), args.labels.type)
 
 
 def train_step(learner: "Learner", items: Sequence[Item], args: Args, device: torch.device) -> dict[str, float]:
@@ -727,6 +760,7 @@ class Pack(NamedTuple):
     cells: Tensor  # [N], the other way round: where each token of the pack is in the flattened rows
     columns: Tensor  # [B, K], those of the rows whose output is read
     wanted: Tensor  # [B, K], their places
+    parts: Sequence[tuple[Tensor, Tensor | None]] = ()  # see `divide`
 
 
 def centred_attention(module: Any, query: Tensor, key: Tensor, *rest: Any, **options: Any) -> Any:
@@ -740,20 +774,31 @@ def centred_attention(module: Any, query: Tensor, key: Tensor, *rest: Any, **opt
     return transformers.AttentionInterface()["sdpa"](module, query, key, *rest, **options)
 
 
+def attend(module: Any, places: Tensor, columns: Tensor | None, *inputs: Tensor, **rest: Any) -> tuple[Tensor, Tensor]:
+    """In rows [B, L] of a pack, for K columns of each or for all. -> their places [B K], and [B K, heads, size]."""
+    askers, mask = places, None  # no mask: the pads are on the right, where no token looks
+    if columns is not None:
+        askers = places.gather(1, columns)
+        mask = torch.arange(places.shape[1], device=places.device) <= columns[:, None, :, None]
+    layouts = zip(inputs, (askers, places, places), strict=False)
+    query, key, value = (take(x[0].transpose(0, 1), at).transpose(1, 2) for x, at in layouts)
+    return askers.flatten(), centred_attention(module, query, key, value, mask, **rest)[0].flatten(0, 1)
+
+
 def packed_attention(module: Any, *inputs: Tensor, pack: Pack | None = None, **rest: Any) -> Any:
     """Attention alone needs rows, so it lays a pack of N tokens out in them. Its q, k and v are [1, heads, N, size]."""
     if pack is None:
         return centred_attention(module, *inputs, **rest)
-    askers, cells, mask = pack.places, pack.cells, None  # no mask: the pads are on the right, where no token looks
+    parts = pack.parts or [(pack.places, None)]
     if module.layer_idx == module.config.num_hidden_layers - 1:  # no later layer reads the other tokens' output
-        askers = pack.wanted
-        numbers = torch.arange(askers.numel(), device=askers.device)
-        cells = torch.zeros_like(cells).scatter_reduce(0, askers.flatten(), numbers, "amax")
-        mask = torch.arange(pack.places.shape[1], device=askers.device) <= pack.columns[:, None, :, None]
-    layouts = zip(inputs, (askers, pack.places, pack.places), strict=False)
-    query, key, value = (take(x[0].transpose(0, 1), at).transpose(1, 2) for x, at in layouts)
-    output, _ = centred_attention(module, query, key, value, mask, **rest)
-    return take(output.flatten(0, 1), cells[None]), None
+        parts = [(pack.places, pack.columns)]
+    # Where few tokens ask, doing it again costs less than keeping each row's copy of the keys.
+    again = functools.partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=bool(rest.get("dropout")))
+    results = ((attend if columns is None else again)(module, at, columns, *inputs, **rest) for at, columns in parts)
+    askers, outputs = map(torch.cat, zip(*results, strict=True))
+    numbers = torch.arange(len(askers), device=askers.device)
+    firsts = torch.zeros_like(pack.cells).scatter_reduce(0, askers, numbers, "amin", include_self=False)
+    return take(outputs, firsts[None]), None
 
 
 transformers.AttentionInterface.register("packed", packed_attention)
@@ -781,27 +826,41 @@ def last_mlp_only_at(wanted: Tensor, count: int, trunk: PreTrainedModel) -> Iter
         yield
 
 
+def divide(places: Tensor, lengths: Tensor, shared: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """Rows and columns for `attend`. In a row that is mostly a `shared` start [B], only the tokens after that ask."""
+    leads = 2 * shared <= lengths
+    yield places[leads, : lengths[leads].max()], None
+    if (follows := ~leads & (shared < lengths)).any():
+        columns = shared[follows, None] + torch.arange(int((lengths - shared)[follows].max()))
+        yield places[follows, : lengths[follows].max()], columns.minimum(lengths[follows, None] - 1)
+
+
 def read_packed(trunk: PreTrainedModel, rows: Tensor, columns: Tensor) -> Tensor:
     """`hidden_states` from one pack of N tokens: no pads, and one copy of a start that neighbouring rows share."""
-    as_above = F.pad((rows[1:] == rows[:-1]).cummin(1).values, (0, 0, 1, 0))
-    is_new = (rows != PAD) & ~as_above
+    rows, columns = rows.cpu(), columns.cpu()
+    real, as_above = rows != PAD, F.pad((rows[1:] == rows[:-1]).cummin(1).values, (0, 0, 1, 0))
+    is_new = real & ~as_above
     cells = is_new.flatten().nonzero()[:, 0]
-    places = ((is_new.flatten().cumsum(0).view_as(rows) - 1) * is_new).cummax(0).values  # a repeat takes the one above
+    places = ((is_new.flatten().cumsum(0).view_as(rows) - 1) * is_new).cummax(0).values * real  # a repeat looks above
     inputs = {name: tensor.flatten()[cells][None] for name, tensor in model_inputs(rows).items()}
-    pack = Pack(places, cells, columns, places.gather(1, columns))
+    inputs["attention_mask"] = torch.ones(1, 1, 1, 1)  # unused, but transformers would wait to look into any other
+    parts = list(divide(places, real.sum(1), (real & as_above).sum(1)))
+    pack = Pack(places, cells, columns, places.gather(1, columns), parts)
+    inputs, pack, wanted = send((inputs, pack, pack.wanted.unique()), trunk.device)
     trunk.set_attn_implementation("packed")
-    with last_mlp_only_at(pack.wanted.unique(), len(cells), trunk):
+    with last_mlp_only_at(wanted, len(cells), trunk):
         return take(trunk(**inputs, pack=pack, use_cache=False).last_hidden_state[0], pack.wanted)
 
 
 def hidden_states(trunk: PreTrainedModel, ids: Tensor, columns: Tensor) -> Tensor:
     """The trunk's output in K columns, meaningless at a pad. [B, L] padded anywhere, [B, K] -> [B, K, d]."""
-    real = ids != PAD
+    real = (ids := ids.cpu()) != PAD
     rows = ids.gather(1, real.argsort(descending=True, stable=True))[:, : real.sum(1).max()]  # pads last, and fewest
-    columns = (real.cumsum(1) - 1).clamp(min=0).gather(1, columns)
+    columns = (real.cumsum(1) - 1).clamp(min=0).gather(1, columns.cpu())
     if has_plain_attention(trunk):
         return read_packed(trunk, rows, columns)
-    return trunk(**model_inputs(rows), use_cache=False).last_hidden_state.take_along_dim(columns[..., None], 1)
+    inputs, columns = send((model_inputs(rows), columns[..., None]), trunk.device)
+    return trunk(**inputs, use_cache=False).last_hidden_state.take_along_dim(columns, 1)
 
 
 # ---- Plumbing: batches and metrics
@@ -832,7 +891,9 @@ def set_apart(stream: "QueryStream", args: Args, accelerator: Accelerator) -> It
 
 def gather_results(results: Iterable[dict[str, Tensor]]) -> dict[str, np.ndarray]:
     """A29: the results for the items of all ranks, which may hold different numbers of them, or none."""
-    everyone = gather_object([{name: values.tolist() for name, values in result.items()} for result in results])
+    parts = list(results)
+    mine = {name: torch.cat([part[name] for part in parts]).tolist() for name in (parts[0] if parts else [])}
+    everyone = gather_object([mine] * bool(mine))
     return {name: np.concatenate([result[name] for result in everyone]) for name in (everyone[0] if everyone else [])}
 
 
@@ -924,6 +985,26 @@ def explained(what: str, fix: str) -> Iterator[None]:
         raise InputError(f"cannot {what} ({first_line(error)}); {fix}") from error
 
 
+def require_range(args: object, low: float, high: float, flags: str, open_below: bool = False) -> None:
+    """Each of the space-separated flags is None or a finite number from low to high."""
+    for flag in flags.split():
+        if (value := attrgetter(flag)(args)) is not None:
+            fits = math.isfinite(value) and low <= value <= high and not (open_below and value == low)
+            bounds = ("above" if open_below else "at least") + f" {low}" + f" and at most {high}" * (high < math.inf)
+            require(fits, f"--{flag} is {value}; give a number {bounds}")
+
+
+def listing(folder: Path) -> Iterator[tuple[str, int]]:
+    """What it holds, with the size of each file."""
+    for entry in folder.rglob("*"):
+        yield entry.relative_to(folder).as_posix(), entry.lstat().st_size * (entry.is_symlink() or entry.is_file())
+
+
+def peak_memory_gib() -> float:
+    """The most main memory that this process has held."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
 @contextlib.contextmanager
 def if_room_runs_out(less_memory: str = "", then: str = "pass --resume") -> Iterator[None]:
     """In memory or on the disk. torch has an exception for a GPU's memory, but only a message for a CPU's."""
@@ -938,16 +1019,6 @@ def if_room_runs_out(less_memory: str = "", then: str = "pass --resume") -> Iter
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise InputError(f"cannot write ({error}); make room on the disk, and {then}") from None
         raise
-
-
-def require_range(args: object, low: float, high: float, flags: str, open_below: bool = False) -> None:
-    """Each of the space-separated flags is None or a finite number from low to high."""
-    for flag in flags.split():
-        value = attrgetter(flag)(args)
-        if value is not None:
-            fits = math.isfinite(value) and low <= value <= high and not (open_below and value == low)
-            bounds = ("above" if open_below else "at least") + f" {low}" + f" and at most {high}" * (high < math.inf)
-            require(fits, f"--{flag} is {value}; give a number {bounds}")
 
 
 def check_run(args: Args) -> None:
@@ -1023,12 +1094,6 @@ def check_save_path(path: Path, overwrite: bool, resume: bool = False) -> None:
     if any(path.glob("*")) and not resume:  # `Checkpoints` sees whose model it is
         require_own(path, f"move that out, or {fix}")
         require(overwrite, f"{path} already exists; {fix}, or pass --overwrite")
-
-
-def listing(folder: Path) -> Iterator[tuple[str, int]]:
-    """What it holds, with the size of each file."""
-    for entry in folder.rglob("*"):
-        yield entry.relative_to(folder).as_posix(), entry.lstat().st_size * (entry.is_symlink() or entry.is_file())
 
 
 def require_own(folder: Path, fix: str) -> None:
@@ -2290,7 +2355,7 @@ def sampled_logprobs(lm: PreTrainedModel, prompts: Tensor, responses: Tensor) ->
     for slot, tokens in enumerate(unpadded(responses.T)):
         going, column = torch.arange(len(tokens)), prompts.shape[1] + slot
         if cached and len(going) < len(ids):
-            cache.reorder_cache(going)
+            keep_rows(cache, going)
         logits, cache = next_logits(lm, ids[going, :column], cached, cache, ids.shape[1])
         logprobs[going, slot], cached = logits.log_softmax(-1)[going, tokens], column
     return logprobs
@@ -2455,10 +2520,13 @@ def load_with_reference(
 def in_use(model: nn.Module, device: torch.device) -> Iterator[None]:
     """A frozen model visits the device if it lives elsewhere. Adapters on it are a trained model's, so they go off."""
     home, layers = next(model.parameters()).device, adapter_layers(model).values()
+    left = {name: weight.data for name, weight in model.named_parameters() if home.type != device.type}
     for layer in layers:
         layer.enable_adapters(False)
     model.to(device)
     yield
+    for name, data in left.items():  # they have not changed, so nothing is copied back
+        model.get_parameter(name).data = data
     model.to(home)
     for layer in layers:
         layer.enable_adapters(True)
@@ -2502,6 +2570,9 @@ class Learner:
         is_on = args.dtype == "fp16"
         self.scaler = torch.GradScaler(accelerator.device.type, 2**12, growth_interval=LOSS_SCALE_WINDOW, enabled=is_on)
         self.steps = self.skipped = 0  # so far; a skipped step counts in both
+        self.weights_at: dict[str, list[Tensor]] = defaultdict(list)  # by the name of their rate
+        for group in groups:
+            self.weights_at[group["name"]] += group["params"]
         self.place(groups, eps)
 
     def place(self, groups: Groups, eps: float) -> None:
@@ -2510,17 +2581,20 @@ class Learner:
         self.groups = self.optimizer.param_groups
 
     def begin(self, update: int, updates: int, per_update: int = 1, resting: Sequence[str] = ()) -> None:
-        """Start an update of so many steps. The `resting` rates are 0 throughout it."""
+        """Start an update of so many steps. The weights at the `resting` rates get no gradient and take no step."""
         self.steps, self.resting = (update - 1) * per_update, resting
         self.schedule = updates * per_update, self.args.warmup_steps, self.args.scheduler, per_update
-        self.norms: dict[str, float] = {}
+        self.norms: dict[str, Any] = {}
 
     def learn(self, compute: Callable[..., tuple[Tensor, Any]], *inputs: Any) -> Any:
         """One micro-batch: `compute(*inputs)` gives its loss and what to return. A minibatch's last takes the step."""
         for group in self.groups:
             group["lr"] = group["peak_lr"] * anneal(self.steps, *self.schedule) * (group["name"] not in self.resting)
         self.model.train()  # only here: sampling, scoring and checks never have dropout
-        result, is_last = self.accumulate(compute, *inputs)
+        with contextlib.ExitStack() as stack:
+            for weight in (weight for name in self.resting for weight in self.weights_at.get(name, [])):
+                stack.callback(weight.requires_grad_(False).requires_grad_)
+            result, is_last = self.accumulate(compute, *inputs)
         self.model.eval()
         if is_last:
             self.steps += 1
@@ -2532,7 +2606,7 @@ class Learner:
         with self.accelerator.accumulate(self.forward):
             with autocast(self.args, self.accelerator, keep_casts=False):
                 loss, result = compute(*inputs)
-            self.accelerator.backward(self.scaler.scale(loss))
+            self.accelerator.backward(self.scaler.scale(loss.requires_grad_()))  # all of its weights may be resting
         return result, self.accelerator.sync_gradients
 
     def step(self) -> None:
@@ -2545,7 +2619,7 @@ class Learner:
         self.scaler.unscale_(self.adam)
         norms = {}
         if limit or self.scaler.is_enabled():
-            norms = {name: clip_grad_norm_(weights, limit or math.inf).item() for name, weights in networks.items()}
+            norms = {name: clip_grad_norm_(weights, limit or math.inf) for name, weights in networks.items()}
         if self.scaler.is_enabled() and not math.isfinite(sum(norms.values())):
             self.skip()
         else:
@@ -2563,7 +2637,7 @@ class Learner:
         """Those of the update's last step. A network that trains only adapters gives their rate as its own."""
         found = {group["name"].replace("lora_", ""): group["lr"] for group in self.groups}
         found |= {group["name"]: group["lr"] for group in self.groups}
-        found |= {f"{network}grad_norm": norm for network, norm in self.norms.items()}
+        found |= {f"{network}grad_norm": float(norm) for network, norm in self.norms.items()}
         if self.scaler.is_enabled():
             found |= {"loss_scale": self.scaler.get_scale(), "skipped_steps": self.skipped}
         return {f"{stage}/{name}": value for name, value in found.items()}
@@ -2798,10 +2872,14 @@ def in_step(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def idling(adam: torch.optim.Optimizer) -> Iterator[None]:
-    """For this while, each of its steps finds no weights to move."""
+def idling(adam: torch.optim.Optimizer, rates: Sequence[str] | None = None) -> Iterator[None]:
+    """For this while, each of its steps finds no weights to move, or none at these `rates`."""
     groups = adam.param_groups
-    hide = adam.register_step_pre_hook(lambda *_: setattr(adam, "param_groups", []))
+
+    def moving() -> Groups:
+        return [group for group in adam.param_groups if rates is not None and group["name"] not in rates]
+
+    hide = adam.register_step_pre_hook(lambda *_: setattr(adam, "param_groups", moving()))
     with hide, adam.register_step_post_hook(lambda *_: setattr(adam, "param_groups", groups)):
         yield
 
@@ -2883,7 +2961,7 @@ class ZeroLearner(Learner):
 
         def loss_alone() -> Tensor:  # DeepSpeed's hooks look into whatever passes through them
             results.extend(compute(*inputs))
-            return results[0]
+            return results[0].requires_grad_()
 
         self.engines[""].backward(self.through("", loss_alone))
         while self.cuts:
@@ -2897,7 +2975,7 @@ class ZeroLearner(Learner):
         optimizers = [engine.optimizer for engine in self.engines.values()]
         overflows = self.scaler.is_enabled() and sum(optimizer.has_overflow() for optimizer in optimizers) > 0
         for engine in self.engines.values():
-            with idling(engine.basic_optimizer) if overflows else contextlib.nullcontext():
+            with idling(engine.basic_optimizer, None if overflows else self.resting):
                 engine.step()  # which also clears the gradients
             is_fine = overflows or engine.was_step_applied()
             require(is_fine, f"a gradient is not finite at step {self.steps}, {DIVERGED}")
@@ -2915,8 +2993,15 @@ class ZeroLearner(Learner):
         mine = all(master.isfinite().all() for network in self.engines for master in self.masters(network))
         return all(gather_object([mine]))
 
-    def states(self) -> list[dict[str, Tensor]]:
-        return [it.basic_optimizer.state[master] for name, it in self.engines.items() for master in self.masters(name)]
+    def states(self, weight: Tensor | None = None) -> list[dict[str, Tensor]]:
+        """Of this rank's shares: all, or those of one weight's group, since a group that has rested is steps behind."""
+        return [
+            engine.basic_optimizer.state[master]
+            for name, engine in self.engines.items()
+            for n, master in enumerate(self.masters(name))
+            if weight is None
+            or weight in set(self.members[name][getattr(engine.optimizer, "sub_group_to_group_id", {}).get(n, n)])
+        ]
 
     def moments(self, weight: Tensor) -> list[str]:
         return ["step", "exp_avg", "exp_avg_sq"] * weight.requires_grad
@@ -2925,7 +3010,7 @@ class ZeroLearner(Learner):
         import deepspeed
 
         if moment == "step":
-            return self.states()[0]["step"].clone()
+            return self.states(weight)[0]["step"].clone()
         if moment:
             return deepspeed.utils.safe_get_full_optimizer_state(weight, moment)
         if weight.requires_grad:
@@ -2937,7 +3022,7 @@ class ZeroLearner(Learner):
         from deepspeed import utils, zero
 
         if moment == "step":
-            for state in self.states():
+            for state in self.states(weight):
                 state["step"].copy_(value)
             return
         if is_split(weight):  # DeepSpeed's own way fails for a size that the ranks do not divide
@@ -3215,11 +3300,6 @@ def merged(model: nn.Module) -> Iterator[None]:
 # ---- Plumbing: logging and saving
 
 FORMAT_VERSION = 2  # in every stored JSON record: of a run, a checkpoint, a model or a report
-
-
-def peak_memory_gib() -> float:
-    """The most main memory that this process has held."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
 def report_dry_run(started: float, accelerator: Accelerator) -> None:

@@ -160,8 +160,7 @@ def require(condition: object, message: str) -> None:
 def printable(text: str) -> str:
     """Text for one line of a terminal. Newlines, control codes and what its encoding lacks are spelt out."""
     text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+    return text.encode(encoding := sys.stdout.encoding or "utf-8", "backslashreplace").decode(encoding)
 
 
 @contextlib.contextmanager
@@ -222,7 +221,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs, PartialState, init_empty_weights
-from accelerate.utils import broadcast, gather_object, set_seed
+from accelerate.utils import broadcast, gather_object, send_to_device, set_seed
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
@@ -258,14 +257,12 @@ def targets_of(ids: Any) -> list[int]:
 
 def summed_loss(lm: nn.Module, ids: Tensor, targets: Tensor | None = None) -> Tensor:
     """B6: the cross-entropy of each target after the first, summed. B5: EOS is no pad, so it counts. Both [B, L]."""
-    logits = lm(**model_inputs(ids), use_cache=False).logits.float()  # [B, L, V]
     targets = F.pad((ids if targets is None else targets)[:, 1:], (0, 1), value=PAD)
-    targets = targets.masked_fill(ids == PAD, PAD)  # a pad predicts nothing
-    return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=PAD, reduction="sum")
+    return -target_logprobs(lm, ids, targets.masked_fill(ids == PAD, PAD)).sum()  # a pad predicts nothing
 
 
 def batch_loss(lm: nn.Module, batch: Sequence[list[int]], device: torch.device) -> Tensor:
-    return summed_loss(lm, left_pad(batch, device), left_pad(list(map(targets_of, batch)), device))
+    return summed_loss(lm, left_pad(batch, HOST), left_pad(list(map(targets_of, batch)), HOST)).to(device)
 
 
 def count_targets(sequences: Iterable[Sequence[int]]) -> int:
@@ -290,11 +287,11 @@ def rouge(references: Sequence[str], responses: Sequence[str]) -> dict[str, list
 def make_adam(parameters: Iterable[Any], lr: float, eps: float, args: RunArgs) -> torch.optim.Adam:
     """A27: TensorFlow adds eps before it corrects the bias, which is torch's Adam with an eps that starts larger."""
 
-    def rescale_eps(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        for group in optimizer.param_groups:
-            for weight in [weight for weight in group["params"] if weight.grad is not None][:1]:
-                step = int(optimizer.state[weight].get("step", 0)) + 1  # not a count of calls: ZeRO steps in parts
-                group["eps"] = eps / math.sqrt(1 - group["betas"][1] ** step)
+    def rescale_eps(adam: torch.optim.Optimizer, *_: Any) -> None:
+        moving = {n: it for n, group in enumerate(adam.param_groups) for it in group["params"] if it.grad is not None}
+        steps = [adam.state[it].get("step", it.new_zeros(())) for it in moving.values()]  # not calls: ZeRO has parts
+        for n, step in zip(moving, torch.stack(steps).tolist() if steps else [], strict=True):  # one wait for all
+            adam.param_groups[n]["eps"] = eps / math.sqrt(1 - args.adam_beta2 ** (step + 1))
 
     betas = args.adam_beta1, args.adam_beta2
     optimizer = torch.optim.AdamW(parameters, lr, betas, eps, args.weight_decay, fused=True)
@@ -312,6 +309,10 @@ def anneal(step: int, steps: int, warmup: int, scheduler: str, per_update: int =
 
 
 # ---- Models and sampling
+
+
+HOST = torch.device("cpu")  # where ids stay, so that every shape is known without a wait for the device
+send = functools.partial(send_to_device, non_blocking=not torch.mps.is_available())  # from there; MPS would corrupt it
 
 
 def left_pad(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
@@ -346,7 +347,7 @@ Ends = int | Sequence[int] | None  # the ids at which a response stops
 
 
 def is_end(ids: Tensor, eos: Ends) -> Tensor:
-    return torch.isin(ids, ids.new_tensor([] if eos is None else eos))
+    return torch.isin(ids, send(torch.tensor([] if eos is None else eos, dtype=ids.dtype), ids.device))
 
 
 def next_logits(lm: PreTrainedModel, ids: Tensor, cached: int, cache: Any, room: int) -> tuple[Tensor, Any]:
@@ -360,32 +361,61 @@ def next_logits(lm: PreTrainedModel, ids: Tensor, cached: int, cache: Any, room:
     return output.logits[:, -1].float(), output.cache
 
 
+def keep_rows(cache: Any, rows: Tensor) -> None:
+    """A row may be named twice."""
+    if not isinstance(cache, transformers.StaticCache):
+        return cache.reorder_cache(rows)
+    for layer in cache.layers:  # its own way waits for the device in each
+        layer.keys, layer.values = layer.keys.index_select(0, rows), layer.values.index_select(0, rows)
+
+
+def first_logits(lm: PreTrainedModel, prompts: Tensor, room: int) -> tuple[Tensor, Any]:
+    """`next_logits` after each prompt. One that neighbouring rows share is read once."""
+    distinct, rows = send(prompts.cpu().unique_consecutive(dim=0, return_inverse=True), prompts.device)
+    if len(distinct) == len(prompts) or not is_plain(lm):
+        return next_logits(lm, prompts, 0, None, room)
+    logits, cache = next_logits(lm, distinct, 0, None, room)
+    keep_rows(cache, rows)
+    return logits[rows], cache
+
+
 @torch.no_grad()
-def sample(lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float, eos: Ends = None) -> Tensor:
+def sample(
+    lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float, eos: Ends = None, out: Tensor | None = None
+) -> Tensor:
     """A5: T tokens from the whole of softmax(logits / τ). B11: given an `eos`, PAD follows it. [B, Q] -> [B, T].
 
-    Not `lm.generate`, which would inherit top-k, penalties and stopping rules from the checkpoint.
+    Not `lm.generate`, which would inherit top-k, penalties and stopping rules from the checkpoint. `out` [B, T] is
+    filled with the tokens' log-probs.
     """
-    ids, cached, cache = F.pad(prompts, (0, length), value=PAD), 0, None
-    going = torch.arange(len(ids), device=ids.device)  # the rows that have not ended
-    for column in range(prompts.shape[1], ids.shape[1]):
-        logits, cache = next_logits(lm, ids[going, :column], cached, cache, ids.shape[1])
-        cdf, cached = (logits / temperature).softmax(-1).cumsum_(-1), column  # [rows going, V]
+    ids, start = F.pad(prompts, (0, length), value=PAD), prompts.shape[1]
+    responses, logprobs = ids[:, start:], ids.new_zeros(len(ids), length, dtype=torch.float32) if out is None else out
+    going = torch.arange(len(ids), device=ids.device)  # the rows that are not known to have ended
+    logits, cache = first_logits(lm, prompts, ids.shape[1])
+    for slot in range(length):
+        if slot:
+            logits, cache = next_logits(lm, ids[going, : start + slot], start + slot - 1, cache, ids.shape[1])
+        chances = (logits / temperature).softmax(-1)  # [rows going, V]
         # Inverting the CDF takes one random number a row, where torch.multinomial draws V of them.
+        cdf = chances.cumsum(-1)
         draw = (1 - torch.rand(len(ids), 1, device=ids.device)[going]) * cdf[:, -1:]
-        ids[going, column] = tokens = torch.searchsorted(cdf, draw).clamp(max=cdf.shape[1] - 1)[:, 0]
-        if eos is not None and len(kept := (~is_end(tokens, eos)).nonzero()[:, 0]) < len(going):
-            if not len(kept):
+        tokens = torch.searchsorted(cdf, draw).clamp(max=cdf.shape[1] - 1)
+        responses[going, slot], logprobs[going, slot] = tokens[:, 0], chances.gather(1, tokens)[:, 0].log()
+        if eos is not None and (ids.is_cpu or slot % 8 == 7):  # to see which rows have ended is to wait for the device
+            if not len(kept := (~is_end(responses[going], eos).any(1)).nonzero()[:, 0]):
                 break
-            going = going[kept]
-            cache.reorder_cache(kept)
-    return ids[:, prompts.shape[1] :]
+            if len(kept) < len(going):
+                going = going[kept]
+                keep_rows(cache, kept)
+    is_past = F.pad(is_end(responses, eos), (1, -1)).cumsum(1) > 0
+    logprobs.masked_fill_(is_past, 0)
+    return responses.masked_fill(is_past, PAD)
 
 
 def vocabulary_logprobs(lm: PreTrainedModel, prompts: Tensor, responses: Tensor, temperature: float) -> Tensor:
     """The log-prob of every token that could fill each response slot. [B, Q], [B, T] -> [B, T, V]."""
     # A7: slot t is predicted at the position just before it, so the last token is never read.
-    ids = torch.cat([prompts, responses[:, :-1]], dim=1)
+    ids = send(torch.cat([prompts, responses[:, :-1]], dim=1), lm.device)
     logits = lm(**model_inputs(ids), use_cache=False, logits_to_keep=responses.shape[1]).logits
     return logits.float().div_(temperature).log_softmax(-1)  # A6: the distribution that `sample` draws from
 
@@ -419,12 +449,12 @@ def fit_batch(learner: "Learner", batch: list[list[int]], args: Args, accelerato
     # B17: every token of the batch weighs the same, whichever rank and micro-batch it falls in.
     usual_count = count_targets(batch) / (ranks * steps)
 
-    def loss_of(micro_batch: Sequence[list[int]]) -> tuple[Tensor, float]:
+    def loss_of(micro_batch: Sequence[list[int]]) -> tuple[Tensor, Tensor]:
         loss = batch_loss(learner.forward, micro_batch, accelerator.device) / usual_count
-        return loss, loss.item()
+        return loss, loss.detach()
 
     losses = [learner.learn(loss_of, micro_batch) for micro_batch in in_micro_batches(mine, args)]
-    return float(np.mean(gather_object(losses)))
+    return float(np.mean(gather_object(torch.stack(losses).tolist())))
 
 
 @torch.no_grad()
@@ -516,6 +546,75 @@ def train(args: Args) -> None:
     accelerator.end_training()
 
 
+# ---- Speed: the same numbers with less work
+
+
+def target_logprobs(lm: nn.Module, ids: Tensor, targets: Tensor) -> Tensor:
+    """Of the N targets that are not PAD, with no [B, L, V] if logits are a bare product. [B, L], [B, L] -> [N]."""
+    model = next(module for module in lm.modules() if isinstance(module, PreTrainedModel))  # DDP wraps it
+    real, head = targets != PAD, model.get_output_embeddings()
+    inputs, wanted, tokens = send((model_inputs(ids), real.nonzero(as_tuple=True), targets[real]), model.device)
+    if not (is_plain(model) and isinstance(head, Vocabulary) and head.bias is None):
+        return -F.cross_entropy(lm(**inputs, use_cache=False).logits[wanted].float(), tokens, reduction="none")
+    weight = (
+        head.weight if is_split(head.weight) else head.weight[...]
+    )  # a tied embedding adds to its gradient in place
+
+    def in_place_of_logits(hidden: Tensor) -> Tensor:
+        return BlockwiseSoftmax.apply(hidden[wanted], weight, tokens, 1)[0]
+
+    with head.register_forward_pre_hook(lambda _, given: (*given, in_place_of_logits)):
+        return lm(**inputs, use_cache=False).logits
+
+
+# Copied from train_policy_accelerate.py: BlockwiseSoftmax
+class BlockwiseSoftmax(torch.autograd.Function):
+    """The log-probs of N tokens and their entropies, a block of the vocabulary at a time, so [N, V] need not fit."""
+
+    BLOCK = 2048  # few enough that a block's logits stay in a CPU's cache
+    KEEP = 2**24  # up to so many logits are kept for the backward pass; more are computed again
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        """[N, d], [V, d], [N] -> [N], [N]."""
+        size, parts, kept = BlockwiseSoftmax.BLOCK, [], []
+        hidden = as_autocast(hidden)
+        for block in weight.split(size):
+            logits = fp32_product(block.to(hidden.dtype), hidden).div_(temperature)  # [block, N]
+            chosen, total = logits.gather(0, (tokens % size).clamp(max=len(block) - 1)[None])[0], logits.logsumexp(0)
+            parts.append(torch.stack([chosen, total, (logits - total).exp_().mul_(logits).sum(0)]))
+            kept += [logits] * (len(tokens) * len(weight) <= BlockwiseSoftmax.KEEP)
+        chosen, totals, mean_logits = torch.stack(parts, dim=1)  # each [blocks, N]
+        total = totals.logsumexp(0)
+        entropy = (totals.softmax(0) * (total - mean_logits)).sum(0)
+        ctx.save_for_backward(hidden, weight, tokens, torch.stack([total, entropy]), *kept)
+        ctx.set_materialize_grads(False)  # an output that the loss leaves out costs nothing
+        ctx.temperature = temperature
+        return chosen.gather(0, tokens[None] // size)[0] - total, entropy
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        """To a logit of probability p, a log-prob's gradient is (1 if chosen) - p. An entropy's is -p (log p + H)."""
+        hidden, weight, tokens, (total, entropy), *kept = ctx.saved_tensors
+        size, (to_logprobs, to_entropy) = BlockwiseSoftmax.BLOCK, gradients
+        scale = torch.zeros_like(total) if to_logprobs is None else to_logprobs / ctx.temperature
+        to_hidden = scale[:, None] * weight[tokens]
+        to_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        if to_weight is not None and weight.is_cpu and weight.dtype == torch.float32:
+            to_weight = torch.from_numpy(np.empty(weight.shape, np.float32))  # in huge pages, so with few page faults
+        for start in range(0, len(weight), size):
+            block = weight[start : start + size].to(hidden.dtype)
+            logprobs = (kept[start // size] if kept else fp32_product(block, hidden).div_(ctx.temperature)) - total
+            pull = scale if to_entropy is None else scale + to_entropy / ctx.temperature * (logprobs + entropy)
+            to_logits = logprobs.exp_().mul_(-pull).to(block.dtype)
+            to_hidden += to_logits.T @ block
+            if to_weight is not None:
+                to_weight[start : start + size] = to_logits @ hidden
+        if to_weight is not None:
+            to_weight.index_add_(0, tokens, (scale[:, None] * hidden).to(weight.dtype))
+        return to_hidden, to_weight, None, None
+
+
 # ---- Plumbing: batches
 
 
@@ -556,6 +655,26 @@ def explained(what: str, fix: str) -> Iterator[None]:
         raise InputError(f"cannot {what} ({first_line(error)}); {fix}") from error
 
 
+def require_range(args: object, low: float, high: float, flags: str, open_below: bool = False) -> None:
+    """Each of the space-separated flags is None or a finite number from low to high."""
+    for flag in flags.split():
+        if (value := attrgetter(flag)(args)) is not None:
+            fits = math.isfinite(value) and low <= value <= high and not (open_below and value == low)
+            bounds = ("above" if open_below else "at least") + f" {low}" + f" and at most {high}" * (high < math.inf)
+            require(fits, f"--{flag} is {value}; give a number {bounds}")
+
+
+def listing(folder: Path) -> Iterator[tuple[str, int]]:
+    """What it holds, with the size of each file."""
+    for entry in folder.rglob("*"):
+        yield entry.relative_to(folder).as_posix(), entry.lstat().st_size * (entry.is_symlink() or entry.is_file())
+
+
+def peak_memory_gib() -> float:
+    """The most main memory that this process has held."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
 @contextlib.contextmanager
 def if_room_runs_out(less_memory: str = "", then: str = "pass --resume") -> Iterator[None]:
     """In memory or on the disk. torch has an exception for a GPU's memory, but only a message for a CPU's."""
@@ -570,16 +689,6 @@ def if_room_runs_out(less_memory: str = "", then: str = "pass --resume") -> Iter
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise InputError(f"cannot write ({error}); make room on the disk, and {then}") from None
         raise
-
-
-def require_range(args: object, low: float, high: float, flags: str, open_below: bool = False) -> None:
-    """Each of the space-separated flags is None or a finite number from low to high."""
-    for flag in flags.split():
-        value = attrgetter(flag)(args)
-        if value is not None:
-            fits = math.isfinite(value) and low <= value <= high and not (open_below and value == low)
-            bounds = ("above" if open_below else "at least") + f" {low}" + f" and at most {high}" * (high < math.inf)
-            require(fits, f"--{flag} is {value}; give a number {bounds}")
 
 
 def check_run(args: Args) -> None:
@@ -655,12 +764,6 @@ def check_save_path(path: Path, overwrite: bool, resume: bool = False) -> None:
     if any(path.glob("*")) and not resume:  # `Checkpoints` sees whose model it is
         require_own(path, f"move that out, or {fix}")
         require(overwrite, f"{path} already exists; {fix}, or pass --overwrite")
-
-
-def listing(folder: Path) -> Iterator[tuple[str, int]]:
-    """What it holds, with the size of each file."""
-    for entry in folder.rglob("*"):
-        yield entry.relative_to(folder).as_posix(), entry.lstat().st_size * (entry.is_symlink() or entry.is_file())
 
 
 def require_own(folder: Path, fix: str) -> None:
@@ -1517,7 +1620,7 @@ def sampled_logprobs(lm: PreTrainedModel, prompts: Tensor, responses: Tensor) ->
     for slot, tokens in enumerate(unpadded(responses.T)):
         going, column = torch.arange(len(tokens)), prompts.shape[1] + slot
         if cached and len(going) < len(ids):
-            cache.reorder_cache(going)
+            keep_rows(cache, going)
         logits, cache = next_logits(lm, ids[going, :column], cached, cache, ids.shape[1])
         logprobs[going, slot], cached = logits.log_softmax(-1)[going, tokens], column
     return logprobs
@@ -1638,6 +1741,9 @@ class Learner:
         is_on = args.dtype == "fp16"
         self.scaler = torch.GradScaler(accelerator.device.type, 2**12, growth_interval=LOSS_SCALE_WINDOW, enabled=is_on)
         self.steps = self.skipped = 0  # so far; a skipped step counts in both
+        self.weights_at: dict[str, list[Tensor]] = defaultdict(list)  # by the name of their rate
+        for group in groups:
+            self.weights_at[group["name"]] += group["params"]
         self.place(groups, eps)
 
     def place(self, groups: Groups, eps: float) -> None:
@@ -1646,17 +1752,20 @@ class Learner:
         self.groups = self.optimizer.param_groups
 
     def begin(self, update: int, updates: int, per_update: int = 1, resting: Sequence[str] = ()) -> None:
-        """Start an update of so many steps. The `resting` rates are 0 throughout it."""
+        """Start an update of so many steps. The weights at the `resting` rates get no gradient and take no step."""
         self.steps, self.resting = (update - 1) * per_update, resting
         self.schedule = updates * per_update, self.args.warmup_steps, self.args.scheduler, per_update
-        self.norms: dict[str, float] = {}
+        self.norms: dict[str, Any] = {}
 
     def learn(self, compute: Callable[..., tuple[Tensor, Any]], *inputs: Any) -> Any:
         """One micro-batch: `compute(*inputs)` gives its loss and what to return. A minibatch's last takes the step."""
         for group in self.groups:
             group["lr"] = group["peak_lr"] * anneal(self.steps, *self.schedule) * (group["name"] not in self.resting)
         self.model.train()  # only here: sampling, scoring and checks never have dropout
-        result, is_last = self.accumulate(compute, *inputs)
+        with contextlib.ExitStack() as stack:
+            for weight in (weight for name in self.resting for weight in self.weights_at.get(name, [])):
+                stack.callback(weight.requires_grad_(False).requires_grad_)
+            result, is_last = self.accumulate(compute, *inputs)
         self.model.eval()
         if is_last:
             self.steps += 1
@@ -1668,7 +1777,7 @@ class Learner:
         with self.accelerator.accumulate(self.forward):
             with autocast(self.args, self.accelerator, keep_casts=False):
                 loss, result = compute(*inputs)
-            self.accelerator.backward(self.scaler.scale(loss))
+            self.accelerator.backward(self.scaler.scale(loss.requires_grad_()))  # all of its weights may be resting
         return result, self.accelerator.sync_gradients
 
     def step(self) -> None:
@@ -1681,7 +1790,7 @@ class Learner:
         self.scaler.unscale_(self.adam)
         norms = {}
         if limit or self.scaler.is_enabled():
-            norms = {name: clip_grad_norm_(weights, limit or math.inf).item() for name, weights in networks.items()}
+            norms = {name: clip_grad_norm_(weights, limit or math.inf) for name, weights in networks.items()}
         if self.scaler.is_enabled() and not math.isfinite(sum(norms.values())):
             self.skip()
         else:
@@ -1699,7 +1808,7 @@ class Learner:
         """Those of the update's last step. A network that trains only adapters gives their rate as its own."""
         found = {group["name"].replace("lora_", ""): group["lr"] for group in self.groups}
         found |= {group["name"]: group["lr"] for group in self.groups}
-        found |= {f"{network}grad_norm": norm for network, norm in self.norms.items()}
+        found |= {f"{network}grad_norm": float(norm) for network, norm in self.norms.items()}
         if self.scaler.is_enabled():
             found |= {"loss_scale": self.scaler.get_scale(), "skipped_steps": self.skipped}
         return {f"{stage}/{name}": value for name, value in found.items()}
@@ -1934,10 +2043,14 @@ def in_step(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def idling(adam: torch.optim.Optimizer) -> Iterator[None]:
-    """For this while, each of its steps finds no weights to move."""
+def idling(adam: torch.optim.Optimizer, rates: Sequence[str] | None = None) -> Iterator[None]:
+    """For this while, each of its steps finds no weights to move, or none at these `rates`."""
     groups = adam.param_groups
-    hide = adam.register_step_pre_hook(lambda *_: setattr(adam, "param_groups", []))
+
+    def moving() -> Groups:
+        return [group for group in adam.param_groups if rates is not None and group["name"] not in rates]
+
+    hide = adam.register_step_pre_hook(lambda *_: setattr(adam, "param_groups", moving()))
     with hide, adam.register_step_post_hook(lambda *_: setattr(adam, "param_groups", groups)):
         yield
 
@@ -2019,7 +2132,7 @@ class ZeroLearner(Learner):
 
         def loss_alone() -> Tensor:  # DeepSpeed's hooks look into whatever passes through them
             results.extend(compute(*inputs))
-            return results[0]
+            return results[0].requires_grad_()
 
         self.engines[""].backward(self.through("", loss_alone))
         while self.cuts:
@@ -2033,7 +2146,7 @@ class ZeroLearner(Learner):
         optimizers = [engine.optimizer for engine in self.engines.values()]
         overflows = self.scaler.is_enabled() and sum(optimizer.has_overflow() for optimizer in optimizers) > 0
         for engine in self.engines.values():
-            with idling(engine.basic_optimizer) if overflows else contextlib.nullcontext():
+            with idling(engine.basic_optimizer, None if overflows else self.resting):
                 engine.step()  # which also clears the gradients
             is_fine = overflows or engine.was_step_applied()
             require(is_fine, f"a gradient is not finite at step {self.steps}, {DIVERGED}")
@@ -2051,8 +2164,15 @@ class ZeroLearner(Learner):
         mine = all(master.isfinite().all() for network in self.engines for master in self.masters(network))
         return all(gather_object([mine]))
 
-    def states(self) -> list[dict[str, Tensor]]:
-        return [it.basic_optimizer.state[master] for name, it in self.engines.items() for master in self.masters(name)]
+    def states(self, weight: Tensor | None = None) -> list[dict[str, Tensor]]:
+        """Of this rank's shares: all, or those of one weight's group, since a group that has rested is steps behind."""
+        return [
+            engine.basic_optimizer.state[master]
+            for name, engine in self.engines.items()
+            for n, master in enumerate(self.masters(name))
+            if weight is None
+            or weight in set(self.members[name][getattr(engine.optimizer, "sub_group_to_group_id", {}).get(n, n)])
+        ]
 
     def moments(self, weight: Tensor) -> list[str]:
         return ["step", "exp_avg", "exp_avg_sq"] * weight.requires_grad
@@ -2061,7 +2181,7 @@ class ZeroLearner(Learner):
         import deepspeed
 
         if moment == "step":
-            return self.states()[0]["step"].clone()
+            return self.states(weight)[0]["step"].clone()
         if moment:
             return deepspeed.utils.safe_get_full_optimizer_state(weight, moment)
         if weight.requires_grad:
@@ -2073,7 +2193,7 @@ class ZeroLearner(Learner):
         from deepspeed import utils, zero
 
         if moment == "step":
-            for state in self.states():
+            for state in self.states(weight):
                 state["step"].copy_(value)
             return
         if is_split(weight):  # DeepSpeed's own way fails for a size that the ranks do not divide
@@ -2351,11 +2471,6 @@ def merged(model: nn.Module) -> Iterator[None]:
 # ---- Plumbing: logging and saving
 
 FORMAT_VERSION = 2  # in every stored JSON record: of a run, a checkpoint, a model or a report
-
-
-def peak_memory_gib() -> float:
-    """The most main memory that this process has held."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
 def report_dry_run(started: float, accelerator: Accelerator) -> None:

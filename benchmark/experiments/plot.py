@@ -101,8 +101,7 @@ def refuse(message: str) -> NoReturn:
 def printable(text: str) -> str:
     """Text for one line of a terminal. Newlines, control codes and what its encoding lacks are spelt out."""
     text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+    return text.encode(encoding := sys.stdout.encoding or "utf-8", "backslashreplace").decode(encoding)
 
 
 # Copied from train_policy_accelerate.py: flatten
