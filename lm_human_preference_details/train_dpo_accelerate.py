@@ -489,7 +489,7 @@ def load_model(args: Args, config: Any, dtype: str | None = None) -> Any:
     transformers.AttentionInterface.register("dpo", packed_attention)
     with explained(f"load {args.base_model} to train", "check --base_model and --lora_targets"):
         load = functools.partial(transformers.AutoModelForCausalLM.from_pretrained, output_loading_info=True)
-        lm, report = load(args.base_model, trust_remote_code=args.trust_remote_code, **options)
+        lm, report = load(args.base_model, trust_remote_code=args.trust_remote_code, use_kernels=False, **options)
         assert not report["missing_keys"], f"it lacks {min(report['missing_keys'])}"
         is_plain = re.match(r"transformers\.models\.(gpt2|opt|gpt_neox|llama|mistral|qwen[23])\.", type(lm).__module__)
         head, packs = lm.get_output_embeddings(), is_plain and not getattr(config, "sliding_window", None)

@@ -2997,10 +2997,11 @@ def load_weights(
     auto_class: Any, config: PreTrainedConfig, trust_remote_code: bool, dtype: torch.dtype = torch.float32
 ) -> PreTrainedModel:
     """On the CPU and in this dtype, whatever the checkpoint holds. A .bin file can give tensors, and run no code."""
-    name, trust = config.name_or_path, trust_remote_code
+    # Left on, kernels from the Hub would run unasked on a GPU, and round the policy otherwise than its reference.
+    name, options = config.name_or_path, {"trust_remote_code": trust_remote_code, "use_kernels": False}
     with explained(f"load the weights of {name}", "check that it is a whole model of the right kind"):
         model, report = auto_class.from_pretrained(
-            name, config=config, dtype=dtype, weights_only=True, trust_remote_code=trust, output_loading_info=True
+            name, config=config, dtype=dtype, weights_only=True, output_loading_info=True, **options
         )
     require(not report["missing_keys"], f"{name} lacks {sorted(report['missing_keys'])[:3]}; use a whole model")
     return fuse_gelu(model)
@@ -3223,13 +3224,13 @@ def load_with_reference(
 def in_use(model: nn.Module, device: torch.device) -> Iterator[None]:
     """A frozen model visits the device if it lives elsewhere. Adapters on it are a trained model's, so they go off."""
     home, layers = next(model.parameters()).device, adapter_layers(model).values()
-    left = {name: weight.data for name, weight in model.named_parameters() if home.type != device.type}
+    left = [weight.data for weight in model.parameters() if home.type != device.type]
     for layer in layers:
         layer.enable_adapters(False)
     model.to(device)
     yield
-    for name, data in left.items():  # they have not changed, so nothing is copied back
-        model.get_parameter(name).data = data
+    if left:  # the weights have not changed, so none is copied back
+        replace_weights(model, dict(zip(model.parameters(), left, strict=True)).__getitem__)
     model.to(home)
     for layer in layers:
         layer.enable_adapters(True)

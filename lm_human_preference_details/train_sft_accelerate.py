@@ -1559,10 +1559,11 @@ def load_weights(
     auto_class: Any, config: PreTrainedConfig, trust_remote_code: bool, dtype: torch.dtype = torch.float32
 ) -> PreTrainedModel:
     """On the CPU and in this dtype, whatever the checkpoint holds. A .bin file can give tensors, and run no code."""
-    name, trust = config.name_or_path, trust_remote_code
+    # Left on, kernels from the Hub would run unasked on a GPU, and round the policy otherwise than its reference.
+    name, options = config.name_or_path, {"trust_remote_code": trust_remote_code, "use_kernels": False}
     with explained(f"load the weights of {name}", "check that it is a whole model of the right kind"):
         model, report = auto_class.from_pretrained(
-            name, config=config, dtype=dtype, weights_only=True, trust_remote_code=trust, output_loading_info=True
+            name, config=config, dtype=dtype, weights_only=True, output_loading_info=True, **options
         )
     require(not report["missing_keys"], f"{name} lacks {sorted(report['missing_keys'])[:3]}; use a whole model")
     return fuse_gelu(model)

@@ -12,6 +12,7 @@ from support import (
     LLAMA,
     PAD,
     close,
+    dpo,
     gradient,
     load_lm,
     ppo,
@@ -21,8 +22,10 @@ from support import (
     rm,
     run,
     save_model,
+    sft,
     spy,
     unpadded,
+    write_function,
 )
 from transformers import AutoModelForCausalLM
 
@@ -54,12 +57,25 @@ def plain_outputs(scorer, ids):
     return scorer.gain * scorer.head(states)[:, 0] + scorer.bias
 
 
+def plain_logprobs(lm, prompt, response, temperature=0.7):
+    logits = lm(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)[range(len(response)), response]
+
+
+def assert_same_gradient(ours, plain):
+    """Each is a model and its loss."""
+    close(ours[1], plain[1], 1e-5)
+    for _, loss in (ours, plain):
+        loss.backward()
+    close(gradient(ours[0].parameters()), gradient(plain[0].parameters()), 1e-5)
+
+
 def plain_ppo_loss(policy, rollout, rewards):
     """A row at a time, with whole logits, in Python loops."""
     rows = []
     for n, (prompt, response) in enumerate(zip(unpadded(rollout.prompts), unpadded(rollout.responses), strict=True)):
         ids, start, slots = torch.tensor([prompt + response]), len(prompt) - 1, min(len(response) + 1, 6)
-        logprobs = (policy.lm(ids).logits[0, start:-1] / 0.7).log_softmax(-1)[range(len(response)), response]
+        logprobs = plain_logprobs(policy.lm, prompt, response)
         if policy.critic:
             values = plain_outputs(policy.critic, prompt + response)
         else:
@@ -116,6 +132,96 @@ def test_a_reward_step_equals_the_plain_one(model, monkeypatch):
     close(gradients[-1], gradient(plain.parameters()), 2e-5)
 
 
+def check_group_update(monkeypatch, model, method, beta):
+    """The second update, in which the policy has left its reference. The first of its four groups scores alike."""
+    weights, gradients = record_weights(monkeypatch, ppo), record_gradients(monkeypatch, ppo)
+    updates, reward = spy(monkeypatch, ppo, "run_epochs"), write_function("return [0.1] * 4 + [1, 2, 0, 5, 3, 3] * 2")
+    flags = f"--ppo.advantage {method} --ppo.group_size 4 --ppo.noptepochs 1 --ppo.gradient_accumulation_steps 2"
+    result = run(ppo, f"{flags} --rewards.kl_coef {beta} --ppo.lr 1e-3 --base_model {model} {reward}")
+    rollout, plain, reference = updates[1][0][1], ppo.Policy(stock_lm(model), has_values=False), stock_lm(model)
+    plain.load_state_dict(weights[1])
+    rows = list(zip(unpadded(rollout.prompts), unpadded(rollout.responses), strict=True))
+    new, start = (torch.stack([plain_logprobs(lm, *row) for row in rows]) for lm in (plain.lm, reference))
+    kl = new - start.detach()
+    if method == "grpo":
+        losses = beta * (torch.expm1(-kl) + kl).mean(1) - ppo.grpo(rollout.scores.view(4, 4)).flatten() * new.mean(1)
+    else:
+        losses = -ppo.rloo((rollout.scores - beta * kl.detach().sum(1)).view(4, 4)).flatten() * new.sum(1)
+    losses.mean().backward()
+    close(gradients[1], gradient(plain.parameters()), 1e-5)
+    close(result.metrics[1]["objective/entropy"], -new.sum(1).mean(), 1e-5)
+    if beta:
+        assert result.metrics[0]["objective/kl"] == 0
+        close(result.metrics[1]["objective/kl"], kl.sum(1).mean(), 1e-5)
+
+
+@pytest.mark.parametrize("method", ["grpo", pytest.param("rloo", marks=pytest.mark.full)])
+@pytest.mark.parametrize("beta", [0.3, pytest.param(0, marks=pytest.mark.full)])
+def test_a_group_update_equals_the_plain_one(model, monkeypatch, unchecked, method, beta):
+    check_group_update(monkeypatch, model, method, beta)
+
+
+@pytest.mark.parametrize(("method", "beta"), [("grpo", 0), ("rloo", 0), ("rloo", 0.3)])
+def test_skipped_groups_and_samplings_logprobs_leave_it_so(monkeypatch, method, beta):
+    check_group_update(monkeypatch, "base", method, beta)
+
+
+@pytest.mark.parametrize(
+    ("flags", "scores", "groups"),
+    [("", [0, 0, 1, 1], 2), ("--rewards.kl_coef 0", [0, 0, 0, 1], 1), ("--rewards.kl_coef 0", [0, 0, 1, 1], 0)],
+)
+def test_a_groups_query_is_read_once_a_pass_and_none_is_spent_on_old_logprobs(
+    monkeypatch, unchecked, rollouts, flags, scores, groups
+):
+    passes = spy(monkeypatch, type(load_lm().transformer.h[0]), "forward")
+    flags += " --ppo.advantage grpo --ppo.group_size 2 --ppo.noptepochs 1 --ppo.local_batch_size 4"
+    run(ppo, f"{flags} --ppo.total_episodes 4 {write_function(f'return {scores}')}")
+    first, *later = (tuple(inputs[1].shape[:2]) for inputs, _ in passes[::2])
+    (rollout,) = rollouts()
+    starts = {
+        tuple(ids[:n]) for ids in unpadded(torch.cat(rollout[1:3], 1)[4 - 2 * groups :, :-1]) for n in range(1, 20)
+    }
+    assert first[0] == 2 and later == [(4, 1)] * 5 + [(1, max(len(starts), 1))] * (2 if groups == 2 else 1)
+
+
+def test_a_group_is_sampled_as_its_rows_are_alone(model):
+    lm, prompts, out = load_lm(model), random_ids([4, 2, 5])[[0, 0, 0, 1, 2, 2]], torch.zeros(6, 5)
+    responses = ppo.sample(lm, prompts, 5, 0.7, list(range(60)), out)
+    rows = zip(unpadded(prompts), unpadded(responses), strict=True)
+    close(out[responses != PAD], torch.cat([plain_logprobs(lm, *row) for row in rows]), 1e-5)
+    assert (responses == PAD).any() and not out[responses == PAD].any()
+
+
+def test_dpos_pass_equals_the_plain_one_and_reads_a_query_once(model, monkeypatch):
+    args = dpo.Args(base_model=model, dtype="fp32")
+    ours, plain = dpo.load_model(args, dpo.open_base(args)[0]), stock_lm(model)
+    items = [dpo.Item([4, 5, 6, 7], [[8, 9], [8], [3, 2, 1]]), dpo.Item([4], [[5, 6, 7], [9]])]
+    reads, scales = spy(monkeypatch, ours.get_input_embeddings(), "forward"), torch.randn(5) / 5
+    found = torch.cat(dpo.response_logprobs(ours, items, args, CPU))
+    expected = torch.stack([plain_logprobs(plain, prompt, it, 1).sum() for prompt, each in items for it in each])
+    assert_same_gradient((ours, found @ scales), (plain, expected @ scales))
+    assert reads[0][1].shape[:2] == ((1, 3 + 6 + 4) if ppo.has_plain_attention(plain) else (5, 6))
+
+
+def test_sfts_loss_equals_the_plain_one_without_whole_logits(model, monkeypatch):
+    ours, plain, ids = load_lm(model), stock_lm(model), random_ids([6, 1, 3])
+    sft.mix_precision(ours, sft.Args(), None)
+    logits = spy(monkeypatch, ours.get_output_embeddings(), "forward")
+    loss = -sum(plain_logprobs(plain, row[:1], row[1:], 1).sum() for row in unpadded(ids))
+    assert_same_gradient((ours, sft.summed_loss(ours, ids) / 7), (plain, loss / 7))
+    assert logits[0][1].shape == ((7,) if ppo.is_plain(plain) else (3, 6, 300))
+
+
+@pytest.mark.parametrize("flags", ["--pretraining.dataset data", "--critic.separate --lora_rank 2"])
+def test_a_critics_warm_up_has_its_gradient_and_none_of_the_policys(monkeypatch, flags):
+    gradients = record_gradients(monkeypatch, ppo)
+    for updates in (1, 0):
+        run(ppo, f"{flags} --ppo.noptepochs 1 --critic.warmup_updates {updates}")
+    warming, later, both, _ = gradients
+    assert 0 < len(warming) < len(later) == len(both)
+    close(warming, both[-len(warming) :], 1e-6)
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_rows_that_share_any_starts_read_as_they_do_alone(seed):
     rng, trunk = random.Random(seed), load_lm().base_model
@@ -124,7 +230,11 @@ def test_rows_that_share_any_starts_read_as_they_do_alone(seed):
     for row, tokens in zip(ids, rows, strict=True):
         row[sorted(rng.sample(range(7), len(tokens)))] = torch.tensor(tokens)
     states = ppo.hidden_states(trunk, ids, torch.arange(7).expand_as(ids))
-    close(states[ids != PAD], torch.cat([trunk(torch.tensor([row])).last_hidden_state[0] for row in rows]))
+    plain = load_lm().base_model
+    alone = torch.cat([plain(torch.tensor([row])).last_hidden_state[0] for row in rows])
+    scales = torch.randn_like(alone)
+    close(states[ids != PAD], alone)
+    assert_same_gradient((trunk, (states[ids != PAD] * scales).mean()), (plain, (alone * scales).mean()))
 
 
 def test_no_pad_is_read_and_a_shared_query_is_read_once(monkeypatch):
