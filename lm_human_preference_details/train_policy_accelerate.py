@@ -611,16 +611,13 @@ def first_logits(lm: PreTrainedModel, prompts: Tensor, room: int) -> tuple[Tenso
 
 
 @torch.no_grad()
-def sample(
-    lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float, eos: Ends = None, out: Tensor | None = None
-) -> Tensor:
+def sample(lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float, eos: Ends = None) -> Tensor:
     """A5: T tokens from the whole of softmax(logits / τ). B11: given an `eos`, PAD follows it. [B, Q] -> [B, T].
 
-    Not `lm.generate`, which would inherit top-k, penalties and stopping rules from the checkpoint. `out` [B, T] is
-    filled with the tokens' log-probs.
+    Not `lm.generate`, which would inherit top-k, penalties and stopping rules from the checkpoint.
     """
     ids, start = F.pad(prompts, (0, length), value=PAD), prompts.shape[1]
-    responses, logprobs = ids[:, start:], ids.new_zeros(len(ids), length, dtype=torch.float32) if out is None else out
+    responses, logprobs = ids[:, start:], torch.zeros(len(ids), length, device=ids.device)
     going = torch.arange(len(ids), device=ids.device)  # the rows that are not known to have ended
     logits, cache = first_logits(lm, prompts, ids.shape[1])
     for slot in range(length):
@@ -639,8 +636,9 @@ def sample(
                 going = going[kept]
                 keep_rows(cache, kept)
     is_past = F.pad(is_end(responses, eos), (1, -1)).cumsum(1) > 0
-    logprobs.masked_fill_(is_past, 0)
-    return responses.masked_fill(is_past, PAD)
+    drawn: Any = responses.masked_fill(is_past, PAD)
+    drawn.logprobs = logprobs.masked_fill(is_past, 0)  # they come along, for a caller that can use them
+    return drawn
 
 
 def vocabulary_logprobs(lm: PreTrainedModel, prompts: Tensor, responses: Tensor, temperature: float) -> Tensor:
@@ -807,10 +805,9 @@ def collect_rollout(
 ) -> Rollout:
     """Sample, then measure the samples in micro-batches, or leave the log-probs `as_sampled`. A29: on each rank."""
     ppo, length, temperature = args.ppo, args.task.response_length, args.task.temperature
-    logprobs, values, kl = torch.zeros(3, len(prompts), length, device=prompts.device).unbind()
-    chunks = zip(prompts.split(ppo.local_rollout_batch_size), logprobs.split(ppo.local_rollout_batch_size), strict=True)
     with on_its_own(policy.lm, args):
-        responses = torch.cat([sample(policy.lm, chunk, length, temperature, eos, out) for chunk, out in chunks])
+        chunks = [sample(policy.lm, it, length, temperature, eos) for it in prompts.split(ppo.local_rollout_batch_size)]
+    responses, sampled = torch.cat(chunks), [it.logprobs for it in chunks if as_sampled and hasattr(it, "logprobs")]
     lap("sample")
     scores, ended = score(queries, responses)
     if args.rewards.clip is not None:
@@ -827,7 +824,10 @@ def collect_rollout(
     def join(parts: Iterable[Tensor]) -> Tensor:
         return torch.cat(list(parts))[order.argsort()]
 
-    if not as_sampled:
+    values = kl = torch.zeros(responses.shape, device=responses.device)
+    if sampled:
+        logprobs = torch.cat(sampled)
+    else:
         logprobs, _, values = map(join, zip(*(policy(*one) for one in passes), strict=True))
     if reference is not None:
         with in_use(reference, prompts.device):

@@ -457,16 +457,13 @@ def first_logits(lm: PreTrainedModel, prompts: Tensor, room: int) -> tuple[Tenso
 
 
 @torch.no_grad()
-def sample(
-    lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float, eos: Ends = None, out: Tensor | None = None
-) -> Tensor:
+def sample(lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float, eos: Ends = None) -> Tensor:
     """A5: T tokens from the whole of softmax(logits / τ). B11: given an `eos`, PAD follows it. [B, Q] -> [B, T].
 
-    Not `lm.generate`, which would inherit top-k, penalties and stopping rules from the checkpoint. `out` [B, T] is
-    filled with the tokens' log-probs.
+    Not `lm.generate`, which would inherit top-k, penalties and stopping rules from the checkpoint.
     """
     ids, start = F.pad(prompts, (0, length), value=PAD), prompts.shape[1]
-    responses, logprobs = ids[:, start:], ids.new_zeros(len(ids), length, dtype=torch.float32) if out is None else out
+    responses, logprobs = ids[:, start:], torch.zeros(len(ids), length, device=ids.device)
     going = torch.arange(len(ids), device=ids.device)  # the rows that are not known to have ended
     logits, cache = first_logits(lm, prompts, ids.shape[1])
     for slot in range(length):
@@ -485,8 +482,9 @@ def sample(
                 going = going[kept]
                 keep_rows(cache, kept)
     is_past = F.pad(is_end(responses, eos), (1, -1)).cumsum(1) > 0
-    logprobs.masked_fill_(is_past, 0)
-    return responses.masked_fill(is_past, PAD)
+    drawn: Any = responses.masked_fill(is_past, PAD)
+    drawn.logprobs = logprobs.masked_fill(is_past, 0)  # they come along, for a caller that can use them
+    return drawn
 
 
 def vocabulary_logprobs(lm: PreTrainedModel, prompts: Tensor, responses: Tensor, temperature: float) -> Tensor:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from launching import DDP, STAGES, all_modes, all_stages, assert_same_weights, in_full, plain_sgd, saved
-from support import PAD, all_trainers, close, ppo, rm, run, save_model, sft
+from support import PAD, all_trainers, close, ppo, rm, run, save_model, sft, write_function
 
 # One batch of 16 in all. Whitening spans one rank's minibatch (A20), so it is off.
 BATCH = {
@@ -86,6 +86,16 @@ def test_two_ranks_have_the_gradients_of_one_process_in_a_group_method(compare, 
         close([row[name] for row in two], [row[name] for row in one])
 
 
+@all_modes()
+def test_a_rank_whose_groups_teach_nothing_still_takes_the_step(compare, stage):
+    reward = write_function("return [len(text) * ('film' in query) for query, text in zip(queries, responses)]")
+    flags = (
+        f"--ppo.advantage rloo --ppo.group_size 4 --rewards.kl_coef 0 --ppo.total_episodes 64 --ppo.lr 0.01 {reward}"
+    )
+    one, _ = compare(stage, ppo, flags, 2, changes=(plain_sgd, varied_groups))
+    assert 0.5 < max(row["objective/equal_groups"] for row in one)
+
+
 LORA = "--lora_rank 2 --lora_lr 0.1 --lora_alpha 8"
 OPTIONS = {
     "critic": "--critic.separate",
@@ -94,6 +104,7 @@ OPTIONS = {
     "adapters": f"{LORA} --critic.separate --ema_decay 0.5",
     "recomputed adapters": f"{LORA} --gradient_checkpointing",
     "adapters and the rest": f"{LORA} --lora_train_rest --critic.separate --critic.warmup_updates 1",
+    "a warm-up": "--critic.warmup_updates 1 --pretraining.dataset data --pretraining.coef 0.5 --max_grad_norm 1",
     "several rewards": "--rewards.trained_model reward --rewards.trained_model reward --rewards.ensemble least",
     "recomputed": "--gradient_checkpointing --critic.separate",
 }
@@ -115,6 +126,12 @@ def test_tensorflows_adam_takes_the_steps_of_one_process(compare, script, stage)
     more = {sft: "--epochs 3 --lr 0.1 --eps 1", rm: "--label_dataset more --labels.num_train 32 --lr 0.1 --eps 1"}
     flags = more.get(script, "--ppo.total_episodes 48 --ppo.lr 0.1 --ppo.eps 0.1")
     compare(stage, script, f"{flags} --use_tensorflow_adam --weight_decay 0.1", 2, changes=())
+
+
+@all_modes()
+@pytest.mark.parametrize("critic", ["", "--critic.separate"])
+def test_the_policys_adam_starts_after_the_warm_up_as_in_one_process(compare, stage, critic):
+    compare(stage, ppo, f"{THREE_STEPS} --ppo.eps 0.1 --critic.warmup_updates 1 {critic}", 2, changes=())
 
 
 @all_modes(2)

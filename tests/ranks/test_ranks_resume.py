@@ -45,6 +45,8 @@ def resume_and_compare(ranks, stage, next_stage, script, flags, tolerance=0):
     [
         (ppo, f"{EVERYTHING} --dtype bf16 --dropout 0.1"),
         (ppo, "--ema_decay 0.9"),
+        (ppo, "--critic.warmup_updates 1"),
+        (ppo, "--critic.warmup_updates 3 --critic.separate"),
         (ppo, f"{EVERYTHING} --dtype fp16 --lora_rank 2 --gradient_checkpointing"),
         (rm, "--dtype bf16"),
         (rm, "--lora_rank 2 --normalize_to references"),

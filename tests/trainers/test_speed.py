@@ -185,8 +185,8 @@ def test_a_groups_query_is_read_once_a_pass_and_none_is_spent_on_old_logprobs(
 
 
 def test_a_group_is_sampled_as_its_rows_are_alone(model):
-    lm, prompts, out = load_lm(model), random_ids([4, 2, 5])[[0, 0, 0, 1, 2, 2]], torch.zeros(6, 5)
-    responses = ppo.sample(lm, prompts, 5, 0.7, list(range(60)), out)
+    lm, prompts = load_lm(model), random_ids([4, 2, 5])[[0, 0, 0, 1, 2, 2]]
+    out = (responses := ppo.sample(lm, prompts, 5, 0.7, list(range(60)))).logprobs
     rows = zip(unpadded(prompts), unpadded(responses), strict=True)
     close(out[responses != PAD], torch.cat([plain_logprobs(lm, *row) for row in rows]), 1e-5)
     assert (responses == PAD).any() and not out[responses == PAD].any()
