@@ -2569,9 +2569,7 @@ class Learner:
         is_on = args.dtype == "fp16"
         self.scaler = torch.GradScaler(accelerator.device.type, 2**12, growth_interval=LOSS_SCALE_WINDOW, enabled=is_on)
         self.steps = self.skipped = 0  # so far; a skipped step counts in both
-        self.weights_at: dict[str, list[Tensor]] = defaultdict(list)  # by the name of their rate
-        for group in groups:
-            self.weights_at[group["name"]] += group["params"]
+        self.rate_of = {weight: group["name"] for group in groups for weight in group["params"]}
         self.place(groups, eps)
 
     def place(self, groups: Groups, eps: float) -> None:
@@ -2582,6 +2580,7 @@ class Learner:
     def begin(self, update: int, updates: int, per_update: int = 1, resting: Sequence[str] = ()) -> None:
         """Start an update of so many steps. The weights at the `resting` rates get no gradient and take no step."""
         self.steps, self.resting = (update - 1) * per_update, resting
+        self.resting_weights = [weight for weight, rate in self.rate_of.items() if rate in resting]
         self.schedule = updates * per_update, self.args.warmup_steps, self.args.scheduler, per_update
         self.norms: dict[str, Any] = {}
 
@@ -2591,7 +2590,7 @@ class Learner:
             group["lr"] = group["peak_lr"] * anneal(self.steps, *self.schedule) * (group["name"] not in self.resting)
         self.model.train()  # only here: sampling, scoring and checks never have dropout
         with contextlib.ExitStack() as stack:
-            for weight in (weight for name in self.resting for weight in self.weights_at.get(name, [])):
+            for weight in self.resting_weights:
                 stack.callback(weight.requires_grad_(False).requires_grad_)
             result, is_last = self.accumulate(compute, *inputs)
         self.model.eval()
@@ -2960,9 +2959,12 @@ class ZeroLearner(Learner):
 
         def loss_alone() -> Tensor:  # DeepSpeed's hooks look into whatever passes through them
             results.extend(compute(*inputs))
-            return results[0].requires_grad_()
+            return results[0]
 
-        self.engines[""].backward(self.through("", loss_alone))
+        with contextlib.ExitStack() as stack:
+            for weight in self.resting_weights[-1:]:  # an engine fails if it finds no gradient, so the last gets zeros
+                stack.enter_context(weight.requires_grad_().register_hook(torch.zeros_like))
+            self.engines[""].backward(self.through("", loss_alone))
         while self.cuts:
             network, output, stand_in = self.cuts.pop()
             loss = (output * stand_in.grad).sum() / self.scaler.get_scale()  # the gradient that the cut held back
