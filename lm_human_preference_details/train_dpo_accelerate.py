@@ -129,9 +129,8 @@ def as_command(if_interrupted: str = "pass --resume to go on from any checkpoint
 
 def parse_flags(argv: Sequence[str] | None, description: str, **options: Any) -> Any:
     """Parse the command line, with tyro's boxed complaints cut down to one line."""
-    complaint = io.StringIO()
     try:
-        with contextlib.redirect_stderr(complaint):
+        with contextlib.redirect_stderr(io.StringIO()) as complaint:
             kind, config = options.pop("kind", Args), (tyro.conf.AvoidSubcommands,)
             return tyro.cli(kind, args=argv, description=description, use_underscores=True, config=config, **options)
     except SystemExit as stop:
@@ -285,11 +284,10 @@ def make_adam(parameters: Iterable[Any], lr: float, eps: float, args: RunArgs) -
         for n, step in zip(moving, torch.stack(steps).tolist() if steps else [], strict=True):  # one wait for all
             adam.param_groups[n]["eps"] = eps / math.sqrt(1 - args.adam_beta2 ** (step + 1))
 
-    betas = args.adam_beta1, args.adam_beta2
-    optimizer = torch.optim.AdamW(parameters, lr, betas, eps, args.weight_decay, fused=True)
+    adam = torch.optim.AdamW(parameters, lr, (args.adam_beta1, args.adam_beta2), eps, args.weight_decay, fused=True)
     if args.use_tensorflow_adam:
-        optimizer.register_step_pre_hook(rescale_eps)
-    return optimizer
+        adam.register_step_pre_hook(rescale_eps)
+    return adam
 
 
 def anneal(step: int, steps: int, warmup: int, scheduler: str, per_update: int = 1) -> float:
@@ -496,6 +494,8 @@ def load_model(args: Args, config: Any, dtype: str | None = None) -> Any:
         head.__class__, head.packs = Vocabulary, packs  # see `response_logprobs`
         if packs:
             lm.set_attn_implementation("dpo")
+        for name in [name for name, it in lm.named_modules() if type(it) is transformers.activations.NewGELUActivation]:
+            lm.set_submodule(name, nn.GELU("tanh"))  # the same function in one operation, not eight
         set_seed(args.seed)
         if args.gradient_checkpointing:
             lm.activation_checkpointing_enable()

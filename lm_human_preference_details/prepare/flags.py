@@ -92,9 +92,8 @@ def as_command_line(args: Args) -> str:
 # Copied from train_policy_accelerate.py: parse_flags
 def parse_flags(argv: Sequence[str] | None, description: str, **options: Any) -> Any:
     """Parse the command line, with tyro's boxed complaints cut down to one line."""
-    complaint = io.StringIO()
     try:
-        with contextlib.redirect_stderr(complaint):
+        with contextlib.redirect_stderr(io.StringIO()) as complaint:
             kind, config = options.pop("kind", Args), (tyro.conf.AvoidSubcommands,)
             return tyro.cli(kind, args=argv, description=description, use_underscores=True, config=config, **options)
     except SystemExit as stop:
