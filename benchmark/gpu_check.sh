@@ -1,13 +1,15 @@
 #!/usr/bin/env bash
 # Check everything that needs a GPU, with no network. Not yet run on one.
 #
-#     benchmark/gpu_check.sh              # or some of its steps: tests zero2 zero3 1.3b 6.7b speed
+#     benchmark/gpu_check.sh              # or some of its steps: tests zero2 zero3 1.3b 6.7b speed grpo dpo
 #
 # Each step writes OUT/<step>.log (OUT is runs/gpu_check), which starts with the card's name. A step that fails does not
 # stop the others, and a rerun skips those that passed. The random models take 14 GB in the temporary folder.
+# The races need the wheels of TRL 1.12.0 and 1.20.0 in PIP_FIND_LINKS. GRPO's and DPO's are on made-up text, unless
+# DIALOGUES names the file that speed.py asks for.
 . "$(dirname "$(readlink -f "$0")")/recipes/preamble.sh"
 
-known="tests zero2 zero3 1.3b 6.7b speed"
+known="tests zero2 zero3 1.3b 6.7b speed grpo dpo"
 (($#)) || set -- $known
 for step in "$@"; do
     [[ $step =~ ^(${known// /|})$ ]] || refuse "there is no such step; give any of $known"
@@ -23,18 +25,29 @@ export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
 export HF_HUB_OFFLINE=1 WANDB_MODE=offline MASTER_ADDR=127.0.0.1 GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo
 
 small_model() { [ -d "$scratch/model" ] || "$PYTHON" "$root/benchmark/random_model.py" distilbert/distilgpt2 "$scratch/model"; }
+on_zero() {
+    small_model && cd "$scratch" && "$PYTHON" -m accelerate.commands.launch --use_deepspeed --zero_stage "$1" \
+        --num_processes 1 --main_process_ip 127.0.0.1 "$scripts/train_$2_accelerate.py" --base_model model \
+        --dtype bf16 --checkpoint_every 0 "${@:3}"
+}
+policy_on_zero() {
+    on_zero "$1" policy --deepspeed --rewards.trained_model= --task.query_dataset dummy --ppo.total_episodes 192 \
+        --ppo.gradient_accumulation_steps 2 "${@:2}"
+}
+race() {
+    small_model && "$PYTHON" "$root/benchmark/speed.py" --base_model "$scratch/model" --json "$OUT/$1.json" \
+        --overwrite --dialogues "${DIALOGUES:-made-up}" "${@:2}"
+}
 run_step() {
     case $1 in
         tests) cd "$root" && TEST_DEVICE=cuda "$PYTHON" -m pytest tests/trainers/test_{precision,memory}.py \
-            tests/minimal/test_reading.py ;;
-        zero?) small_model && cd "$scratch" &&
-            "$PYTHON" -m accelerate.commands.launch --use_deepspeed --zero_stage "${1#zero}" --num_processes 1 \
-                --main_process_ip 127.0.0.1 "$scripts/train_policy_accelerate.py" --base_model model --dtype bf16 \
-                --deepspeed --rewards.trained_model= --critic.separate --task.query_dataset dummy \
-                --ppo.total_episodes 192 --ppo.gradient_accumulation_steps 2 --checkpoint_every 0 --save_path "$1" ;;
+            tests/minimal/test_reading.py tests/methods/test_{dpo,groups}.py ;;
+        zero?) policy_on_zero "${1#zero}" --critic.separate --save_path "$1" ;;
         *b) "$PYTHON" "$root/benchmark/measure_memory.py" "$1-gpu" ;;
-        speed) small_model && "$PYTHON" "$root/benchmark/speed.py" --base_model "$scratch/model" \
-            --json "$OUT/speed.json" --overwrite ;;
+        speed) race speed ;;
+        grpo) (policy_on_zero 2 --ppo.advantage grpo --save_path grpo) && race grpo --workloads grpo grpo_short ;;
+        dpo) printf '{"prompt": " a b %s", "chosen": " c d", "rejected": " e"}\n' {a..z} >"$scratch/pairs.jsonl" &&
+            (on_zero 2 dpo --label_dataset pairs.jsonl --save_path dpo) && race dpo --workloads dpo dpo_short ;;
     esac
 }
 

@@ -4,6 +4,8 @@ import gzip
 import json
 import math
 import os
+import random
+import string
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,8 +49,20 @@ class Unfit(Exception):
     """The race cannot be run, or is not fair. Its message names the cause and the fix."""
 
 
+def made_up_pairs() -> list[Pair]:
+    """Random letters, each a token for random_model.py, with about the mean lengths of the real dialogues."""
+    rng = random.Random(1)
+
+    def text(mean: int) -> str:
+        return " " + " ".join(rng.choices(string.ascii_lowercase, k=1 + int(rng.expovariate(1 / mean))))
+
+    return [{"prompt": text(137), "chosen": text(59), "rejected": text(45)} for _ in range(2000)]
+
+
 def read_pairs(name: str) -> list[Pair]:
     """From that file, or a folder of public data, or the Hub. A pair is used if it differs in just its last turn."""
+    if name == "made-up":
+        return made_up_pairs()
     local = Path(os.environ.get("PUBLIC_DATA", ROOT.parent / "shared/data"), "hh_rlhf/helpful_base_test.jsonl.gz")
     try:
         if not name and not local.exists():
@@ -58,7 +72,7 @@ def read_pairs(name: str) -> list[Pair]:
         with gzip.open(name or local) as file:
             parts = [[json.loads(line)[side].rpartition(CUE) for side in ("chosen", "rejected")] for line in file]
     except Exception as error:
-        fix = "give --dialogues the file helpful-base/test.jsonl.gz of Anthropic/hh-rlhf"
+        fix = "give --dialogues the file helpful-base/test.jsonl.gz of Anthropic/hh-rlhf, or made-up"
         raise Unfit(f"cannot read the dialogues ({type(error).__name__}); {fix}") from error
     pairs = [{"prompt": a[0] + CUE, "chosen": a[2], "rejected": b[2]} for a, b in parts if a[0] == b[0]]
     print(f"{len(pairs)} of {len(parts)} pairs differ in just their last turn.", file=sys.stderr)
@@ -81,7 +95,10 @@ def prepare_policy(name: str, folder: Path) -> int:
 
 def choose_batches(workload: Workload, pairs: list[Pair], steps: int, model: Path) -> list[list[Pair]]:
     """Each step has the pairs at even quantiles of length, shortest first, which spares TRL the most padding."""
-    tokenizer, limit = AutoTokenizer.from_pretrained(model), AutoConfig.from_pretrained(model).max_position_embeddings
+    tokenizer, limit = (
+        AutoTokenizer.from_pretrained(model),
+        getattr(AutoConfig.from_pretrained(model), "max_position_embeddings", 4096),
+    )
     lengths = {}
     for index, pair in enumerate(pairs):
         query, *responses = map(len, tokenizer(list(pair.values()), verbose=False).input_ids)
@@ -108,7 +125,7 @@ class MethodBench:
         self.options = TRL_OPTIONS[workload.method][0]
 
     def run(self, label: str, module: str, imports: str, steps: int, **more: Any) -> Figures:
-        method, queries, response_length, batch, _, group_size = self.workload
+        method, _, response_length, batch, _, group_size = self.workload
         settings = {
             "method": method,
             "model": str(self.model),
@@ -119,7 +136,7 @@ class MethodBench:
             "steps": steps,
             "batch": batch,
             "group_size": group_size,
-            "query_length": queries[-1],
+            "query_length": self.workload.queries[-1],
             "response_length": response_length,
         }
         rows = [row if method == "dpo" else {"query": row["prompt"]} for rows in self.batches[:steps] for row in rows]

@@ -1,6 +1,7 @@
 """Check that converting and loading grow in step with the data, and that memory does not, nor in a long PPO run.
 
     python benchmark/scaling.py             # or only the converter: --only prepare
+    python benchmark/scaling.py --only methods --base_model distilbert/distilgpt2   # a step of GRPO and of DPO
 
 It loads with the reward trainer, which tokenises every row, and with the PPO trainer. The times leave out start-up.
 """
@@ -8,6 +9,7 @@ It loads with the reward trainer, which tokenises every row, and with the PPO tr
 import argparse
 import contextlib
 import json
+import multiprocessing
 import os
 import random
 import re
@@ -15,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 
@@ -120,6 +123,44 @@ def watch_scoring(model: str, rows: int) -> None:
         print(f"Scoring {size:,} rows peaks at {measure('score_responses.py', flags)[1]:.0f} MiB.")
 
 
+def grow_methods(model: str, dialogues: str) -> None:
+    """GRPO and DPO as speed.py runs them: a small step, and then one with ten times as much of one thing."""
+    sys.path.insert(0, str(SCRIPTS.parent))
+    from benchmark import method_bench  # slow to import, and large: every later child's peak would start from it
+
+    short, long, Workload = range(30, 51), range(300, 501), method_bench.Workload
+    series = [
+        {
+            "GRPO": Workload("grpo", short, 32, 8, 8, 8),
+            "rows": Workload("grpo", short, 32, 80, 8, 8),
+            "group size": Workload("grpo", short, 32, 80, 80, 80),
+            "query length": Workload("grpo", long, 32, 8, 8, 8),
+        },
+        {
+            "DPO": Workload("dpo", short, 100, 4, 1),
+            "rows": Workload("dpo", short, 100, 40, 1),
+            "query length": Workload("dpo", long, 100, 4, 1),
+        },
+    ]
+    try:
+        pairs = method_bench.read_pairs(dialogues)
+    except method_bench.Unfit as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        weights = pool.submit(method_bench.prepare_policy, model, Path.cwd()).result()
+    for workloads in series:
+        runs = {
+            name: method_bench.MethodBench(it, pairs, weights, Path.cwd()).ours(name) for name, it in workloads.items()
+        }
+        first, *_ = runs.values()
+        for name, run in runs.items():
+            growth = (
+                f"{it} {run[it]:.3g} ({run[it] / first[it]:.2f}x)" for it in ("seconds", "gib", "above_floor_gib")
+            )
+            print(f"{name if run is first else f'  ten times the {name}'}: {', '.join(growth)}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--base_model", default="EleutherAI/pythia-14m", help="a Hub id or a folder")
@@ -130,12 +171,16 @@ def main() -> None:
         help="comparisons in the smaller file; PPO and scoring get 20 times, prepare 200",
     )
     parser.add_argument("--updates", type=int, default=200, help="length of the PPO run")
-    parser.add_argument("--only", choices=["prepare", "train"], help="leave out the other half")
+    parser.add_argument("--only", choices=["prepare", "train", "methods"], help="one part; without it, the first two")
+    parser.add_argument("--dialogues", default="", help="for --only methods, as in speed.py")
     args = parser.parse_args()
     if args.rows < 100 or args.updates < 10:
         parser.exit(2, "error: that is too small to measure; give at least 100 --rows and 10 --updates\n")
     model = str(Path(args.base_model).resolve()) if Path(args.base_model).exists() else args.base_model
+    dialogues = str(Path(args.dialogues).resolve()) if Path(args.dialogues).is_file() else args.dialogues
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        if args.only == "methods":
+            return grow_methods(model, dialogues)
         if args.only != "train":
             time_converting(200 * args.rows)
         if args.only == "prepare":

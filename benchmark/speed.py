@@ -35,7 +35,7 @@ POSTS = [196, 252, 286, 330, 369, 405, 433, 512]  # TL;DR's posts at even quanti
 WORKLOADS = {
     "short": Workload([round(n) for n in np.interp(range(32), [0, 16, 27, 31], [4, 22, 41, 64])], 24, 4, 8),
     "summaries": Workload(POSTS, 53, 4, 2),
-    "reward": Workload(POSTS, 32, 0, 4),
+    "reward": Workload(POSTS, 32, 0, 2),
 }
 ONE_QUERY = Workload([25], 8, 1, 1)  # for bf16 on a processor that only emulates it
 METHODS = "grpo", "dpo", "grpo_short", "dpo_short"  # see method_bench.py
@@ -46,7 +46,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--base_model", default="distilbert/distilgpt2", help="a Hub id or a folder")
     names = [*WORKLOADS, *METHODS]
     parser.add_argument("--workloads", nargs="+", choices=names, default=list(WORKLOADS), help="which to time")
-    parser.add_argument("--dialogues", default="", help="hh-rlhf's helpful-base/test.jsonl.gz, for GRPO and DPO")
+    parser.add_argument("--dialogues", default="", help="for GRPO and DPO: hh's helpful-base/test.jsonl.gz, or made-up")
     parser.add_argument("--repeats", type=int, default=3, help="fresh processes a side; at least 3")
     parser.add_argument("--json", type=Path, help="file for the headline ratios and every run's figures")
     parser.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
@@ -331,7 +331,8 @@ def main() -> None:
     machine = torch.cuda.get_device_name() if DEVICE == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     print(f"{machine}. {json.dumps(headlines(results))}")
     if args.json:
-        args.json.write_text(json.dumps({**headlines(results), "machine": machine, "workloads": results}, indent=2))
+        record = {**headlines(results), "machine": machine, "workloads": results}
+        args.json.write_text(json.dumps(record | {"dialogues": Path(args.dialogues).name or "hh-rlhf"}, indent=2))
 
 
 if __name__ == "__main__":

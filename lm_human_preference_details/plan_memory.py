@@ -236,11 +236,9 @@ class Job:
             count = self.flags["labels.num_labels"]
             shared = min(self.query, max(length - self.response, 0)) * base.is_packed
             tokens = rows * (shared + count * (length - shared))
-            spread = rows * count * length / tokens
-        elif self.trainer == "sft":
-            logits = 12 * tokens * base.vocabulary
+            spread = rows * (1 if 2 * shared > length else count) * length / tokens  # see the trainers' `divide`
         else:
-            count = rows * (length if self.flags["pretraining.dataset"] else self.response)
+            count = rows * (length if self.trainer == "sft" or self.flags["pretraining.dataset"] else self.response)
             logits = 4 * min(count * base.vocabulary, 2**24) + 16 * 2048 * count
             logits = logits if base.is_plain else 16 * count * base.vocabulary
         kept = sum(kept_bytes(network, size, tokens, length, spread) for network in networks.values())

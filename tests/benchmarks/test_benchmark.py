@@ -1,13 +1,14 @@
 """The speed benchmark's arithmetic and fairness. Nothing here depends on how long a run takes."""
 
-import importlib.util
+import gzip
+import json
 from pathlib import Path
 from statistics import fmean
 
 import pytest
 from support import close, rm
 
-from benchmark import speed
+from benchmark import method_bench, speed
 from benchmark.experiments import within_band
 
 TINY = {"ppo": speed.Workload([2, 9], 5, 2, 1), "reward": speed.Workload([2, 9], 5, 0, 1)}
@@ -66,15 +67,56 @@ def test_trl_gets_its_fastest_size_that_fits_and_the_sides_take_turns(monkeypatc
         speed.race(bench, [], 3)
 
 
-@pytest.mark.parametrize("side", ["ours", "TRL"])
+@pytest.mark.parametrize("side", ["ours", pytest.param("TRL", marks=pytest.mark.full)])  # pip fetches it
 @pytest.mark.parametrize(("kind", "tokens"), [("ppo", 11 + 2 * 5), ("reward", 2 * (11 + 2 * 6))])
 def test_each_side_reads_the_workloads_tokens(side, kind, tokens):
-    if side == "TRL" and not importlib.util.find_spec("trl"):
-        pytest.skip("TRL is absent; `pip install '.[peers]'` brings it")
     words = speed.prepare_model("base", Path.cwd())["words"]
     bench = speed.Bench(TINY[kind], str(Path("base").resolve()), words, Path.cwd())
     bench.steps = 1
     close((bench.trl(1, 1) if side == "TRL" else bench.ours(side))["tokens"], tokens)
+
+
+def method_race(method):
+    workload = method_bench.Workload(method, range(1, 30), 20, 4, 2, 2 if method == "grpo" else 1)
+    weights = method_bench.prepare_policy("base", Path.cwd())
+    return method_bench.MethodBench(workload, method_bench.made_up_pairs(), weights, Path.cwd())
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("method", ["grpo", "dpo"])
+def test_trl_has_our_tokens_losses_and_gradient(early_ends, method):
+    bench = method_race(method)
+    ours, theirs = bench.ours("ours"), bench.trl(2, 2)
+    names = "tokens", "first_loss", "second_loss", "first_gradient"
+    close([ours[name] for name in names], [theirs[name] for name in names])
+    assert ours["first_gradient"] > 0 and ours["score"] > 0 < theirs["score"]  # the reference is counted
+
+
+def test_trl_gets_its_fastest_settings_and_must_agree_with_us(monkeypatch):
+    bench, tried = method_race("dpo"), []
+
+    def run(label, *_, micro_batch, options=None, **__):
+        tried.append(micro_batch)
+        return {"seconds": abs(micro_batch - 2) + 1 + bool(options), "first_loss": 0.69, "first_gradient": 3.0}
+
+    monkeypatch.setattr(bench, "run", run)
+    assert (bench.best_for_trl(), bench.options, tried[1:]) == (2, {}, [1, 2, 4, 2])
+    bench.own["first_gradient"] = 3.1
+    with pytest.raises(method_bench.Unfit, match="TRL's first_gradient is 3, and ours 3.1"):
+        bench.trl(2, 2)
+
+
+def test_a_methods_headlines_and_its_dialogues():
+    race = result([12], 4, 6)
+    for (run,), above in zip(race["runs"].values(), (4, 1), strict=True):
+        run["above_floor_gib"] = above
+    found = {name: value for name, value in speed.headlines({"dpo": race}).items() if value}
+    assert found == {"dpo_speedup": 3, "dpo_memory_ratio": 0.25, "dpo_whole_memory_ratio": 0.75, "dpo_peak_share": 0.5}
+    rows = [{"chosen": "a\n\nAssistant: b", "rejected": f"{start}\n\nAssistant: c"} for start in "az"]
+    Path("hh.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, rows)).encode()))
+    assert method_bench.read_pairs("hh.gz") == [{"prompt": "a\n\nAssistant:", "chosen": " b", "rejected": " c"}]
+    with pytest.raises(method_bench.Unfit, match="give --dialogues"):
+        method_bench.read_pairs("absent.gz")
 
 
 def test_a_mean_outside_the_band_gets_a_star():

@@ -3,12 +3,13 @@
 import gzip
 import json
 import re
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from chats import save_chat_model
-from support import (
+from support import dpo, (
     call,
     comparisons,
     dpo,
@@ -167,10 +168,12 @@ def test_the_gpu_check_goes_on_after_a_failure_and_skips_what_passed():
     python = write_program("python", 'echo "$@"; case "$*" in *"--zero_stage 3"*) exit 1;; esac')
     first, second = (recipe("gpu_check", PYTHON=python) for _ in range(2))
     logs = sorted(path.name.removesuffix(".log") for path in Path("out").iterdir())
-    assert logs == ["1.3b", "6.7b", "speed", "tests", "zero2", "zero3.failed"]
-    assert (first.returncode, second.returncode, second.stdout.count("Keeping")) == (1, 1, 5)
-    flags = Path("out/zero2.log").read_text().partition("train_policy_accelerate.py")[2].split()
-    ppo.check_sizes(ppo.parse_args(flags))
+    assert logs == ["1.3b", "6.7b", "dpo", "grpo", "speed", "tests", "zero2", "zero3.failed"]
+    assert (first.returncode, second.returncode, second.stdout.count("Keeping")) == (1, 1, 7)
+    flags = {name: re.search(r"_accelerate\.py(.*)", Path(f"out/{name}.log").read_text())[1] for name in ("zero2", *logs[2:4])}
+    assert dpo.parse_args(flags.pop("dpo").split()).dtype == "bf16"
+    for words in flags.values():
+        ppo.check_sizes(ppo.with_method(ppo.parse_args(words.split())))
     assert {Path(f"out/{name}.log").read_text().split()[-1] for name in logs[:2]} <= measure_memory.LARGE.keys()
 
 
