@@ -1,6 +1,6 @@
 """TRL's side of speed.py: train in a folder that speed.py has filled, and log each step as our trainers do.
 
-    python -m benchmark.trl_peer SETTINGS_AS_JSON
+    python benchmark/trl_peer.py SETTINGS_AS_JSON
 
 Whatever would slow TRL down for no like cost on our side is off: gradient checkpointing, clipping, samples and saving.
 """
@@ -27,6 +27,7 @@ import trl
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
 
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from benchmark.sides import StepLog, as_shuffled, count_words
 
 

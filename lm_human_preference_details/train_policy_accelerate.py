@@ -590,11 +590,11 @@ def next_logits(lm: PreTrainedModel, ids: Tensor, cached: int, cache: Any, room:
     return output.logits[:, -1].float(), output.cache
 
 
-def keep_rows(cache: Any, rows: Tensor) -> None:
-    """A row may be named twice."""
-    if not isinstance(cache, transformers.StaticCache):
+def keep_rows(lm: PreTrainedModel, cache: Any, rows: Tensor) -> None:
+    """Those rows of the cache, of which any may be named twice."""
+    if not has_plain_attention(lm):
         return cache.reorder_cache(rows)
-    for layer in cache.layers:  # its own way waits for the device in each
+    for layer in cache.layers:  # a static cache's own way waits for the device in each
         layer.keys, layer.values = layer.keys.index_select(0, rows), layer.values.index_select(0, rows)
 
 
@@ -604,7 +604,7 @@ def first_logits(lm: PreTrainedModel, prompts: Tensor, room: int) -> tuple[Tenso
     if len(distinct) == len(prompts) or not is_plain(lm):
         return next_logits(lm, prompts, 0, None, room)
     logits, cache = next_logits(lm, distinct, 0, None, room)
-    keep_rows(cache, rows)
+    keep_rows(lm, cache, rows)
     return logits[rows], cache
 
 
@@ -632,7 +632,7 @@ def sample(lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float
                 break
             if len(kept) < len(going):
                 going = going[kept]
-                keep_rows(cache, kept)
+                keep_rows(lm, cache, kept)
     is_past = F.pad(is_end(responses, eos), (1, -1)).cumsum(1) > 0
     drawn: Any = responses.masked_fill(is_past, PAD)
     drawn.logprobs = logprobs.masked_fill(is_past, 0)  # they come along, for a caller that can use them
@@ -3057,7 +3057,7 @@ def sampled_logprobs(lm: PreTrainedModel, prompts: Tensor, responses: Tensor) ->
     for slot, tokens in enumerate(unpadded(responses.T)):
         going, column = torch.arange(len(tokens)), prompts.shape[1] + slot
         if cached and len(going) < len(ids):
-            keep_rows(cache, going)
+            keep_rows(lm, cache, going)
         logits, cache = next_logits(lm, ids[going, :column], cached, cache, ids.shape[1])
         logprobs[going, slot], cached = logits.log_softmax(-1)[going, tokens], column
     return logprobs
@@ -3494,7 +3494,7 @@ def build_hollow(auto_class: Any, config: PreTrainedConfig, trust_remote_code: b
     return fuse_gelu(model)
 
 
-def replace_weights(model: nn.Module, make: Callable[[Tensor], Tensor]) -> None:
+def replace_weights(model: nn.Module, make: Callable[[Any], Tensor]) -> None:
     """With new parameters, which are tied where the old ones were."""
     new = {weight: nn.Parameter(make(weight), weight.requires_grad) for weight in model.parameters()}
     for module in model.modules():

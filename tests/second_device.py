@@ -1,7 +1,7 @@
 """A second device without a GPU. Its tensors are computed on the CPU, refuse to mix with the CPU's, and count waits.
 
 A wait is whatever would make the host stand by for a GPU: reading a value, a shape that depends on values, and a
-blocking copy in either direction. The device cannot be removed again, so `install` it in a process of its own. torch has
+blocking copy in either direction. The device cannot be removed, so `install` it in a process of its own. torch has
 only private names for a backend in Python.
 """
 

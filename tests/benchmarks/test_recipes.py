@@ -3,13 +3,12 @@
 import gzip
 import json
 import re
-import re
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from chats import save_chat_model
-from support import dpo, (
+from support import (
     call,
     comparisons,
     dpo,
@@ -170,7 +169,10 @@ def test_the_gpu_check_goes_on_after_a_failure_and_skips_what_passed():
     logs = sorted(path.name.removesuffix(".log") for path in Path("out").iterdir())
     assert logs == ["1.3b", "6.7b", "dpo", "grpo", "speed", "tests", "zero2", "zero3.failed"]
     assert (first.returncode, second.returncode, second.stdout.count("Keeping")) == (1, 1, 7)
-    flags = {name: re.search(r"_accelerate\.py(.*)", Path(f"out/{name}.log").read_text())[1] for name in ("zero2", *logs[2:4])}
+    flags = {
+        name: re.search(r"_accelerate\.py(.*)", Path(f"out/{name}.log").read_text())[1]
+        for name in ("zero2", *logs[2:4])
+    }
     assert dpo.parse_args(flags.pop("dpo").split()).dtype == "bf16"
     for words in flags.values():
         ppo.check_sizes(ppo.with_method(ppo.parse_args(words.split())))

@@ -93,7 +93,7 @@ def test_a_rank_whose_groups_teach_nothing_still_takes_the_step(compare, stage):
         f"--ppo.advantage rloo --ppo.group_size 4 --rewards.kl_coef 0 --ppo.total_episodes 64 --ppo.lr 0.01 {reward}"
     )
     one, _ = compare(stage, ppo, flags, 2, changes=(plain_sgd, varied_groups))
-    assert 0.5 < max(row["objective/equal_groups"] for row in one)
+    assert max(row["objective/equal_groups"] for row in one) > 0.5
 
 
 LORA = "--lora_rank 2 --lora_lr 0.1 --lora_alpha 8"

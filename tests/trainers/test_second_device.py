@@ -1,4 +1,4 @@
-"""Each trainer runs off the CPU with the CPU's results, and seldom waits for its device. `pytest -s` prints the waits."""
+"""Each trainer runs off the CPU with the CPU's results, and seldom waits. `pytest -s` prints the waits."""
 
 import contextlib
 import importlib

@@ -1,0 +1,1 @@
+"""A package, or the benchmark.py beside a script here would be imported under this name."""
