@@ -73,6 +73,12 @@ class Making(TorchDispatchMode):
         return dispatch(func, args, kwargs or {})
 
 
+def copy_from(source, target, non_blocking=False):
+    WAITS["tensor"] += not non_blocking
+    target.inner.copy_(source)
+    return target
+
+
 def install():
     module = SimpleNamespace(
         **dict.fromkeys(("is_available", "is_initialized", "device_count"), lambda: 1),
@@ -82,6 +88,14 @@ def install():
     )
     _setup_privateuseone_for_python_backend(KIND, module)
     torch.autograd.set_multithreading_enabled(False)
+    # `torch.tensor(..., device=...)` passes by every mode, and goes straight to these two.
+    torch.library.impl("aten::_copy_from", "PrivateUse1", copy_from)
+    torch.library.impl(
+        "aten::empty_strided",
+        "PrivateUse1",
+        lambda *shape, dtype, **_: Remote(torch.empty_strided(*shape, dtype=dtype)),
+    )
     torch.accelerator.synchronize = lambda *_: WAITS.update(["synchronize"])
+    torch.mps.is_available = lambda: False  # beside a Mac's GPU, the trainers wait for every copy
     torch.__future__.set_swap_module_params_on_conversion(True)  # so that tied weights stay tied
     os.environ.update(ACCELERATE_TORCH_DEVICE=f"{KIND}:0", ACCELERATE_USE_CPU="false")

@@ -169,10 +169,8 @@ def test_the_gpu_check_goes_on_after_a_failure_and_skips_what_passed():
     logs = sorted(path.name.removesuffix(".log") for path in Path("out").iterdir())
     assert logs == ["1.3b", "6.7b", "dpo", "grpo", "speed", "tests", "zero2", "zero3.failed"]
     assert (first.returncode, second.returncode, second.stdout.count("Keeping")) == (1, 1, 7)
-    flags = {
-        name: re.search(r"_accelerate\.py(.*)", Path(f"out/{name}.log").read_text())[1]
-        for name in ("zero2", *logs[2:4])
-    }
+    launches = {name: Path(f"out/{name}.log").read_text() for name in ("zero2", "grpo", "dpo")}
+    flags = {name: re.search(r"_accelerate\.py(.*)", text)[1] for name, text in launches.items()}
     assert dpo.parse_args(flags.pop("dpo").split()).dtype == "bf16"
     for words in flags.values():
         ppo.check_sizes(ppo.with_method(ppo.parse_args(words.split())))

@@ -125,7 +125,9 @@ def misuse(code):
 
 def test_the_device_counts_each_kind_of_wait_and_refuses_to_mix(there):
     waiting = "here.sum().item()", "here.tolist()", "here[here > 0]", "here[ones.long()]", "ones.to(here.device)"
-    assert [there(misuse, code) for code in (*waiting, "here.nonzero()", "here * ones[0]")] == [1] * 6 + [0]
+    assert [there(misuse, code) for code in (*waiting, "here.nonzero()", "here.new_tensor([1])", "here * ones[0]")] == [
+        1
+    ] * 7 + [0]
     for code in ("here + ones", "ones[here.long()]", "here.to('cpu', non_blocking=True)"):
         with pytest.raises(AssertionError):
             there(misuse, code)
