@@ -390,14 +390,8 @@ import psutil
 import torch
 import torch.nn.functional as F
 import transformers
-from accelerate import (
-    Accelerator,
-    DistributedDataParallelKwargs,
-    DistributedType,
-    InitProcessGroupKwargs,
-    init_empty_weights,
-)
-from accelerate.utils import broadcast, gather_object, send_to_device, set_seed
+from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs, init_empty_weights
+from accelerate.utils import DistributedDataParallelKwargs, broadcast, gather_object, send_to_device, set_seed
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
@@ -539,9 +533,9 @@ def anneal(step: int, steps: int, warmup: int, scheduler: str, per_update: int =
 
 # ---- Models and sampling
 
-
 HOST = torch.device("cpu")  # where ids stay, so that every shape is known without a wait for the device
-send = functools.partial(send_to_device, non_blocking=not torch.mps.is_available())  # from there; MPS would corrupt it
+# MPS corrupts a copy that does not wait (PyTorch's report 189690).
+send = functools.partial(send_to_device, non_blocking=not torch.mps.is_available())  # from the host, with no wait
 
 
 def left_pad(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
@@ -775,20 +769,6 @@ def longest_first(prompts: Tensor, responses: Tensor, together: bool = False) ->
     return order[prompts[order].unique(dim=0, return_inverse=True)[1].argsort(stable=True)] if together else order
 
 
-def is_only_step(ppo: PPO) -> bool:
-    return ppo.advantage != "gae" and ppo.noptepochs * ppo.nminibatches == 1
-
-
-def measures_as_it_trains(args: Args) -> bool:
-    """G6: the pass before the only step finds the rollout's log-probs, and until then sampling's stand in for them.
-
-    Those round differently. A reward can bear that only in fp32, and if no group's deviation magnifies it.
-    """
-    is_in_reward = args.ppo.kl_in == "reward" and args.rewards.kl_coef > 0
-    is_bearable = not is_in_reward or (args.ppo.advantage, args.dtype) == ("rloo", "fp32")
-    return is_only_step(args.ppo) and args.dropout == 0 and is_bearable
-
-
 @torch.no_grad()
 def collect_rollout(
     policy: Policy,
@@ -819,8 +799,8 @@ def collect_rollout(
     parts = order.chunk(ppo.gradient_accumulation_steps) if as_sampled else order.split(pass_size(ppo))
     passes = [(ids[0][rows], ids[1][rows], temperature) for rows in parts]
 
-    def join(parts: Iterable[Tensor]) -> Tensor:
-        return torch.cat(list(parts))[order.argsort()]
+    def join(results: Iterable[Tensor]) -> Tensor:
+        return torch.cat(list(results))[order.argsort()]
 
     values = kl = torch.zeros(responses.shape, device=responses.device)
     if sampled:
@@ -864,21 +844,22 @@ def ppo_loss(
     policy_share, value_share = len(action) / usual_counts[0], len(values) / usual_counts[1]
     loss = policy_share * (term + extra) + ppo.vf_coef * value_share * value_term
     with torch.no_grad():
-        corrections, drift = ({"drift": drift}, moved) if measures_as_it_trains(args) else ({}, drift)
-        stats = corrections | {
+        change = moved if measures_as_it_trains(args) else drift  # sampling's rounding is no change of the policy
+        stats = {
             "loss/policy": term,
             "loss/value": value_term,
             "loss/total": loss / policy_share,
             "policy/entropy": entropy[actions].mean(),
-            "policy/approxkl": 0.5 * drift[actions].square().mean(),
+            "policy/approxkl": 0.5 * change[actions].square().mean(),
             "policy/clipfrac": clipfrac,
             "val/clipfrac": value_clipfrac,
             "val/vpred": values.mean(),
             "val/error": (values - targets).square().mean(),
-            "ratios": drift.exp(),
+            "ratios": change.exp(),
             "advantages": advantages,
             "returns": returns,
             "responses": responses,
+            **({"drift": drift} if measures_as_it_trains(args) else {}),  # for `run_epochs`
         }
     return loss, {name: value.detach() for name, value in stats.items()}
 
@@ -914,7 +895,8 @@ def run_epochs(
             counts = learner.accelerator.reduce(counts, "mean")
             order = longest_first(minibatch.prompts, minibatch.responses, together=ppo.group_size > 1)
             for part in order.chunk(ppo.gradient_accumulation_steps):
-                stat, batch, (at, places) = {}, minibatch.select(part), send((part, rows[part]), device)
+                stat, batch = {}, minibatch.select(part)
+                at, places = send((part, rows[part]), device)  # in the minibatch, and in the rollout
                 if blocks is not None:  # C2: as many micro-batches again, so the step averages the two gradients
                     stat = learner.learn(pretraining_loss, learner.model.lm, blocks[places], args.pretraining.coef)
                 policy = only_for(teaches[rows[part]], learner.forward, batch)
@@ -957,10 +939,9 @@ def train(args: Args) -> None:
         while (update := log.step + 1) <= updates and not is_spent(log.last, args):
             critic_alone = update <= args.critic.warmup_updates
             learner.begin(update, updates, ppo.noptepochs * ppo.nminibatches, resting=["lr", "lora_lr"] * critic_alone)
+            queries, prompts = stream.take(ppo.local_batch_size, ppo.group_size)
             with autocast(args, accelerator):
-                rollout = roll_out(
-                    *stream.take(ppo.local_batch_size, ppo.group_size), log.lap, measures_as_it_trains(args)
-                )
+                rollout = roll_out(queries, prompts, log.lap, measures_as_it_trains(args))
             kl, (_, has_value) = estimate_kl(rollout.kl, ppo.kl_estimator), masks(rollout.responses)
             rewards = shape_rewards(rollout.scores, kl, kl_coef * (ppo.kl_in == "reward"), has_value)
             blocks = inputs.text.take(ppo.local_batch_size) if inputs.text else None
@@ -1001,6 +982,20 @@ def train(args: Args) -> None:
 
 
 # ---- Speed: the same numbers with less work
+
+
+def is_only_step(ppo: PPO) -> bool:
+    return ppo.advantage != "gae" and ppo.noptepochs * ppo.nminibatches == 1
+
+
+def measures_as_it_trains(args: Args) -> bool:
+    """G6: the pass before the only step finds the rollout's log-probs, and until then sampling's stand in for them.
+
+    Those round differently. A reward can bear that only in fp32, and if no group's deviation magnifies it.
+    """
+    is_in_reward = args.ppo.kl_in == "reward" and args.rewards.kl_coef > 0
+    is_bearable = not is_in_reward or (args.ppo.advantage, args.dtype) == ("rloo", "fp32")
+    return is_only_step(args.ppo) and args.dropout == 0 and is_bearable
 
 
 def which_teach(rewards: Tensor, args: Args) -> Tensor:
@@ -1759,9 +1754,8 @@ def check_inputs(args: Args, accelerator: Accelerator) -> Inputs:
     if critic:
         check_saving(critic.config, critic.tokenizer, args, as_scorer=True)
     checkpoints = PolicyCheckpoints(args, sources, sizes, accelerator)
-    check_frozen(
-        "reference", (trains_only_adapters(args) and not reference) or not has_reference(args), args, accelerator
-    )
+    is_shared = (trains_only_adapters(args) and not reference) or not has_reference(args)
+    check_frozen("reference", is_shared, args, accelerator)
     is_shared = all(source.function or shares_trunk(source, critic, args) for source in reward.sources)
     check_frozen("reward", is_shared, args, accelerator)
     if (args.ppo.kl_estimator, args.ppo.kl_in) == ("k1", "loss"):
@@ -1769,20 +1763,8 @@ def check_inputs(args: Args, accelerator: Accelerator) -> Inputs:
     is_idle = args.critic.lr is not None or args.ppo.advantage != "gae"
     is_idle = is_idle and trains_only_adapters(args) and args.ppo.lr != PPO.lr
     warn_if(is_idle, "--ppo.lr has no weights to train: the adapters' rate is --lora_lr", accelerator)
-    return Inputs(
-        config,
-        tokenizer,
-        reward,
-        critic,
-        truncate_token,
-        queries,
-        held_out,
-        upload_to,
-        checkpoints,
-        text,
-        reference,
-        second,
-    )
+    data = queries, held_out, upload_to, checkpoints, text
+    return Inputs(config, tokenizer, reward, critic, truncate_token, *data, reference, second)
 
 
 # ---- Plumbing: the reward, and setting up the models
@@ -1963,13 +1945,12 @@ class Reward:
     @torch.no_grad()
     def score_rows(self, rows: list[list[int]]) -> Tensor:
         require_fit(self.config, max(map(len, rows)), "a query with its response", SHORTEN)
-        size = self.batch_size
 
         def score(batch: list[list[int]]) -> Tensor:
             ids, types = left_pad(batch, HOST), [getattr(row, "types", None) for row in batch]
             return self.model(ids) if self.is_ours else self.classify(ids, types if all(types) else None)
 
-        scores = torch.cat([score(rows[start : start + size]) for start in range(0, len(rows), size)])
+        scores = torch.cat([score(rows[n : n + self.batch_size]) for n in range(0, len(rows), self.batch_size)])
         require(scores.isfinite().all(), f"{self.name} gave a score that is NaN or infinite; check its weights")
         return scores
 

@@ -385,9 +385,9 @@ def anneal(step: int, steps: int, warmup: int, scheduler: str, per_update: int =
 
 # ---- Models and sampling
 
-
 HOST = torch.device("cpu")  # where ids stay, so that every shape is known without a wait for the device
-send = functools.partial(send_to_device, non_blocking=not torch.mps.is_available())  # from there; MPS would corrupt it
+# MPS corrupts a copy that does not wait (PyTorch's report 189690).
+send = functools.partial(send_to_device, non_blocking=not torch.mps.is_available())  # from the host, with no wait
 
 
 def left_pad(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
