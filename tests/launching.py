@@ -29,7 +29,7 @@ DDP, STAGES = 0, (1, 2, 3)
 
 
 def in_full(names, values, quick):
-    """Parametrize a test. Only `make test-ranks` runs it for more than the `quick` values, a list or a slice."""
+    """Parametrize a test. Only `pytest -m ''` runs it for more than the `quick` values, a list or a slice."""
     quick, several = values[quick] if isinstance(quick, slice) else quick, "," in names
     cases = (
         pytest.param(*(value if several else [value]), marks=[] if value in quick else pytest.mark.full)

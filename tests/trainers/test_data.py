@@ -11,7 +11,8 @@ from pathlib import Path
 import datasets
 import huggingface_hub
 import pytest
-from support import all_trainers, as_rank, call, comparisons, open_model, ppo, rm, sft, spy, write_rows
+from launching import in_full
+from support import as_rank, call, comparisons, open_model, ppo, rm, sft, spy, write_rows
 from transformers import GPT2Config
 
 
@@ -185,7 +186,7 @@ def test_labels_from_an_address(labels_2019, tmp_path, capsys):
     assert "4 train, 2 held out" in capsys.readouterr().out
 
 
-@all_trainers
+@in_full("script", [sft, rm, ppo], quick=[ppo])
 def test_a_file_stays_on_disk(script, monkeypatch):
     monkeypatch.setattr(script, "MAX_FILE_BYTES", 10)
     row, peaks = {"query": "a", "response": "b", "responses": ["b", "c"], "best": 0, "unused": "x" * 20000}, []

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support import all_trainers, both_trainers, call, edit_json, load_lm, open_model, ppo, rm, run, sft, weights_of
+from launching import in_full
+from support import all_trainers, call, edit_json, load_lm, open_model, ppo, rm, run, sft, weights_of
 
 from benchmark.checks import families
 
@@ -48,7 +49,7 @@ def test_the_check_draws_no_random_number_and_changes_no_weight():
     torch.testing.assert_close(lm.state_dict(), before, atol=0, rtol=0)
 
 
-@both_trainers
+@in_full("script", [rm, ppo], quick=[ppo])  # which runs the other first
 @pytest.mark.parametrize("flags", ["", "--lora_rank 2 --gradient_checkpointing"])
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
 def test_a_model_with_a_text_config_gives_a_critic_and_adapters(name, flags, script):

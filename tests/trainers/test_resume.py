@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 import torch
 import wandb
+from launching import in_full
 from safetensors.torch import load_file
 from support import (
     SMALL,
@@ -206,7 +207,7 @@ def test_optimiser_state_is_stored_by_the_names_of_the_weights(crash):
     assert state.keys() == {f"{name}.{moment}" for name in weights for moment in ("step", "exp_avg", "exp_avg_sq")}
 
 
-@all_trainers
+@in_full("script", [sft, rm, ppo], quick=[ppo])
 def test_sigkill_at_random_moments(script, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     words = command_line(script, f"{SIX[script]} --checkpoint_every 1")
@@ -395,6 +396,7 @@ def test_wandb_failing_in_mid_run(after, monkeypatch, capsys, tracking):
     assert Path("out").exists()
 
 
+@pytest.mark.full
 def test_wandb_out_of_reach_at_the_start(monkeypatch, capsys, tracking):
     with contextlib.closing(socket.socket()) as dead:  # ours, and not listening
         dead.bind(("127.0.0.1", 0))
