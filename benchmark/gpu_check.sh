@@ -40,7 +40,7 @@ race() {
 }
 run_step() {
     case $1 in
-        tests) cd "$root" && TEST_DEVICE=cuda "$PYTHON" -m pytest tests/trainers/test_{precision,memory}.py \
+        tests) cd "$root" && TEST_DEVICE=cuda "$PYTHON" -m pytest -m '' tests/trainers/test_{precision,memory}.py \
             tests/minimal/test_reading.py tests/methods/test_{dpo,groups}.py ;;
         zero?) policy_on_zero "${1#zero}" --critic.separate --save_path "$1" ;;
         *b) "$PYTHON" "$root/benchmark/measure_memory.py" "$1-gpu" ;;

@@ -38,6 +38,7 @@ def changes(model, baseline):
     return {flag: own[flag] for flag in flags - {"exp_name", "save_path"} if own[flag] != usual[flag]}
 
 
+@pytest.mark.full
 def test_each_setting_changes_only_its_detail_and_the_tables_follow_from_the_runs(held_out, capsys):
     write_data("data/train", held_out * 3)
     save_classifier("judge", "distilbert", ["NEGATIVE", "POSITIVE"])

@@ -91,7 +91,7 @@ def test_random_rows_survive_the_other_containers(seed, local_hub):
         assert convert(source)["train/comparisons"] == expected(rows), source
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.full)])
 def test_damaged_files_give_a_result_or_a_refusal(seed):
     outcomes = fuzz_readers.fuzz(random.Random(seed), range(250))
     assert outcomes.keys() == {"converted", "refused"}

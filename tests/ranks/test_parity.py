@@ -60,7 +60,7 @@ def compare(ranks, monkeypatch):
     return check
 
 
-@pytest.mark.parametrize("accumulation", [1, 4])
+@in_full("accumulation", [1, 4], quick=[4])
 @all_modes(DDP, *STAGES)
 @all_trainers
 def test_two_ranks_have_the_gradient_of_one_process(compare, script, stage, accumulation):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from launching import in_full
 from support import ROOT, call, last_learner, load_lm, open_model, ppo, recipe, rm, run, save_model, sft, spy
 
 from benchmark import measure_memory, random_model
@@ -42,7 +43,7 @@ def size(tensors):
     return sum(tensor.nbytes for tensor in tensors)
 
 
-@pytest.mark.parametrize(
+@in_full(
     "more",
     [
         "",
@@ -50,6 +51,7 @@ def size(tensors):
         "--dtype bf16 --lora_rank 2",
         "--lora_rank 4 --lora_targets .1. --lora_train_rest",
     ],
+    quick=slice(1, 3),
 )
 def test_weights_and_moments_are_those_that_a_run_holds(family, plan, monkeypatch, more):
     flags = f"--base_model {family} --rewards.trained_model= --critic.separate {more}"

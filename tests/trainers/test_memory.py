@@ -4,6 +4,7 @@ import gc
 
 import pytest
 import torch
+from launching import in_full
 from support import DEVICE, all_trainers, close, last_learner, needs_gpu, ppo, record_gradients, rm, run, sft, spy
 
 
@@ -29,7 +30,7 @@ def recomputed(monkeypatch, script, flags):
 
 
 @all_trainers
-@pytest.mark.parametrize("lora", ["", "--lora_rank 2"], ids=["whole", "adapters"])
+@in_full("lora", ["", "--lora_rank 2"], quick=["--lora_rank 2"])
 def test_checkpointing_recomputes_and_changes_no_gradient(family, monkeypatch, script, lora):
     own = {ppo: "--critic.separate --rewards.trained_model= --ppo.lr 1e-4 --ppo.total_episodes 16", sft: "--lr 1e-4"}
     flags = f"--base_model {family} --print_sample_output_freq 0 {lora} {own.get(script, '')}"

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from launching import in_full
 from safetensors.torch import load_file
 from support import (
     DEVICE,
@@ -114,7 +115,7 @@ def test_a_widened_product_is_the_exact_one_rounded_once_and_ends_with_the_run(d
 
 
 @halves
-@pytest.mark.parametrize("more", ["", "--gradient_checkpointing --lora_rank 2 --lora_train_rest", "--lora_rank 2"])
+@in_full("more", ["", "--gradient_checkpointing --lora_rank 2 --lora_train_rest", "--lora_rank 2"], quick=slice(2))
 def test_the_first_kl_is_0_however_the_two_models_are_stored(family, rollouts, dtype, more):
     lm = load_lm(family)
     for weight in lm.parameters():

@@ -100,8 +100,8 @@ def assert_ends_like_an_unbroken_run(script, more=""):
     return folder
 
 
-@pytest.mark.parametrize(
-    ("script", "more"),
+@in_full(
+    "script, more",
     [
         *((script, more) for script in (sft, rm, ppo) for more in ("", f"{OPTIONS} --dtype bf16 --lora_rank 2")),
         (rm, "--normalize_to references"),
@@ -110,7 +110,7 @@ def assert_ends_like_an_unbroken_run(script, more=""):
         (ppo, f"{MIXED} --critic.separate --lora_rank 2"),
         (ppo, "--critic.separate --lora_rank 2 --lora_train_rest"),
     ],
-    ids=lambda value: getattr(value, "__name__", "").rpartition(".")[2] or None,
+    quick=slice(1, 9),
 )
 def test_a_resumed_run_equals_an_unbroken_one(crash, script, more):
     crash(script, 1, more)  # before any checkpoint
