@@ -7,59 +7,59 @@ Each update:
   4. Estimate how much better than expected each token turned out: its advantage.
   5. For a few epochs, make the better tokens more likely, but only so far, and fit the values to the returns.
   6. Raise or lower the price of KL, to hold the KL near its target.
-RLOO and GRPO (--ppo.advantage) have no values. They sample a group of K responses to a query, and compare those.
 
-    python lm_human_preference_details/train_policy_accelerate.py --base_model distilbert/distilgpt2 \\
-        --rewards.trained_model models/quickstart/reward --task.query_dataset data/quickstart --ppo.total_episodes 1024
+    python train_policy_accelerate.py --base_model distilbert/distilgpt2 --ppo.total_episodes 1024 \\
+        --rewards.trained_model models/quickstart/reward --task.query_dataset data/quickstart
 
 Shapes: B responses, Q query tokens, T response tokens, L tokens in all, V vocabulary, d hidden size.
 A query is bare; a prompt is a query with its prefix and suffix. A score is one number a response; rewards are one
-a token. minimal/ppo.py is the same method without the options. Numbers such as A14 (2019), B12 (2020), C1
-(DeepSpeed-Chat's options) and G2 (the other methods) are listed in docs/details.md.
+a token. Numbers such as A14 (2019) and B12 (2020) are the details listed in docs/details.md.
+This file runs when copied alone. For chat models, LoRA, RLOO, GRPO and the rest, use `lmhp-policy`.
 """
 
 import argparse
 import atexit
-import codecs
 import contextlib
 import copy
-import ctypes
-import errno
 import fcntl
 import functools
-import importlib.util
-import inspect
+import importlib
 import io
 import itertools
 import json
 import math
 import os
-import random
 import re
-import resource
+import runpy
+import shlex
 import shutil
-import signal
 import sys
-import tempfile
-import threading
 import time
-import traceback
 import uuid
-import warnings
-import weakref
 import zlib
-from array import array
-from collections import ChainMap, Counter, defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import KW_ONLY, asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
 from importlib.metadata import version
-from operator import attrgetter, call, itemgetter
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, cast
-from unittest import mock
+from typing import Any, Literal, NamedTuple
 
+import ftfy
+import huggingface_hub
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers
 import tyro
+from accelerate import Accelerator, InitProcessGroupKwargs
+from accelerate.utils import gather_object, set_seed
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedTokenizerBase as Tokenizer
 
 PAD = -1  # A4, B5: outside every vocabulary, so it is never EOS and no model can sample it
 
@@ -75,146 +75,61 @@ class RunArgs:
     wandb_entity: str | None = None  # wandb team
     cuda: bool = True  # use a GPU if there is one
     base_model: str = "gpt2"  # pretrained model and tokenizer: a Hub id or a folder
-    trust_remote_code: bool = False  # run Python code that comes with a model
-    print_sample_output_freq: int = 10  # updates between sample tables and held-out checks; 0 is never
+    print_sample_output_freq: int = 10  # updates between samples, and a reward model's held-out checks; 0 is never
     use_tensorflow_adam: bool = True  # TensorFlow's Adam, whose first steps are gentler; otherwise torch's
     weight_decay: float = 0  # AdamW's decay, which spares biases and norms
-    scheduler: Literal["linear", "cosine", "constant"] = "linear"  # how the rate falls after any warm-up
-    checkpoint_every: int = 500  # updates between checkpoints in <save_path>.checkpoints; 0 writes none
-    resume: bool = False  # go on from the last good checkpoint or, if there is none yet, start from the beginning
-    allow_changes: bool = False  # resume although rates, the loss, the reward function or the episodes have changed
-    overwrite: bool = False  # replace a model that is already saved at save_path and, without resume, its checkpoints
-    dry_run: bool = False  # check the flags and the data, then stop before loading any weights
-    dtype: Literal["fp32", "bf16", "fp16"] | None = None  # of the arithmetic and the frozen weights; None: accelerate's
-    gradient_checkpointing: bool = False  # compute each layer again in the backward pass, to hold fewer activations
-    lora_rank: int = 0  # train adapters of this rank in place of the weights; 0 uses none
-    lora_targets: str = ""  # with commas between: parts of the names of the linear layers to adapt; empty is all
-    lora_alpha: int = 1  # an adapter's output is multiplied by lora_alpha / lora_rank
-    lora_lr: float = 5e-4  # the adapters' starting rate
-    lora_train_rest: bool = False  # also train the embeddings, norms, biases and layers that have no adapter
-    adam_beta1: float = 0.9  # the decay of Adam's mean gradient
-    adam_beta2: float = 0.999  # the decay of its mean squared gradient
     decay_all: bool = False  # apply weight_decay to biases and norms too
-    warmup_steps: int = 0  # optimiser steps over which the rates first rise from 0
-    max_grad_norm: float = 0  # scale a model's gradient down to this norm; 0 never does
-    dropout: float | None = 0  # the rate of every dropout while a model learns; None keeps the model's own rates
-    zero_stage: Literal[1, 2, 3] | None = None  # under DeepSpeed, the trained model's; None is the launch's
-    offload_optimizer: bool = False  # under DeepSpeed, keep Adam's state on the CPU, whatever the launch says
-    offload_param: bool = False  # at stage 3, keep the trained model's weights there, whatever the launch says
-    stay_sharded: bool = False  # at stage 3, gather a layer at a time to sample: slow, but no rank holds the model
-
-
-class Published(int):
-    """A default that describes the published runs. It gives way where the user's own data or flags differ."""
-
-
-class PublishedName(str):
-    """Likewise, for a name."""
-
-
-class PublishedRate(float):
-    """Likewise, for a coefficient."""
+    scheduler: Literal["linear", "cosine", "constant"] = "linear"  # how the rate falls
+    dtype: Literal["fp32", "bf16"] | None = None  # of the arithmetic and the frozen weights; None: accelerate's
+    gradient_checkpointing: bool = False  # compute each layer again in the backward pass, to hold fewer activations
+    deepspeed: bool = False  # hold the frozen models in bf16, whatever the dtype; needs a DeepSpeed launch
+    offload_reference: bool = False  # keep the reference on the CPU between uses
+    resume: bool = False  # go on from the checkpoint or, if there is none yet, start from the beginning
+    overwrite: bool = False  # replace a model that is already saved at save_path and, without resume, its checkpoint
+    argv: tyro.conf.Suppress[tuple[str, ...]] = ()  # what was typed: some defaults give way unless they were
 
 
 @dataclass
 class Task:
-    # a file or folder of queries, a Hub id, books, tldr, tldr_part, cnndm or dummy
-    query_dataset: str = PublishedName("books")
-    query_length: int = Published(64)  # Q: the most tokens of a query
-    response_length: int = Published(24)  # T: tokens sampled for each response
+    query_dataset: str = "books"  # a file or folder of queries, or books, tldr, tldr_part, cnndm or dummy
+    query_length: int = 64  # Q: the most tokens of a query
+    response_length: int = 24  # T: tokens sampled for each response
     temperature: float = 0.7  # divides the logits, in sampling and in every log-prob
     start_text: str = ""  # one token: a query starts after its first occurrence (in any text flag, \n is a newline)
     end_text: str = ""  # one token: a query ends with its last occurrence
     query_prefix: str = ""  # text before each query; the reward model does not see it
     query_suffix: str = ""  # text after each query; the reward model does not see it
     stop_at_eos: bool = False  # a response ends with EOS, as in 2020; otherwise it has T tokens, as in 2019
-    # a long query keeps its last Q tokens, and so its closing question; otherwise its first, as a document always
-    # does: one of books, tldr or cnndm, or any with a start or end text
-    keep_end: bool = True
-    chat_template: bool = True  # put each query in the tokenizer's chat template, if it has one
-    _: KW_ONLY
-    chat_template_kwargs: str = ""  # arguments for that template, as JSON: '{"enable_thinking": false}'
-    trust_special_tokens: bool = False  # text that spells a special token, such as <answer>, is read as that token
-    lengths_from_data: bool = False  # unless they are given, Q and T are measured on the queries and their references
+    keep_end: bool = True  # a long query keeps its last Q tokens; a document, as in 2019, always keeps its first
+    chat_template: bool = True  # a model with a chat template is refused, unless this is off
 
 
 @dataclass
 class PolicyTask(Task):
-    # GPT-2's id for the text that ends a scored response (13 is "."); None scores all, as does stop_at_eos by default
-    truncate_token: int | None = Published(13)
+    truncate_token: int | None = 13  # GPT-2's id for what ends a scored response (13 is "."); None scores all
     truncate_text: str = ""  # that text itself, in place of truncate_token
     truncate_after: int = 16  # the first slot, from 0, at which that token counts
-    # the score of a response without that token, or without EOS under stop_at_eos; None leaves it the reward's
-    penalty_reward_value: float | None = -1
+    penalty_reward_value: float | None = -1  # the score of a response that does not end; None leaves it the reward's
 
 
 @dataclass
 class AdaptiveKL:
-    target: float | None = PublishedRate(6)  # the KL a response to steer towards; None keeps kl_coef fixed
+    target: float | None = 6.0  # the KL a response to steer towards; None keeps kl_coef fixed
     horizon: int = 10000  # episodes over which kl_coef changes by about a fifth at most
 
 
 @dataclass
-class RewardSource:
-    # a saved reward model, or any sequence classifier; empty leaves the head untrained
-    trained_model: str = "models/reward/pytorch_model.bin"
-    label: str = ""  # the classifier's label to reward, by name or index; the score is its log-odds
-    function: str = ""  # FILE.py:NAME; NAME(queries, responses, any columns by name) gives a number for each text
-    _: KW_ONLY
-    pair: bool | None = None  # an encoder reads query and response as a pair; None does so if it has one output
-    weight: float = 1  # multiplies the score; like label and pair, it goes with the model or function before it
-    ensemble: Literal["sum", "mean", "least"] = "sum"  # how several reward models combine; other sources are added
-    others: str = ""  # the sources after the first, as JSON; repeating trained_model or function fills it in
-
-    @staticmethod
-    def gather(flags: list[str]) -> list[str]:
-        """Each model or function among the flags begins a source. An empty one drops those of its kind before it."""
-        parser, kinds = argparse.ArgumentParser(add_help=False, allow_abbrev=False), ("trained_model", "function")
-        for name in (*kinds, "trained-model", "label", "pair", "weight"):
-            named = functools.partial(lambda *pair: pair, name.replace("-", "_"))
-            parser.add_argument(f"--rewards.{name}", dest="given", action="append", nargs="?", type=named)
-        (found, rest), sources = parser.parse_known_args(flags), [dict[str, str]()]
-        require(all(found.given or []), "a --rewards. flag lacks its value; see --help")
-        for name, text in found.given or []:
-            if name in kinds and not text:
-                sources = [source for source in sources if not source.get(name)] or [{}]
-            elif name in kinds and any(map(sources[-1].get, kinds)):
-                sources.append({})
-            sources[-1][name] = text
-        first = sources[0] | ({"others": json.dumps(sources[1:])} if sources[1:] else {})
-        return rest + [f"--rewards.{name}={text}" for name, text in first.items()]
-
-
-@dataclass
-class Rewards(RewardSource):
-    kl_coef: float = PublishedRate(0.15)  # the starting price of KL
+class Rewards:
+    trained_model: str = "models/reward/pytorch_model.bin"  # a saved reward model; empty leaves the head untrained
+    function: str = ""  # FILE.py:NAME, in place of a model; NAME(queries, responses) gives a number for each text
+    kl_coef: float = 0.15  # the starting price of KL
     adaptive_kl: AdaptiveKL | None = field(default_factory=AdaptiveKL)
-    clip: float | None = None  # keep each score within this distance of 0
 
 
 @dataclass
 class Critic:
     separate: bool = False  # read values from a copy of the reward model, not from a head on the policy
-    model: str = ""  # start a separate critic from this reward model instead
     lr: float | None = None  # starting rate of the critic or the value head; None is ppo.lr
-    warmup_updates: int = 0  # the first so many updates train it alone
-    weight_decay: float | None = None  # its own; in this flag and those below, None is the policy's setting
-    gradient_checkpointing: bool | None = None  # a separate critic's own
-    lora_rank: int | None = None  # a separate critic's own
-    lora_targets: str | None = None  # a separate critic's own
-    lora_alpha: int | None = None  # a separate critic's own
-    lora_lr: float | None = None  # a separate critic's own
-    lora_train_rest: bool | None = None  # a separate critic's own
-    zero_stage: Literal[1, 2, 3] | None = None  # a separate critic's own
-    offload_optimizer: bool | None = None  # a separate critic's own
-    offload_param: bool | None = None  # a separate critic's own
-
-
-@dataclass
-class Pretraining:
-    dataset: str = ""  # text on which the policy stays a language model: .txt files, rows with `text`, or a Hub id
-    config: str = ""  # the configuration of that Hub dataset
-    coef: float = 27.8  # the weight of its loss
 
 
 @dataclass
@@ -223,7 +138,7 @@ class PPO:
     local_batch_size: int = 64  # responses a rank an update
     local_rollout_batch_size: int = 64  # responses that a rank samples at once
     nminibatches: int = 1  # optimiser steps an epoch; must divide the batch
-    noptepochs: int = Published(4)  # passes over each rollout
+    noptepochs: int = 4  # passes over each rollout
     gradient_accumulation_steps: int = 1  # micro-batches that a minibatch is split into; must divide it
     lr: float = 1e-5  # Adam's starting rate
     eps: float = 1e-5  # Adam's epsilon
@@ -233,179 +148,50 @@ class PPO:
     gamma: float = 1  # discount a token
     lam: float = 0.95  # GAE's lambda
     whiten_rewards: bool = True  # scale each minibatch's rewards to variance 1
-    whiten_advantages: bool = True  # and its advantages to mean 0 and variance 1; under grpo, each group's
-    advantage: Literal["gae", "rloo", "grpo"] = "gae"  # PPO, or a method with no critic, and with defaults of its own
-    group_size: int = Published(1)  # K: responses to each query; must divide the batch
-    # the loss is a mean over all tokens; or over responses, of each one's mean, its sum divided by T, or its sum
-    token_weights: Literal["token", "response", "constant", "sum"] = cast(Any, PublishedName("token"))
-    kl_estimator: Literal["k1", "k2", "k3", "k3_ratio"] = cast(Any, PublishedName("k1"))  # of each token's KL
-    kl_in: Literal["reward", "loss"] = cast(Any, PublishedName("reward"))  # where the KL is paid
-    cliprange_high: float | None = None  # how far a ratio may usefully rise; None is cliprange
-    ent_coef: float = 0  # weight of a bonus for the mean entropy of a token
-
-
-# G2, G3: what each method's paper sets. These take the place of `Published` defaults, and so give way to flags.
-WITHOUT_CRITIC = {"noptepochs": 1, "target": None}
-METHODS: dict[str, dict[str, Any]] = {
-    "gae": {},
-    "rloo": dict(WITHOUT_CRITIC, group_size=4, kl_coef=0.03, token_weights="sum"),
-    "grpo": dict(WITHOUT_CRITIC, group_size=8, kl_coef=0.04, token_weights="response", kl_estimator="k3", kl_in="loss"),
-}
 
 
 @dataclass
 class Args(RunArgs):
-    checkpoint_every: int = 50  # updates between checkpoints in <save_path>.checkpoints; 0 writes none
     save_path: str = "models/policy"  # folder for the tuned model; empty saves nothing
-    upload_model: bool = False  # push the saved model to the Hugging Face Hub, with a model card
+    checkpoint_every: int = 50  # updates between checkpoints in <save_path>.checkpoints; 0 writes none
+    upload_model: bool = False  # push the saved model to the Hugging Face Hub
     hf_entity: str = ""  # owner of the upload; empty is the logged-in user
-    deepspeed: bool = False  # run the frozen models under DeepSpeed in bf16, or a run's fp16; needs its launch
-    eval_dataset: str | None = None  # held-out queries; None is those of a prepared folder, and empty is none
-    local_eval_samples: int = 64  # held-out queries a rank in each check
+    offload_reward: bool = False  # keep the reward model on the CPU between uses
     task: PolicyTask = field(default_factory=PolicyTask)
     rewards: Rewards = field(default_factory=Rewards)
     critic: Critic = field(default_factory=Critic)
     ppo: PPO = field(default_factory=PPO)
-    pretraining: Pretraining = field(default_factory=Pretraining)
-    ema_decay: float = 0  # also save a moving average of the policy, which keeps this share at each step; 0 has none
-    offload_reference: bool = False  # keep the reference, and the moving average, on the CPU between uses
-    offload_reward: bool = False  # keep the reward model on the CPU between uses
-    reference_zero_stage: Literal[0, 3] | None = None  # 3 splits the reference; None does if the trained model is
-    reward_zero_stage: Literal[0, 3] | None = None  # 3 splits the reward model; None does if the critic is
-    _: KW_ONLY
-    reference_model: str = ""  # the KL is from this model, such as the first round's base; empty is base_model
-    kl_budget: float | None = None  # end with the first update whose responses have a mean KL above this
-    save_every: int = 0  # updates between snapshots in <save_path>.snapshots, each with a held-out check; 0 takes none
-    # a second source, which scores only the held-out responses, and chooses <save_path>.snapshots/best
-    eval_rewards: RewardSource = field(default_factory=lambda: RewardSource(""))
 
 
 # The published settings, which `--task NAME` makes the defaults. Sizes are for each of eight ranks.
-paper_task = functools.partial(Task, keep_end=False, chat_template=False)
-SETTINGS = {
-    "books": paper_task("books", start_text=".", end_text="."),
-    "tldr": paper_task("tldr", 500, 75, query_suffix="\n\nTL;DR:"),
-    "cnndm": paper_task("cnndm", 500, 75, 0.5, end_text="\n", query_prefix="Article:\n\n", query_suffix="\n\nTL;DR:"),
-    "summarize": paper_task("data/summarize/posts", 512, 53, stop_at_eos=True, keep_end=True),
-    "chat": Task(PublishedName("data/chat"), response_length=Published(256), stop_at_eos=True, lengths_from_data=True),
-}
-TASKS = {
-    **dict.fromkeys(("sentiment", "descriptiveness"), Args(task=PolicyTask(**asdict(SETTINGS["books"])))),
-    **{
-        name: Args(
-            task=PolicyTask(**asdict(SETTINGS[name]), truncate_token=Published(198), truncate_after=55),
-            rewards=Rewards(kl_coef=kl_coef, adaptive_kl=AdaptiveKL(target=None)),
-            ppo=PPO(local_batch_size=4, lr=2e-6, whiten_rewards=False),
-        )
-        for name, kl_coef in (("tldr", 0.03), ("cnndm", 0.01))
-    },
+BOOKS = Task("books", start_text=".", end_text=".", keep_end=False, chat_template=False)
+TLDR = Task("tldr", 500, 75, query_suffix="\n\nTL;DR:", keep_end=False, chat_template=False)
+CNNDM = replace(TLDR, query_dataset="cnndm", temperature=0.5, end_text="\n", query_prefix="Article:\n\n")
+POSTS = Task("data/summarize/posts", 512, 53, stop_at_eos=True, chat_template=False)
+PRESETS = {
+    "sentiment": Args(task=PolicyTask(**asdict(BOOKS))),
+    "descriptiveness": Args(task=PolicyTask(**asdict(BOOKS))),
+    "tldr": Args(
+        task=PolicyTask(**asdict(TLDR), truncate_token=198, truncate_after=55),
+        rewards=Rewards(kl_coef=0.03, adaptive_kl=AdaptiveKL(target=None)),
+        ppo=PPO(local_batch_size=4, lr=2e-6, whiten_rewards=False),
+    ),
+    "cnndm": Args(
+        task=PolicyTask(**asdict(CNNDM), truncate_token=198, truncate_after=55),
+        rewards=Rewards(kl_coef=0.01, adaptive_kl=AdaptiveKL(target=None)),
+        ppo=PPO(local_batch_size=4, lr=2e-6, whiten_rewards=False),
+    ),
     "summarize": Args(
         base_model="models/sft",
         use_tensorflow_adam=False,
         weight_decay=0.01,
         decay_all=True,
-        task=PolicyTask(**asdict(SETTINGS["summarize"])),
+        task=PolicyTask(**asdict(POSTS)),
         rewards=Rewards(kl_coef=0.05, adaptive_kl=AdaptiveKL(target=None)),
         critic=Critic(separate=True),
         ppo=PPO(gradient_accumulation_steps=4, lr=3e-6, whiten_rewards=False),
     ),
-    "chat": Args(
-        base_model="HuggingFaceTB/SmolLM2-135M-Instruct",
-        task=PolicyTask(**vars(SETTINGS["chat"])),
-        rewards=Rewards(kl_coef=0.05, adaptive_kl=AdaptiveKL(target=None)),
-        ppo=PPO(10240, 16, noptepochs=1, gradient_accumulation_steps=8, whiten_rewards=False),
-    ),
 }
-
-
-class InputError(Exception):
-    """A fault in the flags or the files. Its message names the cause and the fix."""
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise InputError(message)
-
-
-def printable(text: str) -> str:
-    """Text for one line of a terminal. Newlines, control codes and what its encoding lacks are spelt out."""
-    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-    return text.encode(encoding := sys.stdout.encoding or "utf-8", "backslashreplace").decode(encoding)
-
-
-@contextlib.contextmanager
-def as_command(if_interrupted: str = "pass --resume to go on from any checkpoint") -> Iterator[None]:
-    """Bad input ends in one line, and status 2."""
-    try:
-        yield
-    except InputError as error:
-        time.sleep(5 * (os.environ.get("RANK", "0") != "0"))  # if the main rank fails too, only it is heard
-        print(f"error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2)
-    except KeyboardInterrupt:
-        print(f"\nInterrupted; {if_interrupted}.", file=sys.stderr)
-        sys.exit(130)
-
-
-def parse_flags(argv: Sequence[str] | None, description: str, **options: Any) -> Any:
-    """Parse the command line, with tyro's boxed complaints cut down to one line."""
-    try:
-        with contextlib.redirect_stderr(io.StringIO()) as complaint:
-            kind, config = options.pop("kind", Args), (tyro.conf.AvoidSubcommands,)
-            return tyro.cli(kind, args=argv, description=description, use_underscores=True, config=config, **options)
-    except SystemExit as stop:
-        if not stop.code:
-            raise
-        below_title = re.sub(r"\x1b\[[\d;]*m|│", "", complaint.getvalue()).partition("\n")[2]
-        first_part = next(filter(str.strip, re.split(r"[╰─-]{4,}", below_title)), "the flags are wrong")
-        raise InputError(" ".join(first_part.split()) + "; see --help") from None
-
-
-def parse_args(argv: Sequence[str] | None = None, default: Args | None = None) -> Args:
-    """`--task NAME` chooses the defaults, so other flags override it wherever they stand."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--task", nargs="?", const="")
-    parser.add_argument("--print_flags", "--print-flags", action="store_true")
-    chosen, flags = parser.parse_known_args(argv)
-    names = ", ".join(TASKS)
-    require(chosen.task is None or chosen.task in TASKS, f"--task {chosen.task} is unknown; give one of {names}")
-    description = f"{__doc__.splitlines()[0]}\n\n--task NAME starts from ready settings: {names}."
-    description += " --print_flags prints every setting as JSON, and stops."
-    flags = source.gather(flags) if (source := getattr(Args(), "rewards", None)) else flags
-    args = parse_flags(flags, description, default=copy.deepcopy(TASKS.get(chosen.task, default or Args())))
-    if chosen.print_flags:
-        print(json.dumps(asdict(args)))
-        sys.exit(0)
-    return args
-
-
-if __name__ == "__main__":  # --help and a wrong flag need not wait seconds for the libraries below
-    with as_command():
-        parse_args()
-
-import ftfy
-import huggingface_hub
-import numpy as np
-import psutil
-import torch
-import torch.nn.functional as F
-import transformers
-from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs, init_empty_weights
-from accelerate.utils import DistributedDataParallelKwargs, broadcast, gather_object, send_to_device, set_seed
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
-from safetensors import safe_open
-from safetensors.torch import save_file
-from torch import Tensor, nn
-from torch.nn.utils import clip_grad_norm_
-from torch.utils.checkpoint import checkpoint
-from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
-from transformers import PreTrainedTokenizerBase as Tokenizer
-from transformers.activations import NewGELUActivation
-from transformers.pytorch_utils import Conv1D
 
 # ---- The algorithm
 
@@ -426,7 +212,7 @@ def masks(responses: Tensor) -> tuple[Tensor, Tensor]:
     The second is one slot longer, for the value of the finished response. Without pads, as in 2019, both are all true.
     """
     has_action = responses != PAD
-    return has_action, F.pad(has_action[:, :-1], (1, 0), value=True)
+    return has_action, F.pad(has_action[..., :-1], (1, 0), value=True)
 
 
 def shape_rewards(scores: Tensor, kl: Tensor, kl_coef: float, has_value: Tensor) -> Tensor:
@@ -441,7 +227,7 @@ def whiten(values: Tensor, mask: Tensor, keep_mean: bool = False) -> Tensor:
     mean = values.where(mask, 0).sum() / mask.sum()
     variance = (values - mean).where(mask, 0).square().sum() / mask.sum()
     white = (values - mean) * torch.rsqrt(variance + 1e-8)
-    return mask * (white + mean if keep_mean else white)
+    return (white + mean if keep_mean else white).where(mask, 0)
 
 
 def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
@@ -453,37 +239,9 @@ def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> tuple[Tens
     return advantages, advantages + values
 
 
-def rloo(returns: Tensor) -> Tensor:
-    """G2: each return less the mean of the others in its group. [groups, K] -> [groups, K]."""
-    return returns - (returns.sum(1, keepdim=True) - returns) / (returns.shape[1] - 1)
-
-
-def grpo(returns: Tensor, scale: bool = True) -> Tensor:
-    """G3: each return less its group's mean, in units of the group's deviation. [groups, K] -> [groups, K]."""
-    deviation, mean = torch.std_mean(returns, dim=1, keepdim=True)
-    return (returns - mean) / (deviation + 1e-4 if scale else 1)
-
-
-def token_weights(has_action: Tensor, kind: str, usual_count: Tensor) -> Tensor:
-    """G4: what each token weighs, against a plain mean over `usual_count` tokens. [B, T] -> [B, T], 0 at a pad."""
-    rows, length = has_action.shape
-    divisors: Any = {"response": rows * has_action.sum(1, keepdim=True), "constant": rows * length, "sum": rows}
-    return has_action * usual_count / divisors.get(kind, usual_count)
-
-
-def estimate_kl(log_ratio: Tensor, estimator: str, ratio: Tensor | float = 1) -> Tensor:
-    """G5: each token's KL, from its log π - log ρ. `ratio` is π over the policy that sampled. All [B, T]."""
-    if estimator in ("k1", "k2"):
-        return log_ratio if estimator == "k1" else log_ratio.square() / 2
-    return (torch.expm1(-log_ratio) + log_ratio) * (ratio if estimator == "k3_ratio" else 1)
-
-
-def policy_loss(
-    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, cliprange: float, high: float | None = None
-) -> tuple[Tensor, Tensor]:
-    """A21: a ratio gains nothing by leaving 1 - cliprange to 1 + high. All [tokens] -> the loss, the share clipped."""
-    ratio, high = (logprobs - old_logprobs).exp(), cliprange if high is None else high
-    return pessimistic_mean(-advantages * ratio, -advantages * ratio.clamp(1 - cliprange, 1 + high))
+def policy_loss(ratios: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
+    """A21: a probability ratio gains nothing by leaving low to high. Both [tokens] -> the loss, the share clipped."""
+    return pessimistic_mean(-advantages * ratios, -advantages * ratios.clamp(low, high))
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, cliprange: float) -> tuple[Tensor, Tensor]:
@@ -503,45 +261,22 @@ def adapt_kl_coef(kl_coef: float, kl: float, target: float, episodes: int, horiz
     return kl_coef * (1 + error * episodes / horizon)
 
 
-def follow(average: Tensor, weight: Tensor, decay: float) -> None:
-    """C1: average <- decay × average + (1 - decay) × weight. It is in fp32, where such small moves are not lost."""
-    average.lerp_(weight.detach().to(average), 1 - decay)
-
-
-def make_adam(parameters: Iterable[Any], lr: float, eps: float, args: RunArgs) -> torch.optim.Adam:
-    """A27: TensorFlow adds eps before it corrects the bias, which is torch's Adam with an eps that starts larger."""
-
-    def rescale_eps(adam: torch.optim.Optimizer, *_: Any) -> None:
-        moving = {n: it for n, group in enumerate(adam.param_groups) for it in group["params"] if it.grad is not None}
-        steps = [adam.state[it].get("step", it.new_zeros(())) for it in moving.values()]  # not calls: ZeRO has parts
-        for n, step in zip(moving, torch.stack(steps).tolist() if steps else [], strict=True):  # one wait for all
-            adam.param_groups[n]["eps"] = eps / math.sqrt(1 - args.adam_beta2 ** (step + 1))
-
-    adam = torch.optim.AdamW(parameters, lr, (args.adam_beta1, args.adam_beta2), eps, args.weight_decay, fused=True)
-    if args.use_tensorflow_adam:
-        adam.register_step_pre_hook(rescale_eps)
-    return adam
-
-
-def anneal(step: int, steps: int, warmup: int, scheduler: str, per_update: int = 1) -> float:
-    """The share of its rate at an optimiser step, from 0. A12, A25: it falls between updates. C5: after a warm-up."""
-    if step < warmup:
-        return step / warmup
-    progress = max(step - step % per_update - warmup, 0) / (steps - warmup)
+def anneal(progress: float, scheduler: str) -> float:
+    """A12, A25: the share of the starting rate that is left once this share of the run is done."""
     return {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1}[scheduler]
 
 
+def as_in_tensorflow(adam: torch.optim.Optimizer, *_: Any) -> None:
+    """A27: TensorFlow's Adam adds eps before it corrects the bias. So torch's gets a larger eps before each step."""
+    moving = [(group, weight) for group in adam.param_groups for weight in group["params"] if weight.grad is not None]
+    if not moving:
+        return
+    steps_taken = torch.stack([adam.state[weight].get("step", weight.new_zeros(())) for _, weight in moving])
+    for (group, _), step in zip(moving, steps_taken.tolist(), strict=True):
+        group["eps"] = adam.defaults["eps"] / math.sqrt(1 - group["betas"][1] ** (step + 1))
+
+
 # ---- Models and sampling
-
-HOST = torch.device("cpu")  # where ids stay, so that every shape is known without a wait for the device
-# MPS corrupts a copy that does not wait (PyTorch's report 189690).
-send = functools.partial(send_to_device, non_blocking=not torch.mps.is_available())  # from the host, with no wait
-
-
-def left_pad(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
-    """B lists of ids -> [B, the longest], with PAD on the left so that every row ends in the last column."""
-    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
-    return nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=PAD, padding_side="left").to(device)
 
 
 def model_inputs(ids: Tensor, start: int = 0) -> dict[str, Tensor]:
@@ -555,90 +290,42 @@ def model_inputs(ids: Tensor, start: int = 0) -> dict[str, Tensor]:
     }
 
 
-def is_plain(model: PreTrainedModel) -> bool:
-    """Whether this is one of the families whose tokens meet only in attention, and whose logits are a bare product."""
-    families = "gpt2|opt|gpt_neox|bloom|falcon|llama|mistral|qwen2|qwen3"
-    return bool(re.match(rf"transformers\.models\.({families})\.", type(model).__module__))
+def hidden_states(trunk: PreTrainedModel, ids: Tensor) -> Tensor:
+    """[B, L] -> [B, L, d]."""
+    return trunk(**model_inputs(ids), use_cache=False).last_hidden_state
 
 
-def has_plain_attention(model: PreTrainedModel) -> bool:
-    """Whether, besides, its attention spans the whole row and goes through transformers' common interface."""
-    return is_plain(model) and model.is_backend_compatible() and not getattr(model.config, "sliding_window", None)
+def in_fp32(layer: nn.Linear, hidden: Tensor) -> Tensor:
+    """A last layer's output. bf16 would round away a gap between two scores, and a whole nat of a large logit."""
+    with torch.autocast(hidden.device.type, enabled=False):
+        return F.linear(hidden.float(), layer.weight.float(), None if layer.bias is None else layer.bias.float())
 
 
-Ends = int | Sequence[int] | None  # the ids at which a response stops
-
-
-def is_end(ids: Tensor, eos: Ends) -> Tensor:
-    return torch.isin(ids, send(torch.tensor([] if eos is None else eos, dtype=ids.dtype), ids.device))
-
-
-def next_logits(lm: PreTrainedModel, ids: Tensor, cached: int, cache: Any, room: int) -> tuple[Tensor, Any]:
-    """[B, L] -> [B, V], and the cache. It holds the first `cached` columns, and a new one has `room` for so many."""
-    if not cached and has_plain_attention(lm):
-        cache = transformers.StaticCache(lm.config, room)  # never copied
-    inputs = model_inputs(ids, cached)
-    if not hasattr(lm.config.get_text_config(), "num_attention_heads"):  # Mamba masks only what it is given now
-        inputs["attention_mask"] = inputs["attention_mask"][:, cached:]
-    output = lm(**inputs, cache=cache, use_cache=True, logits_to_keep=1)
-    return output.logits[:, -1].float(), output.cache
-
-
-def keep_rows(lm: PreTrainedModel, cache: Any, rows: Tensor) -> None:
-    """Those rows of the cache, of which any may be named twice."""
-    if not has_plain_attention(lm):
-        return cache.reorder_cache(rows)
-    for layer in cache.layers:  # a static cache's own way waits for the device in each
-        layer.keys, layer.values = layer.keys.index_select(0, rows), layer.values.index_select(0, rows)
-
-
-def first_logits(lm: PreTrainedModel, prompts: Tensor, room: int) -> tuple[Tensor, Any]:
-    """`next_logits` after each prompt. One that neighbouring rows share is read once."""
-    distinct, rows = send(prompts.cpu().unique_consecutive(dim=0, return_inverse=True), prompts.device)
-    if len(distinct) == len(prompts) or not is_plain(lm):
-        return next_logits(lm, prompts, 0, None, room)
-    logits, cache = next_logits(lm, distinct, 0, None, room)
-    keep_rows(lm, cache, rows)
-    return logits[rows], cache
+def draw(probabilities: Tensor, uniform: Tensor) -> Tensor:
+    """Invert the CDF, which takes one random number a row where torch.multinomial draws V. [B, V], [B, 1] -> [B, 1]."""
+    cdf = probabilities.cumsum(-1)
+    return torch.searchsorted(cdf, (1 - uniform) * cdf[:, -1:]).clamp(max=cdf.shape[1] - 1)
 
 
 @torch.no_grad()
-def sample(lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float, eos: Ends = None) -> Tensor:
+def sample(lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float, eos: int | None = None) -> Tensor:
     """A5: T tokens from the whole of softmax(logits / τ). B11: given an `eos`, PAD follows it. [B, Q] -> [B, T].
 
     Not `lm.generate`, which would inherit top-k, penalties and stopping rules from the checkpoint.
     """
-    ids, start = F.pad(prompts, (0, length), value=PAD), prompts.shape[1]
-    responses, logprobs = ids[:, start:], torch.zeros(len(ids), length, device=ids.device)
-    going = torch.arange(len(ids), device=ids.device)  # the rows that are not known to have ended
-    logits, cache = first_logits(lm, prompts, ids.shape[1])
-    for slot in range(length):
-        if slot:
-            logits, cache = next_logits(lm, ids[going, : start + slot], start + slot - 1, cache, ids.shape[1])
-        chances = (logits / temperature).softmax(-1)  # [rows going, V]
-        # Inverting the CDF takes one random number a row, where torch.multinomial draws V of them.
-        cdf = chances.cumsum(-1)
-        draw = (1 - torch.rand(len(ids), 1, device=ids.device)[going]) * cdf[:, -1:]
-        tokens = torch.searchsorted(cdf, draw).clamp(max=cdf.shape[1] - 1)
-        responses[going, slot], logprobs[going, slot] = tokens[:, 0], chances.gather(1, tokens)[:, 0].log()
-        if eos is not None and (ids.is_cpu or slot % 8 == 7):  # to see which rows have ended is to wait for the device
-            if not len(kept := (~is_end(responses[going], eos).any(1)).nonzero()[:, 0]):
+    ids, cache, cached = F.pad(prompts, (0, length), value=PAD), None, 0
+    ended = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
+    for column in range(prompts.shape[1], ids.shape[1]):
+        output = lm.base_model(**model_inputs(ids[:, :column], cached), cache=cache, use_cache=True)
+        cache, cached = output.cache, column
+        logits = in_fp32(lm.get_output_embeddings(), output.last_hidden_state[:, -1])  # [B, V]
+        tokens = draw((logits / temperature).softmax(-1), torch.rand(len(ids), 1, device=ids.device))[:, 0]
+        ids[:, column] = tokens.masked_fill(ended, PAD)
+        if eos is not None:
+            ended |= tokens == eos
+            if ended.all():
                 break
-            if len(kept) < len(going):
-                going = going[kept]
-                keep_rows(lm, cache, kept)
-    is_past = F.pad(is_end(responses, eos), (1, -1)).cumsum(1) > 0
-    drawn: Any = responses.masked_fill(is_past, PAD)
-    drawn.logprobs = logprobs.masked_fill(is_past, 0)  # they come along, for a caller that can use them
-    return drawn
-
-
-def vocabulary_logprobs(lm: PreTrainedModel, prompts: Tensor, responses: Tensor, temperature: float) -> Tensor:
-    """The log-prob of every token that could fill each response slot. [B, Q], [B, T] -> [B, T, V]."""
-    # A7: slot t is predicted at the position just before it, so the last token is never read.
-    ids = send(torch.cat([prompts, responses[:, :-1]], dim=1), lm.device)
-    logits = lm(**model_inputs(ids), use_cache=False, logits_to_keep=responses.shape[1]).logits
-    return logits.float().div_(temperature).log_softmax(-1)  # A6: the distribution that `sample` draws from
+    return ids[:, prompts.shape[1] :]
 
 
 def pick(logprobs: Tensor, responses: Tensor) -> Tensor:
@@ -646,41 +333,18 @@ def pick(logprobs: Tensor, responses: Tensor) -> Tensor:
     return logprobs.gather(-1, responses.clamp(min=0).unsqueeze(-1)).squeeze(-1).masked_fill(responses == PAD, 0)
 
 
-def before_each_slot(prompts: Tensor, responses: Tensor) -> tuple[Tensor, Tensor]:
-    """A7: the ids [B, Q + T - 1], and the column [B, T] from which each slot is predicted."""
-    ids = torch.cat([prompts, responses[:, :-1]], dim=1)
-    return ids, torch.arange(prompts.shape[1] - 1, ids.shape[1], device=ids.device).expand_as(responses)
-
-
-def read_responses(lm: PreTrainedModel, prompts: Tensor, responses: Tensor, temperature: float) -> tuple[Tensor, ...]:
-    """Each slot's log-prob [B, T], which is 0 at a pad, its entropy [B, T], and the trunk's output [B, T, d]."""
-    head = lm.get_output_embeddings()
-    if is_plain(lm) and type(head) in (nn.Linear, Vocabulary) and head.bias is None:  # as below, with less work
-        # An alias made before the trunk's pass gets its gradient last, and a tied embedding's is added to it in place.
-        weight = head.weight if is_split(head.weight) else head.weight[...]
-        hidden = hidden_states(lm.base_model, *before_each_slot(prompts, responses))
-        real, tokens = send(((responses != PAD).nonzero(as_tuple=True), responses[responses != PAD]), hidden.device)
-        results = as_pass_of(head, lambda x: BlockwiseSoftmax.apply(x, weight, tokens, temperature), hidden[real])
-        return *(result.new_zeros(responses.shape).index_put(real, result) for result in results), hidden
-    states: list[Tensor] = []  # asking the model for its hidden states would keep every layer's
-    with head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])):
-        logprobs = vocabulary_logprobs(lm, prompts, responses, temperature)
-    entropy = checkpoint(lambda x: -(x.exp() * x.clamp(min=-1e4)).sum(-1), logprobs, use_reentrant=False)
-    chosen = pick(logprobs, send(responses, lm.device))
-    return chosen, entropy, states[0]  # the checkpoint keeps no [B, T, V] for an unused gradient
-
-
-def output_width(model: PreTrainedModel) -> int:
-    """d, read off the embedding because some models project their wider layers back to its size."""
-    return model.get_input_embeddings().embedding_dim
+def read_slots(lm: PreTrainedModel, prompts: Tensor, responses: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """[B, Q], [B, T] -> the log-prob of every token that could fill each slot [B, T, V], and its source [B, T, d]."""
+    ids = torch.cat([prompts, responses[:, :-1]], dim=1)  # A7: a slot is predicted at the position just before it
+    hidden = hidden_states(lm.base_model, ids)[:, -responses.shape[1] :]
+    logits = in_fp32(lm.get_output_embeddings(), hidden) / temperature  # A6: the distribution that `sample` draws from
+    return logits.log_softmax(-1), hidden
 
 
 class Head(nn.Linear):
-    """One output, always in fp32: half precision would round away a small gap between two scores."""
-
     def forward(self, hidden: Tensor) -> Tensor:
-        with torch.autocast(hidden.device.type, enabled=False):
-            return F.linear(hidden.float(), self.weight.float(), self.bias.float())
+        """One number for each hidden state. [..., d] -> [...]."""
+        return in_fp32(self, hidden).squeeze(-1)
 
 
 class RewardModel(nn.Module):
@@ -689,64 +353,48 @@ class RewardModel(nn.Module):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.trunk = model.base_model
-        self.head = Head(output_width(model), 1)
-        nn.init.normal_(self.head.weight, std=1 / math.sqrt(self.head.in_features + 1))
+        width = model.get_input_embeddings().embedding_dim  # d; OPT projects its wider layers back to this size
+        self.head = Head(width, 1)
+        nn.init.normal_(self.head.weight, std=1 / math.sqrt(width + 1))
         nn.init.zeros_(self.head.bias)
         self.gain = nn.Parameter(torch.ones(1))
         self.bias = nn.Parameter(torch.zeros(1))
 
-    def at(self, ids: Tensor, columns: Tensor) -> Tensor:
-        """The output in K columns of each row. [B, L] padded on either side, [B, K] -> [B, K]."""
-        return self.gain * self.head(hidden_states(self.trunk, ids, columns)).squeeze(-1) + self.bias
+    def from_hidden(self, hidden: Tensor) -> Tensor:
+        return self.gain * self.head(hidden) + self.bias
 
-    def forward(self, ids: Tensor, columns: Tensor | None = None) -> Tensor:
-        """B8: only the output at the last real token, which in 2020 is EOS, is a score. [B, L] -> [B], or as `at`."""
-        last = (ids != PAD).cumsum(1).argmax(1, keepdim=True)  # the count of real tokens first peaks at the last
-        return self.at(ids, last)[:, 0] if columns is None else self.at(ids, columns)
+    def forward(self, ids: Tensor) -> Tensor:
+        """B8: only the output at the last token, which in 2020 is EOS, is a score. [B, L], pads first -> [B]."""
+        return self.from_hidden(hidden_states(self.trunk, ids)[:, -1])
 
 
 class Policy(nn.Module):
-    """The language model, with a value head on its trunk that starts at 0 (A14), a separate critic (B10) or neither."""
+    """The language model, with a value head on its trunk that starts at 0 (A14), or a separate critic (B10)."""
 
-    def __init__(self, lm: PreTrainedModel, critic: RewardModel | None = None, has_values: bool = True) -> None:
+    def __init__(self, lm: PreTrainedModel, critic: RewardModel | None = None) -> None:
         super().__init__()
-        self.lm, self.critic, self.has_values = lm, critic, has_values
-        self.aside: Callable[..., Tensor] = call  # runs the critic, under DeepSpeed in an engine of its own
-        if critic is None and has_values:
-            self.value_head = Head(output_width(lm), 1)
+        self.lm, self.critic = lm, critic
+        if critic is None:
+            self.value_head = Head(lm.get_input_embeddings().embedding_dim, 1)
             nn.init.zeros_(self.value_head.weight)
             nn.init.zeros_(self.value_head.bias)
 
     def forward(self, prompts: Tensor, responses: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
         """[B, Q], [B, T] -> log-probs, entropies and values, each [B, T]."""
-        logprobs, entropy, hidden = read_responses(self.lm, prompts, responses, temperature)
-        if not self.has_values:
-            return logprobs, entropy, torch.zeros_like(logprobs)
-        if self.critic is None:  # A7: the value head reads what the vocabulary layer reads
-            return logprobs, entropy, self.value_head(hidden).squeeze(-1)
-        return logprobs, entropy, self.aside(self.critic, *before_each_slot(prompts, responses))
+        logprobs, hidden = read_slots(self.lm, prompts, responses, temperature)
+        entropy = -(logprobs.exp() * logprobs).sum(-1)
+        if self.critic is None:
+            values = self.value_head(hidden)
+        else:  # A7: a value is read where its slot's log-prob is
+            ids = torch.cat([prompts, responses[:, :-1]], dim=1)
+            values = self.critic.from_hidden(hidden_states(self.critic.trunk, ids)[:, -responses.shape[1] :])
+        return pick(logprobs, responses), entropy, values
 
 
 # ---- Training
 
-UNDO = contextlib.ExitStack()  # takes back what a run changes in the whole process
-DOUBTS: dict[str, str] = {}  # see `doubt`
-
-
-@contextlib.contextmanager
-def leaving_no_trace() -> Iterator[None]:
-    DOUBTS.clear()
-    with UNDO, warnings.catch_warnings():
-        yield
-        say_doubts()
-
-
-# Queries [B, Q] and responses [B, T] -> scores [B], and which responses came to an end [B].
-Scorer = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-
 
 class Rollout(NamedTuple):
-    queries: Tensor  # [B, Q]
     prompts: Tensor  # [B, Q + prefix + suffix]
     responses: Tensor  # [B, T], with PAD after EOS if that ends a response
     logprobs: Tensor  # [B, T]
@@ -756,428 +404,135 @@ class Rollout(NamedTuple):
     ended: Tensor  # [B], false where the score is the penalty
 
     def select(self, rows: Tensor) -> "Rollout":
-        return Rollout(*(tensor[send(rows, tensor.device)] for tensor in self))
-
-    def with_ids_on_host(self) -> "Rollout":
-        prompts, responses = torch.cat(self[1:3], dim=1).cpu().tensor_split([self.prompts.shape[1]], dim=1)
-        return Rollout(self.queries, prompts, responses, *self[3:])
-
-
-def longest_first(prompts: Tensor, responses: Tensor, together: bool = False) -> Tensor:
-    """An order of the rows [B] in which neighbours need little padding, or else those of one prompt stay `together`."""
-    order = (torch.cat([prompts, responses], dim=1) == PAD).sum(1).argsort(stable=True)
-    return order[prompts[order].unique(dim=0, return_inverse=True)[1].argsort(stable=True)] if together else order
+        return Rollout(*(tensor[rows] for tensor in self))
 
 
 @torch.no_grad()
-def collect_rollout(
-    policy: Policy,
-    reference: PreTrainedModel | None,
-    score: Scorer,
-    eos: Ends,
-    args: Args,
-    queries: Tensor,
-    prompts: Tensor,
-    lap: Callable[[str], None] = lambda phase: None,
-    as_sampled: bool = False,
-) -> Rollout:
-    """Sample, then measure the samples in micro-batches, or leave the log-probs `as_sampled`. A29: on each rank."""
-    ppo, length, temperature = args.ppo, args.task.response_length, args.task.temperature
-    with on_its_own(policy.lm, args):
-        chunks = [sample(policy.lm, it, length, temperature, eos) for it in prompts.split(ppo.local_rollout_batch_size)]
-    responses, sampled = torch.cat(chunks), [it.logprobs for it in chunks if as_sampled and hasattr(it, "logprobs")]
-    lap("sample")
-    scores, ended = score(queries, responses)
-    if args.rewards.clip is not None:
-        scores = scores.clamp(-args.rewards.clip, args.rewards.clip)  # C9
-    if args.task.penalty_reward_value is not None:
-        scores = torch.where(ended, scores, args.task.penalty_reward_value)  # A16, B11
+def collect_rollout(models: "Models", queries: list["Query"], args: Args) -> Rollout:
+    """Sample a response to each query, score it, and measure it under both models. A29: on each rank by itself."""
+    task, ppo, policy, reference = args.task, args.ppo, models.policy, models.reference
+    prompts = left_pad([query.prompt for query in queries], policy.lm.device)
+    parts = prompts.split(ppo.local_rollout_batch_size)
+    responses = torch.cat([sample(policy.lm, ids, task.response_length, task.temperature, models.eos) for ids in parts])
 
-    ids = prompts.cpu(), responses.cpu()
-    order = longest_first(*ids, together=ppo.group_size > 1)
-    # The reference reads the micro-batches that the policy does, so that the two round alike.
-    parts = order.chunk(ppo.gradient_accumulation_steps) if as_sampled else order.split(pass_size(ppo))
-    passes = [(ids[0][rows], ids[1][rows], temperature) for rows in parts]
+    scored, ended = truncate(responses, models.truncate_token, task.truncate_after)
+    if models.eos is not None:
+        ended &= (responses == models.eos).any(1)
+    scores = models.score(queries, scored)
+    if task.penalty_reward_value is not None:
+        scores = scores.where(ended, task.penalty_reward_value)  # A16, B11
 
-    def join(results: Iterable[Tensor]) -> Tensor:
-        return torch.cat(list(results))[order.argsort()]
-
-    values = kl = torch.zeros(responses.shape, device=responses.device)
-    if sampled:
-        logprobs = torch.cat(sampled)
-    else:
-        logprobs, _, values = map(join, zip(*(policy(*one) for one in passes), strict=True))
-    if reference is not None:
-        with in_use(reference, prompts.device):
-            kl = logprobs - join(read_responses(reference, *one)[0] for one in passes)
-    lap("score")
-    return Rollout(queries, prompts, responses, logprobs, values * masks(responses)[1], kl, scores, ended)
+    size = ppo.local_batch_size // ppo.nminibatches // ppo.gradient_accumulation_steps  # a micro-batch's
+    passes = list(zip(prompts.split(size), responses.split(size), strict=True))
+    logprobs, _, values = map(torch.cat, zip(*(policy(*ids, task.temperature) for ids in passes), strict=True))
+    with on_device(reference, prompts.device):
+        references = torch.cat([pick(read_slots(reference, *ids, task.temperature)[0], ids[1]) for ids in passes])
+    _, has_value = masks(responses)
+    return Rollout(prompts, responses, logprobs, values.where(has_value, 0), logprobs - references, scores, ended)
 
 
 def ppo_loss(
-    policy: Callable[..., Any], batch: Rollout, advantages: Tensor, returns: Tensor, usual_counts: Tensor, args: Args
+    policy: nn.Module, batch: Rollout, advantages: Tensor, returns: Tensor, usual_counts: Tensor, args: Args
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss of one micro-batch, and its statistics (A26), all of which are logged. advantages, returns [B, T].
 
     `usual_counts` [2] are the numbers of actions and of values in the minibatch's average micro-batch.
     """
-    ppo, batch = args.ppo, batch.with_ids_on_host()
+    ppo = args.ppo
     logprobs, entropy, values = policy(batch.prompts, batch.responses, args.task.temperature)
-    actions, valued = (send(mask.nonzero(as_tuple=True), values.device) for mask in masks(batch.responses))
-    has_action, _ = masks(responses := send(batch.responses, values.device))
-    drift = logprobs - batch.logprobs
-    # G6: before the only step, a ratio is 1. Measured, it could be clipped by rounding alone.
-    moved = logprobs - logprobs.detach() if is_only_step(ppo) else drift
-    weights = token_weights(has_action, ppo.token_weights, usual_counts[0])
-    action, gain = moved, weights * advantages
-    if ppo.advantage == "rloo":  # G2: the whole response is one action, of which each token carries an equal part
-        action, gain = moved.sum(1, keepdim=True).expand_as(moved), gain / has_action.sum(1, keepdim=True)
-    action, gain = action[actions], gain[actions]  # B14: a pad is in no mean
-    term, clipfrac = policy_loss(action, torch.zeros_like(action), gain, ppo.cliprange, ppo.cliprange_high)
-    values, old_values, targets = values[valued], batch.values[valued], returns[valued]
-    value_term, value_clipfrac = value_loss(values, old_values, targets, ppo.cliprange_value)
-    extra = -ppo.ent_coef * entropy[actions].mean() if ppo.ent_coef else 0
-    if ppo.kl_in == "loss" and args.rewards.kl_coef:
-        kl = estimate_kl(batch.kl + drift, ppo.kl_estimator, moved.exp())
-        extra += args.rewards.kl_coef * (weights * kl)[actions].mean()
+    actions, valued = masks(batch.responses)  # B14: a pad is in no mean
+    ratios = (logprobs - batch.logprobs).exp()
+    policy_term, clipfrac = policy_loss(ratios[actions], advantages[actions], 1 - ppo.cliprange, 1 + ppo.cliprange)
+    value_term, value_clipfrac = value_loss(values[valued], batch.values[valued], returns[valued], ppo.cliprange_value)
     # B17: a micro-batch counts by its tokens, so that splitting a minibatch leaves its step unchanged.
-    policy_share, value_share = len(action) / usual_counts[0], len(values) / usual_counts[1]
-    loss = policy_share * (term + extra) + ppo.vf_coef * value_share * value_term
-    with torch.no_grad():
-        change = moved if measures_as_it_trains(args) else drift  # sampling's rounding is no change of the policy
-        stats = {
-            "loss/policy": term,
-            "loss/value": value_term,
-            "loss/total": loss / policy_share,
-            "policy/entropy": entropy[actions].mean(),
-            "policy/approxkl": 0.5 * change[actions].square().mean(),
-            "policy/clipfrac": clipfrac,
-            "val/clipfrac": value_clipfrac,
-            "val/vpred": values.mean(),
-            "val/error": (values - targets).square().mean(),
-            "ratios": change.exp(),
-            "advantages": advantages,
-            "returns": returns,
-            "responses": responses,
-            **({"drift": drift} if measures_as_it_trains(args) else {}),  # for `run_epochs`
-        }
+    action_share, value_share = actions.sum() / usual_counts[0], valued.sum() / usual_counts[1]
+    loss = action_share * policy_term + ppo.vf_coef * value_share * value_term
+    stats = {
+        "loss/policy": policy_term,
+        "loss/value": value_term,
+        "loss/total": loss / action_share,
+        "policy/entropy": entropy,
+        "policy/approxkl": 0.5 * (logprobs - batch.logprobs) ** 2,
+        "policy/clipfrac": clipfrac,
+        "val/clipfrac": value_clipfrac,
+        "val/vpred": values,
+        "val/error": (values - returns) ** 2,
+        "ratios": ratios,
+        "advantages": advantages,
+        "returns": returns,
+        "responses": batch.responses,
+    }
     return loss, {name: value.detach() for name, value in stats.items()}
 
 
-def pretraining_loss(lm: PreTrainedModel, blocks: Tensor, coef: float) -> tuple[Tensor, dict[str, Tensor]]:
-    """C2: the cross-entropy of plain text [B, Q + T], so that the policy stays a language model."""
-    prompts, responses = blocks.cpu().tensor_split([1], dim=1)
-    logprobs, *_ = read_responses(lm, prompts, responses, temperature=1)
-    return -coef * logprobs.mean(), {"loss/pretraining": -logprobs.detach().mean()}
-
-
-def run_epochs(
-    learner: "Learner", rollout: Rollout, rewards: Tensor, blocks: Tensor | None, args: Args
-) -> list[dict[str, Tensor]]:
+def run_epochs(learner: "Learner", rollout: Rollout, rewards: Tensor, args: Args) -> list[dict[str, Tensor]]:
     """A23: each epoch shuffles afresh and takes one step a minibatch. Returns each micro-batch's statistics."""
-    ppo, stats, rollout, device = args.ppo, [], rollout.with_ids_on_host(), rewards.device
-    teaches = which_teach(rewards, args)
-    if ppo.advantage != "gae":  # G6: before a shuffle parts the groups
-        groups = rewards.sum(1).view(-1, ppo.group_size)
-        compared = (rloo(groups) if ppo.advantage == "rloo" else grpo(groups, ppo.whiten_advantages)).view(-1, 1)
+    ppo, all_stats = args.ppo, []
     for _ in range(ppo.noptepochs):
         for rows in torch.randperm(len(rewards)).chunk(ppo.nminibatches):
-            rows = rows.sort().values if ppo.group_size > 1 else rows  # as `collect_rollout` had them
-            minibatch, earned = rollout.select(rows), rewards[send(rows, device)]
-            has_action, has_value = send(masks(minibatch.responses), device)
-            if ppo.advantage == "gae":  # A20: whitening spans the minibatch, never a micro-batch
-                scaled = whiten(earned, has_value, keep_mean=True) if ppo.whiten_rewards else earned
-                advantages, returns = gae(scaled, minibatch.values, ppo.gamma, ppo.lam)
-                advantages = whiten(advantages, has_action) if ppo.whiten_advantages else advantages * has_action
-            else:  # the returns are all 0, as is their loss
-                advantages, returns = compared[send(rows, device)] * has_action, minibatch.values
+            minibatch = rollout.select(rows)
+            has_action, has_value = masks(minibatch.responses)
+            # A20: whitening spans the minibatch, never a micro-batch.
+            earned = whiten(rewards[rows], has_value, keep_mean=True) if ppo.whiten_rewards else rewards[rows]
+            advantages, returns = gae(earned, minibatch.values, ppo.gamma, ppo.lam)
+            advantages = whiten(advantages, has_action)
+
             counts = torch.stack([has_action.sum(), has_value.sum()]) / ppo.gradient_accumulation_steps
-            counts = learner.accelerator.reduce(counts, "mean")
-            order = longest_first(minibatch.prompts, minibatch.responses, together=ppo.group_size > 1)
-            for part in order.chunk(ppo.gradient_accumulation_steps):
-                stat, batch = {}, minibatch.select(part)
-                at, places = send((part, rows[part]), device)  # in the minibatch, and in the rollout
-                if blocks is not None:  # C2: as many micro-batches again, so the step averages the two gradients
-                    stat = learner.learn(pretraining_loss, learner.model.lm, blocks[places], args.pretraining.coef)
-                policy = only_for(teaches[rows[part]], learner.forward, batch)
-                stats.append(stat | learner.learn(ppo_loss, policy, batch, advantages[at], returns[at], counts, args))
-                if "drift" in stats[-1]:  # G6: the logs get the log-probs of this pass
-                    rollout.logprobs[places] += (drift := stats[-1].pop("drift"))
-                    rollout.kl[places] += drift * has_reference(args)
-    return stats
+            usual_counts = learner.accelerator.reduce(counts, "mean")
+            for part in torch.arange(len(rows)).chunk(ppo.gradient_accumulation_steps):
+                with learner.forward_pass() as policy:
+                    loss, stats = ppo_loss(
+                        policy, minibatch.select(part), advantages[part], returns[part], usual_counts, args
+                    )
+                learner.backward(loss)  # a minibatch's last also takes the step
+                all_stats.append(stats)
+    return all_stats
 
 
-@leaving_no_trace()
 def train(args: Args) -> None:
-    args, started = with_method(args), time.time()
+    args, accelerator = start(settle(args), args.ppo.gradient_accumulation_steps)
     ppo, adaptive_kl = args.ppo, args.rewards.adaptive_kl
-    check_sizes(args)
-    args, accelerator = make_accelerator(args, ppo.gradient_accumulation_steps * (2 if args.pretraining.dataset else 1))
-    inputs = check_inputs(args := settled(args), accelerator)
-    checkpoints, stream = inputs.checkpoints, inputs.queries
-    say_doubts()
-    if args.dry_run:
-        return report_dry_run(started, accelerator)
-    if checkpoints.is_finished:
-        checkpoints.report_finished()
-        return upload(inputs, args, accelerator)
+    inputs = open_inputs(args, accelerator)
+    run = Run(args, inputs.checksums, accelerator)
+    if run.is_finished:
+        return upload(inputs.upload_to, args.save_path)
 
-    setup = SetupClock()
-    policy, reference, score = load_models(args, inputs, accelerator, setup)
-    learner = policy_learner(policy, args, accelerator)
-    average = keep_average(policy.lm, learner, args)
-    setup.lap("optimiser")
-    roll_out = functools.partial(collect_rollout, policy, reference, score, stream.ends, args)
-    check = held_out_check(roll_out, args, inputs, accelerator)
-    seed_rank(args.seed, accelerator.process_index)
+    set_seed(args.seed)  # A28: new heads are the same on all ranks
+    models = load_models(inputs, args, accelerator)
+    learner = Learner(models.policy, weight_groups(models.policy, args), ppo.eps, args, accelerator)
+    set_seed(args.seed + 100003 * accelerator.process_index)  # A28: samples and shuffles are not
 
     batch_size = ppo.local_batch_size * accelerator.num_processes
     updates = math.ceil(ppo.total_episodes / batch_size)  # A25
-    kl_coef, history = carry_over(args, inputs)
-    log = RunLog(args, updates, checkpoints, accelerator, setup)
-    with checkpoints.guarding(learner, log, average):
-        while (update := log.step + 1) <= updates and not is_spent(log.last, args):
-            critic_alone = update <= args.critic.warmup_updates
-            learner.begin(update, updates, ppo.noptepochs * ppo.nminibatches, resting=["lr", "lora_lr"] * critic_alone)
-            queries, prompts = stream.take(ppo.local_batch_size, ppo.group_size)
-            with autocast(args, accelerator):
-                rollout = roll_out(queries, prompts, log.lap, measures_as_it_trains(args))
-            kl, (_, has_value) = estimate_kl(rollout.kl, ppo.kl_estimator), masks(rollout.responses)
-            rewards = shape_rewards(rollout.scores, kl, kl_coef * (ppo.kl_in == "reward"), has_value)
-            blocks = inputs.text.take(ppo.local_batch_size) if inputs.text else None
-            priced = replace(args, rewards=replace(args.rewards, kl_coef=kl_coef))
-            stats = run_epochs(learner, rollout, rewards, blocks, priced)
-            log.trained(unpadded(torch.cat([rollout.prompts, rollout.responses], dim=1)))
+    kl_coef = run.state.get("kl_coef", args.rewards.kl_coef)
+    inputs.queries.counts.update(run.state.get("queries", {}))
+    for update in run.begin(learner, updates):
+        rate = anneal((update - 1) / updates, args.scheduler)
+        learner.scale_rates(rate)
+        queries = inputs.queries.take(ppo.local_batch_size)
+        with learner.autocast():
+            rollout = collect_rollout(models, queries, args)
+        _, has_value = masks(rollout.responses)
+        rewards = shape_rewards(rollout.scores, rollout.kl, kl_coef, has_value)
+        stats = run_epochs(learner, rollout, rewards, args)
 
-            metrics = rollout_metrics(rollout, kl_coef, stream.ends or inputs.tokenizer.eos_token_id, accelerator)
-            metrics |= epoch_metrics(stats, accelerator) | learner.metrics("ppo") | {"ppo/episode": update * batch_size}
-            metrics |= inputs.reward.metrics("rewards") | group_metrics(rollout, ppo.group_size, accelerator)
-            log.steps = update if is_spent(metrics, args) else updates
-            if inputs.held_out and (log.wants_samples(update) or is_snapshot(update, log, args)):
-                with checkpoints.after_the_step():
-                    metrics |= check()
-            if log.wants_samples(update):
-                log.samples(update, measured(sample_table(rollout, rewards, inputs.tokenizer), args))
-            on_bar = measured({"score": "objective/scores", "kl": "objective/kl"}, args)
-            log.metrics(update, measured(metrics, args), on_bar)
-            watch(history, log, inputs, args, accelerator)
-            take_snapshots(learner, log, inputs, args)
+        metrics = rollout_metrics(rollout, kl_coef, [inputs.tokenizer.eos_token_id], accelerator)
+        metrics |= epoch_metrics(stats, accelerator) | {"ppo/lr": rate * ppo.lr, "ppo/episode": update * batch_size}
+        samples = sample_rows(queries, rollout, rewards, inputs.tokenizer) if run.wants_samples(update) else []
+        run.log(update, metrics, samples)
 
-            if adaptive_kl and adaptive_kl.target is not None and not critic_alone:
-                mean_kl = metrics["objective/kl"].item()  # A29: over all ranks, so that they keep one coefficient
-                kl_coef = adapt_kl_coef(kl_coef, mean_kl, adaptive_kl.target, batch_size, adaptive_kl.horizon)
-            checkpoints.reached(update, kl_coef=kl_coef, history=history, **inputs.places())
+        if adaptive_kl and adaptive_kl.target is not None:
+            mean_kl = metrics["objective/kl"].item()  # A29: over all ranks, so that they keep one coefficient
+            kl_coef = adapt_kl_coef(kl_coef, mean_kl, adaptive_kl.target, batch_size, adaptive_kl.horizon)
+        run.checkpoint(update, kl_coef=kl_coef, queries=inputs.queries.counts)
 
-    logged = log.state() if log.is_main and args.save_path else {}
-    state = {"log": logged, "kl_coef": kl_coef, **inputs.places()}  # from which to extend the run
-    summary = log.finish() | {"first_metrics": history[0], "state": state}
-    accelerator.print(report_cuts(inputs))
-    if args.save_path:
-        average = learner.make_whole(average)
-    if args.save_path and accelerator.is_main_process:
-        save_policy(policy, average, inputs, summary, args)
-    checkpoints.remove()
-    upload(inputs, args, accelerator)
+    accelerator.print(f"Queries drawn: {dict(inputs.queries.counts)}")
+    run.finish(functools.partial(save_policy, models.policy, inputs))
+    upload(inputs.upload_to, args.save_path)
     accelerator.end_training()
 
 
-# ---- Speed: the same numbers with less work
-
-
-def is_only_step(ppo: PPO) -> bool:
-    return ppo.advantage != "gae" and ppo.noptepochs * ppo.nminibatches == 1
-
-
-def measures_as_it_trains(args: Args) -> bool:
-    """G6: the pass before the only step finds the rollout's log-probs, and until then sampling's stand in for them.
-
-    Those round differently. A reward can bear that only in fp32, and if no group's deviation magnifies it.
-    """
-    is_in_reward = args.ppo.kl_in == "reward" and args.rewards.kl_coef > 0
-    is_bearable = not is_in_reward or (args.ppo.advantage, args.dtype) == ("rloo", "fp32")
-    return is_only_step(args.ppo) and args.dropout == 0 and is_bearable
-
-
-def which_teach(rewards: Tensor, args: Args) -> Tensor:
-    """G6: a group with equal returns adds no gradient, unless the loss has a KL or an entropy. [B, T] -> [B]."""
-    ppo = args.ppo
-    if ppo.advantage == "gae" or ppo.ent_coef or (ppo.kl_in == "loss" and args.rewards.kl_coef):
-        return torch.ones(len(rewards), dtype=torch.bool)
-    groups = rewards.sum(1).view(-1, ppo.group_size).cpu()
-    return (groups != groups[:, :1]).any(1).repeat_interleave(ppo.group_size)
-
-
-def only_for(is_read: Tensor, policy: Callable[..., Any], batch: Rollout) -> Callable[..., Any]:
-    """The policy's pass over some rows [B]. The rest keep the rollout's log-probs, which also estimate the entropy."""
-
-    def read(prompts: Tensor, responses: Tensor, temperature: float) -> Sequence[Tensor]:
-        old, rows = (batch.logprobs, -batch.logprobs, batch.values), is_read.nonzero()[:, 0]
-        if not len(rows):  # the step and the other ranks wait for a gradient, so one token gives them zeros
-            return old[0] + 0 * policy(prompts[:1, -1:], responses[:1, :1], temperature)[0], *old[1:]
-        pairs = zip(old, policy(prompts[rows], responses[rows], temperature), strict=True)
-        return [whole.index_copy(0, send(rows, whole.device), new) for whole, new in pairs]
-
-    return policy if is_read.all() else read
-
-
-class Pack(NamedTuple):
-    """How one row of N tokens stands for B rows that are padded on the right."""
-
-    places: Tensor  # [B, L], where in the pack each token of the rows is
-    cells: Tensor  # [N], the other way round: where each token of the pack is in the flattened rows
-    columns: Tensor  # [B, K], those of the rows whose output is read
-    wanted: Tensor  # [B, K], their places
-    parts: Sequence[tuple[Tensor, Tensor | None]] = ()  # see `divide`
-
-
-def centred_attention(module: Any, query: Tensor, key: Tensor, *rest: Any, **options: Any) -> Any:
-    """Fused attention with a true gradient. q, k and v are [B, heads, L, size].
-
-    Pythia's keys share an offset that takes its logits to 1e5. The fused backward pass computes them again, rounded
-    another way, and so finds other probabilities. Softmax is blind to an offset, so we take it out.
-    """
-    if query.shape[2] > 1 or torch.is_grad_enabled():  # sampling should not copy the cache for each token
-        key = key - key[:, :, :1].detach()
-    return transformers.AttentionInterface()["sdpa"](module, query, key, *rest, **options)
-
-
-def attend(module: Any, places: Tensor, columns: Tensor | None, *inputs: Tensor, **rest: Any) -> tuple[Tensor, Tensor]:
-    """In rows [B, L] of a pack, for K columns of each or for all. -> their places [B K], and [B K, heads, size]."""
-    askers, mask = places, None  # no mask: the pads are on the right, where no token looks
-    if columns is not None:
-        askers = places.gather(1, columns)
-        mask = torch.arange(places.shape[1], device=places.device) <= columns[:, None, :, None]
-    layouts = zip(inputs, (askers, places, places), strict=False)
-    query, key, value = (take(x[0].transpose(0, 1), at).transpose(1, 2) for x, at in layouts)
-    return askers.flatten(), centred_attention(module, query, key, value, mask, **rest)[0].flatten(0, 1)
-
-
-def packed_attention(module: Any, *inputs: Tensor, pack: Pack | None = None, **rest: Any) -> Any:
-    """Attention alone needs rows, so it lays a pack of N tokens out in them. Its q, k and v are [1, heads, N, size]."""
-    if pack is None:
-        return centred_attention(module, *inputs, **rest)
-    parts = pack.parts or [(pack.places, None)]
-    if module.layer_idx == module.config.num_hidden_layers - 1:  # no later layer reads the other tokens' output
-        parts = [(pack.places, pack.columns)]
-    # Where few tokens ask, doing it again costs less than keeping each row's copy of the keys.
-    again = functools.partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=bool(rest.get("dropout")))
-    results = ((attend if columns is None else again)(module, at, columns, *inputs, **rest) for at, columns in parts)
-    askers, outputs = map(torch.cat, zip(*results, strict=True))
-    numbers = torch.arange(len(askers), device=askers.device)
-    firsts = torch.zeros_like(pack.cells).scatter_reduce(0, askers, numbers, "amin", include_self=False)
-    return take(outputs, firsts[None]), None
-
-
-transformers.AttentionInterface.register("packed", packed_attention)
-transformers.AttentionMaskInterface.register("packed", transformers.AttentionMaskInterface()["sdpa"])
-
-
-def take(table: Tensor, index: Tensor) -> Tensor:
-    """table[index], with a backward pass that is faster and, on a CPU, adds in a fixed order."""
-    return table.index_select(0, index.flatten()).unflatten(0, index.shape)
-
-
-@contextlib.contextmanager
-def last_mlp_only_at(wanted: Tensor, count: int, trunk: PreTrainedModel) -> Iterator[None]:
-    """No attention follows the last MLP, so it can skip the tokens whose output is not read, such as a query's."""
-    mlps = [module for name, module in trunk.named_modules() if name.endswith(".mlp")]
-    if not mlps or trunk.is_activation_checkpointing:  # a recomputation would come after the hooks have gone
-        yield
-        return
-
-    def spread(_: nn.Module, __: Any, output: Tensor) -> Tensor:
-        return output.new_zeros(1, count, output.shape[2]).index_copy(1, wanted, output)
-
-    narrow = mlps[-1].register_forward_pre_hook(lambda _, inputs: inputs[0].index_select(1, wanted))
-    with narrow, mlps[-1].register_forward_hook(spread):
-        yield
-
-
-def divide(places: Tensor, lengths: Tensor, shared: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """Rows and columns for `attend`. In a row that is mostly a `shared` start [B], only the tokens after that ask."""
-    leads = 2 * shared <= lengths
-    yield places[leads, : lengths[leads].max()], None
-    if (follows := ~leads & (shared < lengths)).any():
-        columns = shared[follows, None] + torch.arange(int((lengths - shared)[follows].max()))
-        yield places[follows, : lengths[follows].max()], columns.minimum(lengths[follows, None] - 1)
-
-
-def read_packed(trunk: PreTrainedModel, rows: Tensor, columns: Tensor) -> Tensor:
-    """`hidden_states` from one pack of N tokens: no pads, and one copy of a start that neighbouring rows share."""
-    rows, columns = rows.cpu(), columns.cpu()
-    real, as_above = rows != PAD, F.pad((rows[1:] == rows[:-1]).cummin(1).values, (0, 0, 1, 0))
-    is_new = real & ~as_above
-    cells = is_new.flatten().nonzero()[:, 0]
-    places = ((is_new.flatten().cumsum(0).view_as(rows) - 1) * is_new).cummax(0).values * real  # a repeat looks above
-    inputs = {name: tensor.flatten()[cells][None] for name, tensor in model_inputs(rows).items()}
-    inputs["attention_mask"] = torch.ones(1, 1, 1, 1)  # unused, but transformers would wait to look into any other
-    parts = list(divide(places, real.sum(1), (real & as_above).sum(1)))
-    pack = Pack(places, cells, columns, places.gather(1, columns), parts)
-    inputs, pack, wanted = send((inputs, pack, pack.wanted.unique()), trunk.device)
-    trunk.set_attn_implementation("packed")
-    with last_mlp_only_at(wanted, len(cells), trunk):
-        return take(trunk(**inputs, pack=pack, use_cache=False).last_hidden_state[0], pack.wanted)
-
-
-def hidden_states(trunk: PreTrainedModel, ids: Tensor, columns: Tensor) -> Tensor:
-    """The trunk's output in K columns, meaningless at a pad. [B, L] padded anywhere, [B, K] -> [B, K, d]."""
-    real = (ids := ids.cpu()) != PAD
-    rows = ids.gather(1, real.argsort(descending=True, stable=True))[:, : real.sum(1).max()]  # pads last, and fewest
-    columns = (real.cumsum(1) - 1).clamp(min=0).gather(1, columns.cpu())
-    if has_plain_attention(trunk):
-        return read_packed(trunk, rows, columns)
-    inputs, columns = send((model_inputs(rows), columns[..., None]), trunk.device)
-    return trunk(**inputs, use_cache=False).last_hidden_state.take_along_dim(columns, 1)
-
-
-class BlockwiseSoftmax(torch.autograd.Function):
-    """The log-probs of N tokens and their entropies, a block of the vocabulary at a time, so [N, V] need not fit."""
-
-    BLOCK = 2048  # few enough that a block's logits stay in a CPU's cache
-    KEEP = 2**24  # up to so many logits are kept for the backward pass; more are computed again
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        """[N, d], [V, d], [N] -> [N], [N]."""
-        size, parts, kept = BlockwiseSoftmax.BLOCK, [], []
-        hidden = as_autocast(hidden)
-        for block in weight.split(size):
-            logits = fp32_product(block.to(hidden.dtype), hidden).div_(temperature)  # [block, N]
-            chosen, total = logits.gather(0, (tokens % size).clamp(max=len(block) - 1)[None])[0], logits.logsumexp(0)
-            parts.append(torch.stack([chosen, total, (logits - total).exp_().mul_(logits).sum(0)]))
-            kept += [logits] * (len(tokens) * len(weight) <= BlockwiseSoftmax.KEEP)
-        chosen, totals, mean_logits = torch.stack(parts, dim=1)  # each [blocks, N]
-        total = totals.logsumexp(0)
-        entropy = (totals.softmax(0) * (total - mean_logits)).sum(0)
-        ctx.save_for_backward(hidden, weight, tokens, torch.stack([total, entropy]), *kept)
-        ctx.set_materialize_grads(False)  # an output that the loss leaves out costs nothing
-        ctx.temperature = temperature
-        return chosen.gather(0, tokens[None] // size)[0] - total, entropy
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        """To a logit of probability p, a log-prob's gradient is (1 if chosen) - p. An entropy's is -p (log p + H)."""
-        hidden, weight, tokens, (total, entropy), *kept = ctx.saved_tensors
-        size, (to_logprobs, to_entropy) = BlockwiseSoftmax.BLOCK, gradients
-        scale = torch.zeros_like(total) if to_logprobs is None else to_logprobs / ctx.temperature
-        to_hidden = scale[:, None] * weight[tokens]
-        to_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        if to_weight is not None and weight.is_cpu and weight.dtype == torch.float32:
-            to_weight = torch.from_numpy(np.empty(weight.shape, np.float32))  # in huge pages, so with few page faults
-        for start in range(0, len(weight), size):
-            block = weight[start : start + size].to(hidden.dtype)
-            logprobs = (kept[start // size] if kept else fp32_product(block, hidden).div_(ctx.temperature)) - total
-            pull = scale if to_entropy is None else scale + to_entropy / ctx.temperature * (logprobs + entropy)
-            to_logits = logprobs.exp_().mul_(-pull).to(block.dtype)
-            to_hidden += to_logits.T @ block
-            if to_weight is not None:
-                to_weight[start : start + size] = to_logits @ hidden
-        if to_weight is not None:
-            to_weight.index_add_(0, tokens, (scale[:, None] * hidden).to(weight.dtype))
-        return to_hidden, to_weight, None, None
-
-
-# ---- Plumbing: metrics
+# ---- The method ends here. Plumbing: metrics
 
 
 def response_metrics(group: str, rollout: Rollout, accelerator: Accelerator) -> dict[str, Any]:
@@ -1192,35 +547,14 @@ def response_metrics(group: str, rollout: Rollout, accelerator: Accelerator) -> 
     return {f"{group}/{name}": accelerator.gather(values.float()).mean() for name, values in mine.items()}
 
 
-def held_out_check(
-    roll_out: Callable[..., Rollout], args: Args, inputs: "Inputs", accelerator: Accelerator
-) -> Callable[[], dict[str, Any]]:
-    """G10: a score that rises while a second source's falls is being over-optimised."""
-    second = inputs.second and load_scorer(None, args, inputs, accelerator, inputs.second)
-
-    def check() -> dict[str, Any]:
-        with own_randomness(args.seed, accelerator), autocast(args, accelerator):
-            rollout = roll_out(*inputs.held_out or ())
-            metrics = response_metrics("eval", rollout, accelerator) | inputs.reward.metrics("eval/rewards")
-            if second:
-                metrics["eval/second_scores"] = accelerator.gather(second(rollout.queries, rollout.responses)[0]).mean()
-        return metrics
-
-    return check
-
-
-def is_spent(metrics: dict[str, Any], args: Args) -> bool:
-    return args.kl_budget is not None and bool(metrics.get("objective/kl", 0) > args.kl_budget)
-
-
 def variety(responses: Tensor) -> float:
     """Different pairs of neighbouring tokens, as a share of all. Repeats within or across responses lower it."""
     pairs = [pair for row in unpadded(responses) for pair in itertools.pairwise(row)]
     return max(len(set(pairs)), 1) / max(len(pairs), 1)
 
 
-def rollout_metrics(rollout: Rollout, kl_coef: float, eos: Ends, accelerator: Accelerator) -> dict[str, Any]:
-    """A26, A29: statistics of the global batch."""
+def rollout_metrics(rollout: Rollout, kl_coef: float, ends: Sequence[int], accelerator: Accelerator) -> dict[str, Any]:
+    """A26, A29: statistics of the global batch. `ends` are the tokens that count as EOS."""
     metrics = response_metrics("objective", rollout, accelerator)
     responses, values = accelerator.gather((rollout.responses, rollout.values))
     _, has_value = masks(responses)
@@ -1231,50 +565,37 @@ def rollout_metrics(rollout: Rollout, kl_coef: float, eos: Ends, accelerator: Ac
         "objective/variety": variety(responses),
         "ppo/val/mean": values[has_value].mean(),
         "ppo/val/var": values[has_value].var(correction=0),
-        "ppo/val/num_eos_tokens": is_end(responses, eos).sum(),
+        "ppo/val/num_eos_tokens": np.isin(responses.cpu().numpy(), ends).sum(),
     }
 
 
-def group_metrics(rollout: Rollout, size: int, accelerator: Accelerator) -> dict[str, Any]:
-    """G6: a group with equal scores teaches nothing. Its responses may well be alike, so one counts for variety."""
-    groups, firsts = accelerator.gather((rollout.scores.view(-1, size), rollout.responses[::size].contiguous()))
-    equal = (groups == groups[:, :1]).all(1).float().mean()
-    return {"objective/equal_groups": equal, "objective/variety": variety(firsts)} if size > 1 else {}
-
-
-def measured(figures: dict[str, Any], args: Args) -> dict[str, Any]:
-    """Without those of a critic or a reference that the run does not have."""
-    absent = r"ppo/(loss/value|val/(clipfrac|vpred|error|mean|var)|returns/).*" * (args.ppo.advantage != "gae")
-    absent += r"|(objective/|eval/)?kl" * (not has_reference(args))
-    return {name: value for name, value in figures.items() if not re.fullmatch(absent, name)}
-
-
-NO_TWIN = ("val/vpred", "val/error", "loss/pretraining")  # their plain names mean the whole update too
-
-
-def epoch_metrics(stats: list[dict[str, Tensor]], accelerator: Accelerator) -> dict[str, Any]:
+def epoch_metrics(all_stats: list[dict[str, Tensor]], accelerator: Accelerator) -> dict[str, Any]:
     """A26, A29, B17: `_avg` is the mean over an update's real tokens, and its plain twin is the last micro-batch's."""
+    shape = all_stats[0]["responses"].shape
 
-    def gather(read: Callable[[dict[str, Tensor]], Tensor]) -> Tensor:  # -> [ranks, micro-batches, ...]
-        return accelerator.gather(torch.stack(list(map(read, stats)))[None])
+    def gather(name: str) -> Tensor:
+        """-> [ranks, micro-batches, B, T]. What is not given for each slot counts as its mean at every slot."""
+        each = [stats[name] if stats[name].shape == shape else stats[name].float().mean() for stats in all_stats]
+        return accelerator.gather(torch.stack([value.expand(shape) for value in each])[None])
 
-    def mean(name: str, micro_batches: slice = slice(None)) -> Tensor:
-        real = (has_value if "val" in name else has_action)[:, micro_batches]
-        each = gather(lambda it: it[name] if it[name].shape == real.shape[2:] else it[name].float().mean()[None, None])
-        return each[:, micro_batches].expand_as(real)[real].float().mean()
-
-    stat = {name: gather(itemgetter(name)) for name in ("responses", "ratios", "advantages", "returns")}
-    has_action, has_value = (mask.view_as(stat["ratios"]) for mask in masks(stat["responses"].flatten(0, 2)))
-    ratios, advantages, returns = stat["ratios"][has_action], stat["advantages"][has_action], stat["returns"][has_value]
-    names = [name for name in stats[0] if name not in stat]
-    return {
-        **{f"ppo/{name}_avg": mean(name) for name in names},
-        **{f"ppo/{name}": mean(name, slice(None if name in NO_TWIN else -1, None)) for name in names},
-        "ppo/val/var_explained": 1 - mean("val/error") / returns.var(correction=0).clamp(min=1e-8),
+    tables = {name: gather(name) for name in all_stats[0]}
+    has_action, has_value = masks(tables.pop("responses"))
+    first_ratios = tables["ratios"][:, 0][has_action[:, 0]]
+    ratios, advantages = tables.pop("ratios")[has_action], tables.pop("advantages")[has_action]
+    returns = tables.pop("returns")[has_value]
+    metrics = {}
+    for name, table in tables.items():
+        real = has_value if "val" in name else has_action
+        metrics[f"ppo/{name}_avg"] = table[real].float().mean()
+        metrics[f"ppo/{name}"] = table[:, -1][real[:, -1]].float().mean()
+    for name in tables.keys() & {"val/vpred", "val/error", "loss/pretraining"}:  # these have no such twin
+        metrics[f"ppo/{name}"] = metrics[f"ppo/{name}_avg"]
+    return metrics | {
+        "ppo/val/var_explained": 1 - metrics["ppo/val/error"] / returns.var(correction=0).clamp(min=1e-8),
         "ppo/val/ratio": ratios.mean(),
         "ppo/val/ratio_var": ratios.var(correction=0),
         "ppo/val/ratio_hist": ratios,
-        "ppo/val/first_ratio_error": (stat["ratios"][:, 0][has_action[:, 0]] - 1).abs().mean(),
+        "ppo/val/first_ratio_error": (first_ratios - 1).abs().mean(),
         "ppo/val/advantage": advantages.mean(),
         "ppo/val/advantage_var": advantages.var(correction=0),
         "ppo/returns/mean": returns.mean(),
@@ -1282,1094 +603,267 @@ def epoch_metrics(stats: list[dict[str, Tensor]], accelerator: Accelerator) -> d
     }
 
 
-def sample_table(rollout: Rollout, rewards: Tensor, tokenizer: Tokenizer) -> dict[str, list[Any]]:
-    return {
-        "query": decode_rows(tokenizer, rollout.queries),
-        "response": [decode_response(tokenizer, row) for row in unpadded(rollout.responses)],
+def sample_rows(
+    queries: list["Query"], rollout: Rollout, rewards: Tensor, tokenizer: Tokenizer
+) -> list[dict[str, Any]]:
+    columns = {
+        "query": [decode(tokenizer, query.ids) for query in queries],
+        "response": [decode(tokenizer, ids, after="a") for ids in unpadded(rollout.responses)],
         "kl": rollout.kl.sum(1).tolist(),
         "score": rollout.scores.tolist(),
         "reward": rewards.sum(1).tolist(),
     }
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-# ---- Plumbing: watching the run
+# ---- Plumbing: PPO's inputs and models
 
-WINDOW = 5  # updates over which a symptom must last
-
-
-def diagnose(history: list[dict[str, float]], is_late: bool, is_half: bool, args: Args) -> Iterator[tuple[str, str]]:
-    """What looks wrong, and what to try. `history` holds the metrics of the first update, and then the latest."""
-    error, length = history[-1]["ppo/val/first_ratio_error"], args.task.response_length
-    if error > (0.05 if is_half else 0.001) and args.dropout == 0:
-        cause = "half precision rounds it (try --dtype fp16, which has more digits than bf16, or fp32)"
-        if not is_half:
-            cause = "the model is random or mixes rows (try --ppo.gradient_accumulation_steps for one row a pass)"
-        yield "first ratio", f"before any step, the ratio is off 1 by {error:.2g}: {cause}"
-    if len(history) <= WINDOW:
-        return
-    first, names = history[0], ("kl", "ended", "variety", "scores")
-    kl, ended, varied, score = (np.mean([row.get(f"objective/{it}", 0) for row in history[-WINDOW:]]) for it in names)
-    target = args.rewards.adaptive_kl and args.rewards.adaptive_kl.target
-    calm = "try a higher --rewards.kl_coef or a lower --ppo.lr"
-    if kl > (4 * target if target else length):
-        yield "KL runs away", f"the KL has run away to {kl:.1f}, where the score means little; {calm}"
-    if kl < -0.01 * length and all(row.get("objective/kl", 0) < 0 for row in history[-WINDOW:]):
-        yield "negative KL", f"the KL stays negative ({kl:.2f}), so it pays rather than costs; try a lower --ppo.lr"
-    least = 0 if args.task.penalty_reward_value is None else 0.5 if is_late else 0.1
-    if ended < least:  # early on, learning to end is part of the task
-        fix = "a higher --task.response_length" + " or a lower --task.truncate_after" * (not args.task.stop_at_eos)
-        yield "penalised", f"{1 - ended:.0%} of responses do not end, and get the penalty for a score; try {fix}"
-    if varied < 0.5 * first["objective/variety"] and score > first["objective/scores"]:
-        fall = f"its variety fell from {first['objective/variety']:.2f} to {varied:.2f}"
-        yield "collapse", f"the text is collapsing into repeats while the score rises ({fall}); {calm}"
-
-
-def watch(
-    history: list[dict[str, float]], log: "RunLog", inputs: "Inputs", args: Args, accelerator: Accelerator
-) -> None:
-    history.append(log.last)
-    del history[1:-WINDOW]
-    say_doubts()
-    is_late = log.step > min(log.steps / 2, 50)
-    for kind, message in diagnose(history, is_late, args.dtype != "fp32", args):
-        log.warn(kind, f"at update {log.step}, {message}")
-    if log.step == 1:  # a wrong length should not wait for the end to show
-        with tqdm.external_write_mode():
-            accelerator.print(report_cuts(inputs))
-
-
-def report_cuts(inputs: "Inputs") -> str:
-    count = inputs.places()["shortened"]
-    return inputs.queries.report() + f" {count} texts were shortened to fit the reward's tokens." * (count > 0)
-
-
-def carry_over(args: Args, inputs: "Inputs") -> tuple[float, list[dict[str, float]]]:
-    """Move to the checkpoint's place in the data, and return its KL coefficient and history."""
-    saved = inputs.checkpoints.saved
-    inputs.queries.counts.update(saved.get("queries", {}))
-    inputs.reward.shortened = saved.get("shortened", 0) * inputs.checkpoints.accelerator.is_main_process  # of all ranks
-    if inputs.text:
-        inputs.text.place.update(saved.get("text", {}))
-    is_new = not saved or "rewards.kl_coef" in inputs.checkpoints.changed
-    return args.rewards.kl_coef if is_new else saved["kl_coef"], saved.get("history", [])
-
-
-# ---- Plumbing: checking the inputs
-
-
-LESS_MEMORY = "raise --ppo.gradient_accumulation_steps or lower --ppo.local_rollout_batch_size"
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().split("\n")[0][:200] or type(error).__name__
-
-
-@contextlib.contextmanager
-def explained(what: str, fix: str) -> Iterator[None]:
-    """Libraries fail in many ways on a wrong name or a damaged file. Each becomes one line."""
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"cannot {what} ({first_line(error)}); {fix}") from error
-
-
-def require_range(args: object, low: float, high: float, flags: str, open_below: bool = False) -> None:
-    """Each of the space-separated flags is None or a finite number from low to high."""
-    for flag in flags.split():
-        if (value := attrgetter(flag)(args)) is not None:
-            fits = math.isfinite(value) and low <= value <= high and not (open_below and value == low)
-            bounds = ("above" if open_below else "at least") + f" {low}" + f" and at most {high}" * (high < math.inf)
-            require(fits, f"--{flag} is {value}; give a number {bounds}")
-
-
-def listing(folder: Path) -> Iterator[tuple[str, int]]:
-    """What it holds, with the size of each file."""
-    for entry in folder.rglob("*"):
-        yield entry.relative_to(folder).as_posix(), entry.lstat().st_size * (entry.is_symlink() or entry.is_file())
-
-
-def peak_memory_gib() -> float:
-    """The most main memory that this process has held."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
-
-
-@contextlib.contextmanager
-def if_room_runs_out(less_memory: str = "", then: str = "pass --resume") -> Iterator[None]:
-    """In memory or on the disk. torch has an exception for a GPU's memory, but only a message for a CPU's."""
-    try:
-        yield
-    except Exception as error:
-        cause = error.__cause__ if isinstance(error, InputError) else error
-        is_full = isinstance(cause, MemoryError | torch.OutOfMemoryError)
-        if is_full or re.search("out of memory|(can't|cannot) allocate memory", str(cause), re.I):
-            fix = f"{LESS_MEMORY}, or add --gradient_checkpointing, and pass --resume (lmhp-plan finds what fits)"
-            raise InputError(f"out of memory; {less_memory or fix}") from None
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise InputError(f"cannot write ({error}); make room on the disk, and {then}") from None
-        raise
-
-
-def check_run(args: Args) -> None:
-    require_range(args, 0, 2**31, "seed print_sample_output_freq weight_decay checkpoint_every")
-    require_range(args, 0, math.inf, "warmup_steps max_grad_norm")
-    require_range(args, 0, 0.999999, "adam_beta1 adam_beta2 dropout")
-    check_lora(args)
-    require(re.fullmatch(r"[^/\\]{1,200}", args.exp_name), "--exp_name names a folder; give a short one with no slash")
-    require_writable(Path("runs"), "work from another folder")
-    require(args.resume or not args.allow_changes, "--allow_changes is for a run that is resumed; add --resume")
-    wants_checkpoints = args.resume or args.checkpoint_every not in (0, Args.checkpoint_every)
-    require(args.save_path or not wants_checkpoints, "checkpoints are kept beside the model; give a --save_path")
-    if args.save_path:
-        check_apart(args)
-        check_save_path(Path(args.save_path), args.overwrite, args.resume)
-
-
-def check_lora(args: Args, prefix: str = "") -> None:
-    require_range(args, 0, 2**16, f"{prefix}lora_rank {prefix}lora_lr")
-    require_range(args, 0, math.inf, f"{prefix}lora_alpha", open_below=True)
-    own = attrgetter(prefix[:-1])(args) if prefix else args
-    rank = args.lora_rank if own.lora_rank is None else own.lora_rank
-    for name in ("lora_targets", "lora_alpha", "lora_lr", "lora_train_rest"):
-        is_default = getattr(own, name) == getattr(type(own), name)
-        require(rank or is_default, f"--{prefix}{name} is for adapters; give a --{prefix}lora_rank too, or drop it")
-
-
-def warn(message: str) -> None:
-    if os.environ.get("RANK", "0") == "0":
-        print(f"warning: {printable(message)}", file=sys.stderr)
-
-
-def doubt(kind: str, message: str) -> None:
-    """Keep the first warning of each kind for `say_doubts`, so that bad input still ends in one line."""
-    DOUBTS.setdefault(kind, message)
-
-
-def say_doubts() -> None:
-    for message in filter(None, DOUBTS.values()):
-        warn(message)
-    DOUBTS.update(dict.fromkeys(DOUBTS, ""))
-
-
-def warn_if(condition: object, message: str, accelerator: Accelerator) -> None:
-    if condition and accelerator.is_main_process:
-        warn(message)
-
-
-def check_task(args: Args) -> None:
-    require_range(args, 1, math.inf, "task.query_length task.response_length")
-    require_range(args, 0, math.inf, "task.temperature", open_below=True)
-
-
-def require_writable(folder: Path, fix: str) -> None:
-    with explained(f"write to {folder}", fix):
-        nearest = next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())
-    require(nearest.is_dir() and os.access(nearest, os.W_OK), f"{nearest} is not a folder that you can write to; {fix}")
-
-
-SUBFOLDERS = {"adapter", "critic", "ema", "additional_chat_templates"}  # that a saved model may have
-FORMAT_1_FILES = (  # later formats list theirs
-    r"((adapter_|generation_|tokenizer_)?config|tokenizer|special_tokens_map|added_tokens|vocab|offset)\.json|merges\.txt|"
-    r"(model(-\d+-of-\d+)?|adapter_model|value_head)\.safetensors(\.index\.json)?|tokenizer\.model|\w+\.jinja"
-)
-INPUT_FLAGS = r"(base|reference)_model|.*dataset|labels\.source|\w*rewards\.(trained_model|function)|critic\.model"
-
-
-def check_save_path(path: Path, overwrite: bool, resume: bool = False) -> None:
-    fix = "choose another --save_path"
-    require_writable(path, fix)
-    require_writable(path.resolve().parent, fix)
-    require(path.resolve() != Path.cwd(), f"{path} is the working folder; {fix}")
-    if any(path.glob("*")) and not resume:  # `Checkpoints` sees whose model it is
-        require_own(path, f"move that out, or {fix}")
-        require(overwrite, f"{path} already exists; {fix}, or pass --overwrite")
-
-
-def require_own(folder: Path, fix: str) -> None:
-    """A folder is replaced only if it holds nothing but what this trainer saved there."""
-    record = training_record(folder)
-    marks = record.keys() & {"ppo", "labels", "epochs", "beta"}  # these flags tell the trainers apart
-    is_ours = "world_size" in record and marks <= vars(Args()).keys()
-    for name, size in listing(folder):
-        is_usual = Path(name).name in SUBFOLDERS or re.fullmatch(FORMAT_1_FILES, Path(name).name)
-        is_listed = record["files"].get(name) == size if "files" in record else is_usual
-        stranger = f"{folder} already exists and holds {name}, which is not as this trainer saved it"
-        require(is_ours and (is_listed or name == "training.json"), f"{stranger}; {fix}")
-
-
-def listed(names: str | Sequence[str] | None) -> Sequence[str]:
-    return [names] if isinstance(names, str) else names or []
-
-
-def check_apart(args: Args) -> None:
-    """No input may lie in what the run replaces, itself or through a link."""
-    outputs = [path for path in (Path(args.save_path).resolve(), checkpoint_folder(args)) if any(path.glob("*"))]
-    for flag, names in flatten(asdict(args)):
-        for name in filter(None, listed(names)) if re.fullmatch(INPUT_FLAGS, flag) and outputs else []:
-            with explained(f"look at {name}", f"check --{flag}"):
-                paths = [path.resolve() for path in (Path(name), *filter(Path.is_file, Path(name).glob("*")))]
-            is_inside = any(path.is_relative_to(output) for path in paths for output in outputs)
-            require(not is_inside, f"saving to {args.save_path} would replace --{flag}; choose another --save_path")
-
-
-def check_version(record: dict[str, Any], path: Path | str) -> None:
-    found, known = record.get("format_version", 1), 1 if Path(path).name == "prepared.json" else FORMAT_VERSION
-    require(found <= known, f"{path} is in a newer format ({found}, not {known}); upgrade the script")
-
-
-def context_length(config: PreTrainedConfig) -> int:
-    """Sparse attention picks some of a longer text's tokens, and picks others in a batch, so its budget counts too."""
-    sizes = vars(text := config.get_text_config())
-    limits = [sizes.get(name) for name in ("index_topk", "indexer_budget", "keep_window_size")]
-    limits += [sizes.get("index_topk_blocks", 0) * sizes.get("index_block_size", 0)]
-    limits += [getattr(text, "max_position_embeddings", None)]
-    return min((limit for limit in limits if limit and limit > 0), default=sys.maxsize)
-
-
-def require_fit(config: PreTrainedConfig, length: int, what: str, fix: str) -> None:
-    limit = context_length(config)
-    require(length <= limit, f"{what} takes {length} tokens, but {config.name_or_path} allows {limit}; {fix}")
-
-
-def check_frozen(role: str, is_shared: bool, args: Args, accelerator: Accelerator) -> None:
-    """The flags that place the reference or the reward model."""
-    is_on_cpu, stage = accelerator.device.type == "cpu", getattr(args, f"{role}_zero_stage")
-    apart = "no such model is held apart"
-    require(stage is None or args.zero_stage, f"--{role}_zero_stage {NEEDS_LAUNCH}")
-    warn_if(stage is not None and is_shared, f"--{role}_zero_stage has no model to place: {apart}", accelerator)
-    if getattr(args, f"offload_{role}"):
-        reason = "the run is on the CPU already" if is_on_cpu else apart
-        warn_if(is_shared or is_on_cpu, f"--offload_{role} has no model to move: {reason}", accelerator)
-
-
-def check_launch(args: Args, accelerator: Accelerator) -> None:
-    require(args.zero_stage or not args.deepspeed, f"--deepspeed {NEEDS_LAUNCH}")
-    rounded = "--deepspeed rounds the frozen models to bf16, so in fp32 the first KL is not 0"
-    warn_if(args.deepspeed and args.dtype == "fp32", f"{rounded}; drop it to keep them exact", accelerator)
-
-
-def pass_size(ppo: PPO) -> int:
-    """Responses in one pass that needs no gradient."""
-    micro_batch_size = ppo.local_batch_size // ppo.nminibatches // ppo.gradient_accumulation_steps
-    return min(micro_batch_size, ppo.local_rollout_batch_size)
-
-
-def check_sizes(args: Args) -> None:
-    ppo, adaptive_kl = args.ppo, args.rewards.adaptive_kl
-    check_task(args)
-    require_range(args, 1, math.inf, "ppo.total_episodes ppo.local_batch_size ppo.local_rollout_batch_size")
-    require_range(
-        args, 1, math.inf, "ppo.nminibatches ppo.noptepochs ppo.gradient_accumulation_steps local_eval_samples"
-    )
-    require_range(args, 1 if ppo.advantage == "gae" else 2, math.inf, "ppo.group_size")
-    require_range(args, 0, math.inf, "ppo.lr ppo.cliprange ppo.cliprange_value ppo.vf_coef rewards.kl_coef")
-    require_range(args, 0, math.inf, "ppo.eps rewards.clip", open_below=True)
-    require_range(args, 0, math.inf, "critic.lr critic.warmup_updates critic.weight_decay save_every kl_budget")
-    require_range(args, 0, math.inf, "task.truncate_after pretraining.coef ppo.cliprange_high ppo.ent_coef")
-    require_range(args, 0, 1, "ppo.gamma ppo.lam")
-    require_range(args, 0, 0.999999, "ema_decay")
-    require_range(args, 0, 50256, "task.truncate_token")
-    require_range(args, -math.inf, math.inf, "task.penalty_reward_value")
-    if adaptive_kl:
-        require_range(args, 0, math.inf, "rewards.adaptive_kl.target rewards.adaptive_kl.horizon", open_below=True)
-    has_use = args.pretraining.dataset or args.pretraining == Pretraining()
-    require(has_use, "the --pretraining. flags need a text; give a --pretraining.dataset, or drop them")
-    for name, count in (("nminibatches", ppo.nminibatches), ("group_size", ppo.group_size)):
-        uneven = f"--ppo.{name} {count} does not divide --ppo.local_batch_size {ppo.local_batch_size}"
-        require(ppo.local_batch_size % count == 0, f"{uneven}; change one of them")
-    size, parts = ppo.local_batch_size // ppo.nminibatches, ppo.gradient_accumulation_steps
-    uneven = f"--ppo.gradient_accumulation_steps {parts} does not divide the minibatch of {size}"
-    require(size % parts == 0, f"{uneven}; change it or --ppo.local_batch_size")
-    too_few = f"whitening rewards needs 8 responses a minibatch, not {size}"  # A18
-    fix = "raise --ppo.local_batch_size, or pass --ppo.no_whiten_rewards"
-    require(size >= 8 or not ppo.whiten_rewards, f"{too_few}; {fix}")
-
-
-def with_method(args: Args) -> Args:
-    """The defaults of the method's paper, where no flag or task says otherwise."""
-
-    def adopt(flags: Any) -> Any:
-        is_open = (name for name, it in vars(flags).items() if type(it) in (Published, PublishedName, PublishedRate))
-        return replace(flags, **{name: paper[name] for name in is_open if name in paper})
-
-    if not (paper := METHODS[method := args.ppo.advantage]):
-        return args
-    usual = dict(flatten(asdict(Args())))
-    for flag, value in flatten(asdict(args)):
-        is_idle = re.match(r"critic\.|ppo\.(cliprange_value|vf_coef|gamma|lam)", flag) and value != usual[flag]
-        require(not is_idle, f"--{flag} is for a critic, and {method} has none; leave it at {usual.get(flag)!r}")
-    ppo = replace(adopt(args.ppo), whiten_rewards=False)
-    ppo.whiten_advantages &= method == "grpo"
-    adaptive_kl = args.rewards.adaptive_kl and adopt(args.rewards.adaptive_kl)
-    return replace(args, ppo=ppo, rewards=replace(adopt(args.rewards), adaptive_kl=adaptive_kl))
-
-
-def has_reference(args: Args) -> bool:
-    """G3. PPO measures its KL even where it pays nothing for it."""
-    is_asked = bool(args.reference_model) or args.kl_budget is not None
-    return args.ppo.advantage == "gae" or args.rewards.kl_coef > 0 or is_asked
-
-
-def find_truncate_token(task: PolicyTask, tokenizer: Tokenizer) -> int | None:
-    """A15. The flag's id is GPT-2's, which means other text to other models, so it is looked up by its text."""
-    text, is_default = task.truncate_text, isinstance(task.truncate_token, Published)
-    is_single = not text or is_default or task.truncate_token is None
-    require(is_single, "--task.truncate_token and --task.truncate_text name the same thing; give only one")
-    if not text and task.truncate_token is not None and not (is_default and task.stop_at_eos):
-        published = {13: ".", 198: "\n"}  # these need no download
-        text = published.get(task.truncate_token) or decode(gpt2_tokenizer(), [task.truncate_token])
-    late = f"--task.truncate_after {task.truncate_after} is past a response of {task.response_length} tokens"
-    fix = "lower it, or pass --task.truncate_token None"
-    require(not text or task.truncate_after < task.response_length, f"{late}, so all would be penalised; {fix}")
-    return single_token(tokenizer, text, "--task.truncate_text")
-
-
-def settled(args: Args) -> Args:
-    """Without a default that has given way, so that the records say what the run does. Format 1 kept it."""
-    task = args.task
-    if run_format(args) == 1:
-        return replace(args, task=as_in_format_1(task))
-    if task.lengths_from_data:
-        check_run(args)
-        task = with_lengths(task, task.query_dataset, "queries", *open_base(args))
-    gives_way = isinstance(task.truncate_token, Published) and (task.stop_at_eos or task.truncate_text)
-    return replace(args, task=replace(task, truncate_token=None) if gives_way else task)
-
-
-def critic_flags(args: Args) -> dict[str, Any]:
-    """Those in which the critic departs from the policy."""
-    return {name: value for name, value in vars(args.critic).items() if hasattr(RunArgs, name) and value is not None}
-
-
-def critic_args(args: Args) -> Args:
-    return replace(args, **critic_flags(args))
-
-
-def open_critic(args: Args, reward: "Reward", config: PreTrainedConfig, tokenizer: Tokenizer) -> "Reward | None":
-    """B10. Where the reward is a function, there is no model to copy, so the base model gets a new head."""
-    if not args.critic.separate and not args.critic.model:
-        name = min(critic_flags(args).keys() - {"weight_decay"}, default="")
-        require(not name, f"--critic.{name} is for a separate critic; add --critic.separate, or drop it")
-        return None
-    check_lora(args, "critic.")
-    check_zero_flags(args.critic, args.zero_stage and critic_args(args).zero_stage, "critic.")
-    if args.critic.model or reward.function:
-        reward = Reward(RewardSource(args.critic.model), "--critic.model", args, config.reads_bos)
-    if args.dropout != 0:  # the frozen reward may share this config, since it is never in train mode
-        name, bos = reward.name or args.base_model, reward.config.reads_bos
-        reward.config, _ = open_pretrained(name, "--critic.model", args.trust_remote_code, True, args.dropout, bos)
-    fix = "give --critic.model a reward model made from --base_model, or use no separate critic"
-    require(reward.reads_ids_of(config, tokenizer), f"the critic {reward.name} has another vocabulary; {fix}")
-    require(reward.is_ours or reward.is_causal_scorer, f"{reward.name} gives no single value at each token; {fix}")
-    if reward.config.reads_bos != config.reads_bos and not tokenizer.chat_template:
-        warn(f"the critic reads the policy's ids, but only one of the two was trained with BOS; {fix}")
-    return reward
+COMMAND = "lmhp-policy"  # which has what this script leaves out
+MARK = "ppo"  # a flag that only this trainer's records have
+ON_BAR = "objective/scores", "objective/kl"
+Scorer = Callable[[list["Query"], Tensor], Tensor]  # queries, and their cut responses [B, T] -> scores [B]
 
 
 class Inputs(NamedTuple):
     config: PreTrainedConfig
     tokenizer: Tokenizer
-    reward: "Reward"
-    critic: "Reward | None"
+    reward_config: PreTrainedConfig  # the base model's, where no reward model is saved
+    reward_tokenizer: Tokenizer
+    function: Scorer | None
     truncate_token: int | None
     queries: "QueryStream"
-    held_out: tuple[Tensor, Tensor] | None  # this rank's queries and prompts, the same at each check
     upload_to: str
-    checkpoints: "PolicyCheckpoints"
-    text: "TextStream | None"
-    reference: PreTrainedConfig | None = None  # if it is not the base model
-    second: "Reward | None" = None
-
-    def places(self) -> dict[str, Any]:
-        """How far the data has been read, for a checkpoint."""
-        shortened = sum(gather_object([source.shortened for source in self.reward.sources]))
-        return {"queries": self.queries.counts, "shortened": shortened, "text": self.text and self.text.place}
+    checksums: dict[str, Any]
 
 
-def shares_trunk(reward: "Reward", critic: "Reward | None", args: Args) -> bool:
-    """Whether the reward model is the critic with its adapters off and its first head."""
-    return critic is reward and reward.is_ours and trains_only_adapters(critic_args(args))
+class Models(NamedTuple):
+    policy: Policy
+    reference: PreTrainedModel
+    score: Scorer
+    eos: int | None  # if it ends a response
+    truncate_token: int | None
 
 
-def check_inputs(args: Args, accelerator: Accelerator) -> Inputs:
-    """Everything that can be opened, and found wrong, without loading weights."""
-    task, adaptive_kl = args.task, args.rewards.adaptive_kl
-    check_run(args)
-    check_launch(args, accelerator)
-    batch_size, horizon = args.ppo.local_batch_size * accelerator.num_processes, "--rewards.adaptive_kl.horizon"
-    is_slow = not adaptive_kl or adaptive_kl.target is None or adaptive_kl.horizon > 0.2 * batch_size
-    require(is_slow, f"a batch of {batch_size} could make the KL coefficient negative; raise {horizon}")
-    has_turn = args.critic.warmup_updates * batch_size < args.ppo.total_episodes
-    require(has_turn, "--critic.warmup_updates leaves the policy no update; lower it, or raise --ppo.total_episodes")
-    config, tokenizer = open_base(args)
-    reward = Reward(args.rewards, "--rewards.trained_model", args, config.reads_bos)
-    critic = open_critic(args, reward, config, tokenizer)
-    truncate_token = find_truncate_token(task, tokenizer)
-    upload_to = upload_name(args, reward) if args.upload_model else ""
-    queries = QueryStream(task, tokenizer, critic.config if critic else config, args.seed, accelerator)
-    require_fit(config, queries.longest, "a prompt with its response", SHORTEN)
-    reward.check_rows(queries)
-    reference = None
-    if args.reference_model:
-        reference, its_tokenizer = open_pretrained(args.reference_model, "--reference_model", args.trust_remote_code)
-        is_alike = reads_ids(reference, its_tokenizer, config, tokenizer) and not is_classifier(reference)
-        require(is_alike, f"{args.reference_model} {UNRELATED}")
-        require_fit(reference, queries.longest, "a prompt with its response", SHORTEN)
-    held_out, has_second = None, args.eval_rewards != RewardSource("")
-    second = Reward(args.eval_rewards, "--eval_rewards.trained_model", args) if has_second else None
-    if name := held_out_name(args.eval_dataset, task.query_dataset, "queries"):
-        stream = QueryStream(replace(task, query_dataset=name), tokenizer, config, args.seed, accelerator, True)
-        reward.check_rows(stream, held_out=True, also=second)
-        held_out = stream.take(args.local_eval_samples)
-        accelerator.print(stream.report("Held-out queries"))
-    if second:
-        require(second.name, "the --eval_rewards. flags need a source; give its trained_model or function")
-        is_checked = held_out and (args.print_sample_output_freq or args.save_every)
-        require(is_checked, "--eval_rewards scores held-out checks; give --eval_dataset and --save_every")
-    check_snapshots(args)
-    text = TextStream(args, tokenizer, accelerator) if args.pretraining.dataset else None
-    sources: dict[str, Any] = {
-        "base_model": args.base_model,
-        "reference_model": args.reference_model,
-        "task.query_dataset": queries.documents,
-        "critic.model": args.critic.model,
-        "pretraining.dataset": text.documents if text else "",
-    }
-    for number, source in enumerate(reward.sources, 1):
-        flag = f"rewards{number}" if number > 1 else "rewards"
-        if args.save_path:
-            check_apart(replace(args, rewards=cast(Rewards, source.source)))
-        sources[f"{flag}.trained_model"] = "" if source.function else source.name
-        if source.function and run_format(args) > 1:  # format 1 kept only the flag
-            columns = {"columns": queries.columns.checksum} if queries.columns else {}
-            sources[f"{flag}.function"] = function_code(source.name) | columns
-    sizes = [count_weights(config, args, accelerator)]
-    sizes += [(sizes[0][0], sizes[0][1] // 3)] * bool(args.ema_decay)  # the average has no moments
-    sizes += [count_weights(critic.config, critic_args(args), accelerator)] if critic else []
-    if (folder := snapshot_folder(args)) and args.save_every and args.kl_budget is None:  # or their number is unknown
-        count = math.ceil(args.ppo.total_episodes / batch_size / args.save_every) - len(stored_snapshots(folder))
-        sizes += [(sizes[0][0] * max(count + bool(held_out), 0), 0)]
-    check_saving(config, tokenizer, args)
-    if critic:
-        check_saving(critic.config, critic.tokenizer, args, as_scorer=True)
-    checkpoints = PolicyCheckpoints(args, sources, sizes, accelerator)
-    is_shared = (trains_only_adapters(args) and not reference) or not has_reference(args)
-    check_frozen("reference", is_shared, args, accelerator)
-    is_shared = all(source.function or shares_trunk(source, critic, args) for source in reward.sources)
-    check_frozen("reward", is_shared, args, accelerator)
-    if (args.ppo.kl_estimator, args.ppo.kl_in) == ("k1", "loss"):
-        doubt("k1", "as a loss, k1 has no gradient on average, so the KL is free; try --ppo.kl_estimator k2")
-    is_idle = args.critic.lr is not None or args.ppo.advantage != "gae"
-    is_idle = is_idle and trains_only_adapters(args) and args.ppo.lr != PPO.lr
-    warn_if(is_idle, "--ppo.lr has no weights to train: the adapters' rate is --lora_lr", accelerator)
-    data = queries, held_out, upload_to, checkpoints, text
-    return Inputs(config, tokenizer, reward, critic, truncate_token, *data, reference, second)
+def settle(args: Args) -> Args:
+    """Check PPO's flags. The published full stop or newline gives way to EOS, and to a text of the user's own."""
+    args, ppo = check_flags(args), args.ppo
+    parts = ppo.nminibatches * ppo.gradient_accumulation_steps
+    uneven = f"{parts} micro-batches do not divide --ppo.local_batch_size {ppo.local_batch_size}"
+    require(ppo.local_batch_size % parts == 0, f"{uneven}; change it, --ppo.nminibatches or the accumulation steps")
+    is_enough = ppo.local_batch_size // ppo.nminibatches >= 8 or not ppo.whiten_rewards  # A18
+    require(is_enough, "whitening rewards needs 8 responses a minibatch; give more, or pass --ppo.no_whiten_rewards")
+    for kind in ("trained_model", "function"):  # the command adds sources up, unless an empty value drops them
+        is_repeated = sum(map(bool, typed(args, f"rewards.{kind}")[-2:])) == 2
+        if is_repeated or (args.rewards.function and args.rewards.trained_model not in ("", Rewards.trained_model)):
+            raise left_out("several sources of reward")
+    is_default = args.task.truncate_token in (13, 198) and not typed(args, "task.truncate_token")
+    if is_default and (args.task.stop_at_eos or args.task.truncate_text):
+        return replace(args, task=replace(args.task, truncate_token=None))
+    return args
 
 
-# ---- Plumbing: the reward, and setting up the models
+def find_truncate_token(task: PolicyTask, tokenizer: Tokenizer) -> int | None:
+    """A15. The flag's id is GPT-2's, which means other text to other models, so it is looked up by its text."""
+    text = task.truncate_text
+    if task.truncate_token is not None:
+        require(not text, "--task.truncate_token and --task.truncate_text name the same thing; give only one")
+        with explained("read --task.truncate_token", "give --task.truncate_text instead"):
+            text = {13: ".", 198: "\n"}.get(task.truncate_token) or decode(gpt2_tokenizer(), [task.truncate_token])
+    late = "--task.truncate_after is past the response's end, so all would be penalised"
+    require(not text or task.truncate_after < task.response_length, f"{late}; lower it")
+    return single_token(tokenizer, text)
 
 
-class Reward:
-    """Our reward model, any sequence classifier, or a function, with any `others`. Opening loads no weights."""
-
-    def __init__(self, source: RewardSource, flag: str, args: Args, bos: bool = True) -> None:
-        """`bos` is for an untrained head, which reads as the base model does."""
-        self.name, self.args = source.function or source.trained_model, args
-        self.function: Any = None
-        self.model: Any = None
-        self.shortened = 0  # texts that were too long to score whole
-        self.saved: dict[str, Any] = {}  # what train_reward_accelerate.py recorded
-        self.parts: dict[str, Tensor] = {}  # of the latest scores, by name
-        self.source, self.sources = source, [self, *(Reward(other, flag, args, bos) for other in other_sources(source))]
-        self.named: list[tuple[str, bool]] = [column for it in self.sources[1:] for column in it.named]
-        self.members = [it for it in self.sources if not (it.source.function or it.source.label)]  # the reward models
-        require(math.isfinite(source.weight), f"--rewards.weight is {source.weight}; give a finite number")
-        is_apt = self.members[1:] or source.ensemble == "sum"
-        require(is_apt, "--rewards.ensemble needs two reward models; repeat --rewards.trained_model, or drop it")
-        if source.others and source.ensemble == "sum" and all(it.source.weight == 1 for it in self.sources):
-            doubt("sum", f"the score is the sum of {' and '.join(it.name for it in self.sources)}")
-        if source.function:
-            require(
-                source.trained_model in ("", RewardSource.trained_model),
-                "a source is a model or a function; add `others`",
-            )
-            require(source.pair is None, "--rewards.pair is for an encoder, not a function; drop it")
-            require(not source.label, "--rewards.label is for a classifier, not a function; put it after one")
-            self.function = load_function(source.function)
-            self.named += named_columns(self.function, self.name).items()
-            return
-        if Path(self.name).name == "pytorch_model.bin":  # the published default names a file in the saved folder
-            self.name = str(Path(self.name).parent)
-        name, bos = (self.name, True) if self.name else (args.base_model, bos)
-        self.config, self.tokenizer = open_pretrained(name, flag, args.trust_remote_code, bos=bos)
-        self.saved = getattr(self.config, "reward_model", {})
-        self.is_ours = bool(self.saved) or not self.name
-        unfit = f"{self.name} is not a reward model; give {flag} a saved reward model or a sequence classifier"
-        require(self.is_ours or is_classifier(self.config), unfit)
-        check_version(self.saved, self.name)
-        self.label = find_label(source.label, {} if self.is_ours else self.config.id2label, flag)
-        kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(self.config), None)
-        self.is_causal = kind is not None and type(self.config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING
-        self.is_causal_scorer = self.is_causal and self.config.num_labels == 1
-        # Ours reads text in the form that it was trained on, whatever form the policy writes in.
-        self.wants_eos = self.saved.get("eos", False) if self.saved else args.task.stop_at_eos
-        if self.is_ours and not (self.saved.get("chat_template") if self.saved else args.task.chat_template):
-            self.tokenizer.chat_template = None
-        self.tokenizer.trusts_text = self.saved.get("trust_special_tokens", args.task.trust_special_tokens)
-        as_stock = self.saved.get("whole_exchange", not self.saved and (self.name or run_format(args) > 1))
-        self.reads_exchange = bool(self.tokenizer.chat_template and as_stock)
-        is_encoder = not (self.is_ours or self.is_causal or self.tokenizer.chat_template)
-        require(is_encoder or source.pair is None, f"--rewards.pair is for an encoder, which {name} is not; drop it")
-        self.reads_pair = is_encoder and (self.config.num_labels == 1 if source.pair is None else source.pair)
-        if self.reads_pair and source.pair is None:
-            doubt(flag, f"{name} has one output, so it reads a pair of texts; --rewards.pair False joins them into one")
-        if not args.task.lengths_from_data or (self.is_ours and not self.reads_exchange):  # else it is cut to fit
-            added = len(as_prompt(self.tokenizer, [])) + self.wants_eos
-            longest = args.task.query_length + args.task.response_length + added
-            require_fit(self.config, longest, "a query with its response", SHORTEN)
-
-    def reads_ids_of(self, config: PreTrainedConfig, tokenizer: Tokenizer) -> bool:
-        return reads_ids(self.config, self.tokenizer, config, tokenizer)
-
-    def reward_model(self, dtype: torch.dtype = torch.float32, read: Any = None) -> RewardModel:
-        """`read` takes the place of `load_weights`."""
-        kind = AutoModelForSequenceClassification if self.name else AutoModelForCausalLM
-        source = (read or load_weights)(kind, self.config, self.args.trust_remote_code, dtype)
-        if not self.name:
-            return RewardModel(source)
-        return with_its_head(source, self.config, self.tokenizer, read is not build_hollow)
-
-    def load(
-        self, place: Callable[[Any], Any], batch_size: int, dtype: torch.dtype = torch.float32, read: Any = None
-    ) -> None:
-        self.batch_size = batch_size
-        if not self.name:
-            warn("--rewards.trained_model is empty, so scores come from an untrained head")
-        for other in self.sources[1:]:
-            other.load(place, batch_size, dtype, read)
-        if self.function or self.model:
-            return
-        if self.is_ours:
-            self.model = place(self.reward_model(dtype, read))
-        else:
-            trust = self.args.trust_remote_code
-            self.model = (read or load_weights)(AutoModelForSequenceClassification, self.config, trust, dtype)
-            if read is not build_hollow:
-                check_scores(self.model, self.classify, self.tokenizer, self.log_odds)
-            self.model = place(self.model)
-
-    def columns(self, place: str, row: dict[str, Any]) -> dict[str, Any]:
-        """Those of a row that the functions name."""
-        for key in (key for key, is_needed in self.named if is_needed and key not in row):
-            fix = "add that column, or give the argument a default"
-            raise InputError(f"the reward function names `{key}`, but {place} has only {list(row)}; {fix}")
-        return {key: row[key] for key, _ in self.named if key in row}
-
-    def check_rows(self, stream: "QueryStream", held_out: bool = False, also: "Reward | None" = None) -> None:
-        """Have the stream bring the columns that the functions name. A dry run calls them."""
-
-        def columns(place: str, row: dict[str, Any]) -> dict[str, Any]:
-            return self.columns(place, row) | (also.columns(place, row) if also else {})
-
-        if stream.published or stream.documents == ["dummy"]:
-            columns(stream.task.query_dataset, {"query": ""})
-        elif self.named or (also and also.named):
-            stream.columns = checked(columns, read_rows(stream.task.query_dataset, "queries", "it", held_out))
-        rows = [query.row for query in itertools.islice(stream.cut_forever(Counter()), 8 * self.args.dry_run)]
-        for source in (source for source in self.sources + (also.sources if also else []) if source.function and rows):
-            source.text_parts([row.query for row in rows], ["A stand-in for 1 response."] * len(rows), rows)
-
-    def score_texts(self, queries: list[str], responses: list[str], rows: Sequence["Row"] = ()) -> Tensor:
-        """Bare queries, and responses without their closing EOS -> scores [B]. A function reads the `rows`."""
-        return self.combine([source.text_parts(queries, responses, rows) for source in self.sources])
-
-    def text_parts(self, queries: list[str], responses: list[str], rows: Sequence["Row"]) -> dict[str, Tensor]:
-        if self.function:
-            return function_parts(self.function, self.name, rows or list(map(Row, queries)), responses)
-        return {"": self.score_rows(list(map(self.fitted_ids, queries, responses)))}
-
-    def combine(self, results: list[dict[str, Tensor]]) -> Tensor:
-        """Each source's parts [B], by name -> their weighted sum [B], or G10's mean or least of the reward models."""
-        self.parts, added, pooled = {}, list[Tensor](), list[Tensor]()
-        for number, (it, parts) in enumerate(zip(self.sources, results, strict=True), 1):
-            for name, scores in parts.items():
-                (pooled if it in self.members else added).append(scores := it.source.weight * scores.cpu())
-                if name or self.source.others:
-                    name = name or re.split("[:/]", it.name.rstrip("/"))[-1]
-                    self.parts[f"{name}_{number}" if name in self.parts else name] = scores
-        if pooled[1:]:
-            self.parts["disagreement"] = torch.stack(pooled).std(0)
-            pool: Any = {"sum": torch.sum, "mean": torch.mean, "least": torch.amin}[self.source.ensemble]
-            pooled = [pool(torch.stack(pooled), 0)]
-        return torch.stack(added + pooled).sum(0)
-
-    def metrics(self, group: str) -> dict[str, float]:
-        """The mean of each part over all ranks, where one that a rank lacks counts as 0."""
-        ranks = gather_object([{name: scores.mean().item() for name, scores in self.parts.items()}])
-        return {f"{group}/{name}": sum(it.get(name, 0) for it in ranks) / len(ranks) for name in ChainMap(*ranks)}
-
-    def fitted_ids(self, query: str, response: str) -> list[int]:
-        """Text can take more of the reward's tokens than the policy's. The query's start goes first, and is counted."""
-        ids, limit = self.text_ids(query, response), context_length(self.config)
-        self.shortened += len(ids) > limit
-        if len(ids) > limit and self.tokenizer.chat_template:
-            query, (response,) = fit_turns(query, [response], self.text_ids, limit, SHORTEN)
-            return self.text_ids(query, response)
-        while len(ids) > limit:
-            query, response = query[len(query) // 16 + 1 :], response if query else response[: len(response) * 15 // 16]
-            ids = self.text_ids(query, response)
-        return ids
-
-    def join(self, query: list[int], response: list[int]) -> list[int]:
-        """A3: our reward model reads no prefix or suffix. B8: it reads EOS if it was trained to."""
-        return as_prompt(self.tokenizer, query) + response + ([find_eos(self.tokenizer)] if self.wants_eos else [])
-
-    def text_ids(self, query: str, response: str) -> list[int]:
-        """The whole exchange in a chat template, a pair, or one text with the special tokens of stock use."""
-        tokenizer = self.tokenizer
-        options = {"split_special_tokens": not tokenizer.trusts_text, "verbose": False}
-        if self.reads_exchange:
-            return as_chat(tokenizer, query, response)
-        if self.reads_pair:
-            pair = tokenizer([str(query)], [response], **options)  # in lists, or an empty response would be none
-            return Ids(pair.input_ids[0], types=pair.get("token_type_ids", [None])[0])
-        if isinstance(query, Query) and not tokenizer.chat_template and query[-1:].strip() and response[:1].strip():
-            response = f" {response}"  # a turn's first word must not be glued to the last one's
-        if self.is_ours:
-            return self.join(Ids(encode(tokenizer, query), text=query), encode_response(tokenizer, response, query))
-        ids = tokenizer.encode(query + response, **options)
-        closes = self.wants_eos and self.is_causal_scorer and ids[-1:] != [find_eos(self.tokenizer)]
-        return [*ids, find_eos(self.tokenizer)] if closes else ids
-
-    @torch.no_grad()
-    def score_rows(self, rows: list[list[int]]) -> Tensor:
-        require_fit(self.config, max(map(len, rows)), "a query with its response", SHORTEN)
-
-        def score(batch: list[list[int]]) -> Tensor:
-            ids, types = left_pad(batch, HOST), [getattr(row, "types", None) for row in batch]
-            return self.model(ids) if self.is_ours else self.classify(ids, types if all(types) else None)
-
-        scores = torch.cat([score(rows[n : n + self.batch_size]) for n in range(0, len(rows), self.batch_size)])
-        require(scores.isfinite().all(), f"{self.name} gave a score that is NaN or infinite; check its weights")
-        return scores
-
-    def classify(self, ids: Tensor, types: list[Any] | None = None) -> Tensor:
-        """[B, L] -> the label's log-odds [B]. `types` tell the two parts of each pair apart."""
-        if self.is_causal:
-            config = self.model.config.get_text_config()
-            if config.pad_token_id is None or not self.reads_exchange:
-                config.pad_token_id = PAD  # the stock head would skip our closing EOS, if that doubles as the pad
-            if has_plain_attention(self.model):  # as its own pass, but it reads a shared query once
-                last = ((ids != PAD) & (ids != config.pad_token_id)).cumsum(1).argmax(1, keepdim=True)
-                return self.log_odds(self.model.score(hidden_states(self.model.base_model, ids, last))[:, 0])
-            return self.log_odds(self.model(**send(model_inputs(ids), self.model.device), use_cache=False).logits)
-        rows = {"input_ids": unpadded(ids)} | ({"token_type_ids": types} if types else {})
-        batch = self.tokenizer.pad(rows, padding_side="right", return_tensors="pt")  # an encoder reads its first column
-        return self.log_odds(self.model(**batch.to(self.model.device)).logits)
-
-    def log_odds(self, logits: Tensor) -> Tensor:
-        logits, others = logits.float(), [index for index in range(logits.shape[1]) if index != self.label]
-        if not others or self.config.problem_type in ("multi_label_classification", "regression"):
-            return logits[:, self.label]
-        return logits[:, self.label] - logits[:, others].logsumexp(1)
-
-
-def other_sources(source: RewardSource) -> list[RewardSource]:
-    pairs = {"True": True, "False": False, "None": None}
-    with explained("read the rewards after the first", "give --rewards.weight a number, --rewards.pair True or False"):
-        return [
-            RewardSource(**it | {"weight": float(it.get("weight", 1)), "pair": pairs[str(it.get("pair"))]})
-            for it in json.loads(source.others or "[]")
-        ]
-
-
-def find_label(label: str, names: dict[int, str], model_flag: str) -> int:
-    flag = model_flag.rpartition(".")[0] + ".label"
-    require(names or not label, f"{flag} is for a classifier, and {model_flag} gives one score; drop it")
-    found = [index for index, name in names.items() if label.casefold() == name.casefold()]
-    found += [index for index in names if label == str(index)]
-    unnamed = f"the classifier's labels are {list(names.values())[:20]}; give {flag} the one to reward"
-    require(found or (not label and len(names) <= 1), unnamed)
-    return found[0] if found else 0
-
-
-def load_function(source: str) -> Any:
+def open_function(source: str, tokenizer: Tokenizer, eos: int | None) -> Scorer:
     file_name, _, name = source.rpartition(":")
-    spec = importlib.util.spec_from_file_location("reward_function", file_name)
-    if not spec or not Path(file_name).is_file():
-        raise InputError(f"{source} names no Python file; give --rewards.function FILE.py:NAME")
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    sys.path.append(folder := str(Path(file_name).resolve().parent))  # so that it can import its neighbours
-    UNDO.callback(sys.path.remove, folder)
-    with explained(f"run {file_name}", "mend that file"):
-        # Not an import, which takes cached bytecode for current if the file's size and second are the same.
-        exec(compile(Path(file_name).read_bytes(), spec.origin or file_name, "exec"), vars(module))
-    require(callable(getattr(module, name, None)), f"{file_name} has no function {name}; check --rewards.function")
-    return getattr(module, name)
+    sys.path.append(str(Path(file_name).resolve().parent))  # so that it can import its neighbours
+    with explained(f"load {source}", "give --rewards.function FILE.py:NAME, or mend that file"):
+        function = runpy.run_path(file_name)[name]
+    fix = f"make it return a finite number for each response or, for columns and parts, run `{command_line()}`"
 
-
-def named_columns(function: Any, name: str) -> dict[str, bool]:
-    """Its arguments after the first two, and whether it needs each. One with a default other than None is its own."""
-    with explained(f"call {name}", "give it the arguments (queries, responses), and then any columns"):
-        given = (signature := inspect.signature(function)).bind_partial([], []).arguments
-    rest = (it for it in signature.parameters.values() if it.name not in given and "VAR" not in it.kind.name)
-    return {it.name: it.default is it.empty for it in rest if it.default is it.empty or it.default is None}
-
-
-def function_parts(function: Any, name: str, rows: Sequence["Row"], responses: list[str]) -> dict[str, Tensor]:
-    """What it returns, by name: each [B]. A plain list has the name ""."""
-    fix, parts = "make it return one finite number for each response, or a dict of such lists", {}
-    wanted = [key for key in named_columns(function, name) if any(key in row.columns for row in rows)]
-    columns = {key: [row.columns.get(key) for row in rows] for key in wanted}
-    try:
-        result = function([row.query for row in rows], list(responses), **columns)
-    except Exception as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        raise InputError(f"{name} raised {error!r:.200} at {frame.filename} line {frame.lineno}; {fix}") from error
-    for key, values in result.items() if isinstance(result, dict) and result else [("", result)]:
-        with explained(f"read what {name} returned, {values!r:.60}, as numbers", fix):
-            parts[str(key)] = scores = torch.tensor([float(score) for score in values])
-        found, last = f"{name}{key and f' (in {key!r})'} returned", rows[min(len(scores), len(rows) - 1)].place
-        require(len(scores) == len(rows), f"{found} {len(scores)} scores for {len(rows)} responses, at {last}; {fix}")
-        for score, response, row in zip(scores.tolist(), responses, rows, strict=True):
-            require(math.isfinite(score), f"{found} {score} for the response {response!r:.60} to {row.place}; {fix}")
-    return parts
-
-
-def call_function(function: Any, name: str, queries: list[str], responses: list[str]) -> Tensor:
-    return torch.stack([*function_parts(function, name, list(map(Row, queries)), responses).values()]).sum(0)
-
-
-def function_code(source: str) -> dict[str, Any]:
-    """What a resumed run knows it by: its name, its file, and the neighbours that the file imports."""
-    file_name, _, name = source.rpartition(":")
-    files, folder = [Path(file_name)], Path(file_name).parent
-    for file in files:  # which grows
-        imports = re.findall(r"(?m)(?:^|;)\s*(?:from|import) (.*)", file.read_text("latin-1"))
-        for word in re.findall(r"\w+", " ".join(imports)):
-            files += {*folder.glob(f"{word}.py"), *folder.glob(f"{word}/**/*.py")} - set(files)
-    return {"name": name, "code": sorted(map(file_checksum, files))}
-
-
-def load_critic(source: Reward, args: Args, accelerator: Accelerator) -> RewardModel:
-    critic = source.reward_model(trained_dtype(args), weight_reader(args, accelerator))
-    critic.gain.requires_grad_(False)  # B10: the head alone learns, and keeps the offset
-    critic.bias.requires_grad_(False)
-    make_trainable(critic.trunk, args, accelerator)
-    return to_device(critic, args, accelerator)
-
-
-@contextlib.contextmanager
-def calling_together(device: torch.device) -> Iterator[None]:
-    """A function of the user's keeps its own precision. If it fails on any rank, all stop."""
-    failure = None
-    try:
-        with torch.autocast(device.type, enabled=False):
-            yield
-    except InputError as error:
-        failure = error
-    if messages := gather_object([str(failure)] if failure else []):
-        raise RewardError(f"{messages[0]}, and pass --resume --allow_changes") from failure and failure.__cause__
-
-
-def load_scorer(
-    critic: RewardModel | None, args: Args, inputs: Inputs, accelerator: Accelerator, other: Reward | None = None
-) -> Scorer:
-    reward, ends, tokenizer = other or inputs.reward, inputs.queries.ends, inputs.tokenizer
-    if critic and shares_trunk(reward, inputs.critic, args):
-        reward.model = copy.deepcopy(critic, {id(critic.trunk): critic.trunk})
-    own = frozen_args(critic_args(args), args.reward_zero_stage, args.offload_reward)
-    place = functools.partial(place_frozen, args=own, accelerator=accelerator)
-    reward.load(place, pass_size(args.ppo), DTYPES[own.dtype], weight_reader(own, accelerator))
-    shares_ids = functools.cache(lambda source: source.reads_ids_of(inputs.config, tokenizer))
-
-    def parts_of(source: Reward, queries: Tensor, scored: Tensor) -> dict[str, Tensor]:
-        same_ids = not source.function and source.is_ours and not source.reads_exchange and shares_ids(source)
-        asked, device = with_texts(tokenizer, queries), accelerator.device
-        with calling_together(device) if source.function else in_use(source.model, device):
-            if same_ids and (source.tokenizer.chat_template or not in_turns(tokenizer)):
-                answered = unpadded(scored.masked_fill(is_end(scored, ends), PAD))
-                return {"": source.score_rows(list(map(source.join, asked, answered)))}
-            # The policy's ids would be nonsense to this source, or lack its template's ending.
-            texts = [text_of(tokenizer, query) for query in asked]
-            return source.text_parts(texts, response_texts(tokenizer, scored, ends), getattr(queries, "rows", ()))
-
-    def score(queries: Tensor, responses: Tensor) -> tuple[Tensor, Tensor]:
-        scored, ended = truncate(responses, inputs.truncate_token, args.task.truncate_after)
-        if ends is not None:
-            ended &= is_end(responses, ends).any(1)
-        return reward.combine([parts_of(source, queries, scored) for source in reward.sources]).to(ended.device), ended
+    def score(queries: list[Query], responses: Tensor) -> Tensor:
+        texts = [decode(tokenizer, [token for token in ids if token != eos], after="a") for ids in unpadded(responses)]
+        with explained(f"score with {source}", fix), torch.autocast(responses.device.type, enabled=False):
+            scores = torch.tensor([float(score) for score in function([query.text for query in queries], texts)])
+        require(len(scores) == len(texts) and scores.isfinite().all(), f"{source} gave {scores.tolist()!s:.60}; {fix}")
+        return scores.to(responses.device)
 
     return score
 
 
-def check_policy(lm: PreTrainedModel) -> None:
-    check_logprobs(lm, sampling=sampled_logprobs, training=lambda lm, *ids: Policy(lm)(*ids, 1.0)[0])
+def open_inputs(args: Args, accelerator: Accelerator) -> Inputs:
+    """Everything that can be opened, and found wrong, without loading weights."""
+    task, rewards = args.task, args.rewards
+    config, tokenizer = open_model(args.base_model, "--base_model", task.chat_template)
+    queries = QueryStream(task, tokenizer, args.seed, accelerator)
+    reward_config, reward_tokenizer, function = copy.deepcopy(config), tokenizer, None
+    if rewards.function:
+        function = open_function(rewards.function, tokenizer, queries.eos)
+    elif name := rewards.trained_model.removesuffix("/pytorch_model.bin"):  # the published name of the saved folder
+        reward_config, reward_tokenizer = open_model(name, "--rewards.trained_model", chat_template=False)
+        if not hasattr(reward_config, "reward_model") or reward_config.reward_model.get("chat_template"):
+            raise left_out(f"rewards such as {name}, which train_reward_accelerate.py did not fit")
+        has_tokens = tokenizer.get_vocab().items() <= reward_tokenizer.get_vocab().items()
+        if not has_tokens or config.vocab_size > reward_config.vocab_size:
+            raise left_out("a reward model with another vocabulary than the policy's")
+    truncate_token = find_truncate_token(task, tokenizer)
+    require_fit(config, queries.longest)
+    require_fit(reward_config, queries.longest)
+    saved = getattr(reward_config, "reward_model", {})
+    labels = saved.get("label_dataset", Path(rewards.function).name or "untrained")
+    upload_to = upload_name(labels, args) if args.upload_model and accelerator.is_main_process else ""
+    checksums = {"queries": queries.checksum, "reward_model": saved}
+    return Inputs(
+        config, tokenizer, reward_config, reward_tokenizer, function, truncate_token, queries, upload_to, checksums
+    )
 
 
-def load_models(
-    args: Args, inputs: Inputs, accelerator: Accelerator, setup: "SetupClock"
-) -> tuple[Policy, PreTrainedModel, Scorer]:
-    """The policy, the reference and the reward. Each leaves the CPU as soon as it can, to make room for the next."""
-    other = inputs.reference and load_other_reference(inputs.reference, args, accelerator, setup, check_policy)
-    is_twin = has_reference(args) and not other
-    lm, reference = load_with_reference(inputs.config, args, accelerator, setup, "policy", is_twin, check_policy)
+def load_reward_model(config: PreTrainedConfig, gradient_checkpointing: bool = False) -> RewardModel:
+    """A saved one, whose head includes its gain; or else a new head on a language model."""
+    if not hasattr(config, "reward_model"):
+        return RewardModel(load_weights(AutoModelForCausalLM, config, gradient_checkpointing))
+    classifier = load_weights(AutoModelForSequenceClassification, config, gradient_checkpointing)
+    model = RewardModel(classifier)
+    model.head.weight = classifier.score.weight
+    nn.init.constant_(model.bias, config.reward_model["offset"])
+    return model
+
+
+def load_scorer(inputs: Inputs, args: Args, accelerator: Accelerator) -> Scorer:
+    if not args.rewards.trained_model:
+        accelerator.print("warning: --rewards.trained_model is empty, so the head is untrained", file=sys.stderr)
+    model = freeze(load_reward_model(inputs.reward_config), args.offload_reward, args, accelerator)
+    reads_eos = getattr(inputs.reward_config, "reward_model", {}).get("eos", args.task.stop_at_eos)  # B8
+
+    def score(queries: list[Query], responses: Tensor) -> Tensor:
+        rows = scored_rows(inputs.reward_tokenizer, queries, responses, inputs.queries.eos, reads_eos)
+        parts = left_pad(rows, responses.device).chunk(args.ppo.nminibatches * args.ppo.gradient_accumulation_steps)
+        with on_device(model, responses.device):
+            return torch.cat([model(ids) for ids in parts])
+
+    return score
+
+
+def load_models(inputs: Inputs, args: Args, accelerator: Accelerator) -> Models:
+    """Each leaves the CPU as soon as it can, to make room for the next."""
+    lm = load_weights(AutoModelForCausalLM, inputs.config, args.gradient_checkpointing).to(accelerator.device)
+    reference = freeze(load_weights(AutoModelForCausalLM, inputs.config), args.offload_reference, args, accelerator)
     critic = None
-    if inputs.critic:
-        critic = load_critic(inputs.critic, critic_args(args), accelerator)
-        setup.lap("critic")
-    policy, score = Policy(lm, critic, args.ppo.advantage == "gae"), load_scorer(critic, args, inputs, accelerator)
-    setup.lap("reward")
-    return policy, other or reference, score
+    if args.critic.separate:  # B10: a copy of the reward model, which keeps its offset
+        critic = load_reward_model(inputs.reward_config, args.gradient_checkpointing)
+        critic.gain.requires_grad_(False)
+        critic.bias.requires_grad_(False)
+    policy = Policy(lm, critic).to(accelerator.device)
+    score = inputs.function or load_scorer(inputs, args, accelerator)
+    return Models(policy, reference, score, inputs.queries.eos, inputs.truncate_token)
 
 
-def policy_groups(policy: Policy, args: Args) -> list[dict[str, Any]]:
-    """B10: one optimiser trains the policy and the critic, each at its own rate. A value head is part of the policy."""
+def weight_groups(policy: Policy, args: Args) -> list[dict[str, Any]]:
+    """B10: one optimiser trains the policy and what gives the values, each at its own rate."""
     critic_lr = args.ppo.lr if args.critic.lr is None else args.critic.lr
-    valuer: Any = policy.critic or getattr(policy, "value_head", nn.Identity())
-    values = weight_groups(valuer, critic_lr, critic_args(args), "critic_")
-    network = {} if policy.critic else {"network": ""}
-    return weight_groups(policy.lm, args.ppo.lr, args) + [group | network for group in values]
+    critic = policy.value_head if policy.critic is None else policy.critic
+    return decay_groups(policy.lm, args.ppo.lr, args) + decay_groups(critic, critic_lr, args)
 
 
-def policy_learner(policy: Policy, args: Args, accelerator: Accelerator) -> "Learner":
-    groups, critic = policy_groups(policy, args), policy.critic
-    if args.critic.warmup_updates:  # or the ranks would wait for the resting policy's gradient
-        accelerator.ddp_handler = DistributedDataParallelKwargs(find_unused_parameters=True)
-    if critic is None:
-        return make_learner(policy, groups, args.ppo.eps, args, accelerator)
-    networks: Networks = {"": ([policy.lm], args), "critic_": ([critic], critic_args(args))}
-    learner = make_learner(policy, groups, args.ppo.eps, args, accelerator, networks)
-    if isinstance(learner, ZeroLearner):  # C6: the critic has an engine of its own, and so a stage
-        policy.aside = functools.partial(learner.aside, "critic_", critic)
-    return learner
+def save_policy(policy: Policy, inputs: Inputs, folder: Path) -> None:
+    policy.lm.save_pretrained(folder)
+    inputs.tokenizer.save_pretrained(folder)
+    if policy.critic is None:
+        save_file(policy.value_head.state_dict(), folder / "value_head.safetensors")
+        return
+    classifier, offset = as_classifier(policy.critic, copy.deepcopy(inputs.reward_config))
+    saved = getattr(inputs.reward_config, "reward_model", {})
+    classifier.config.reward_model = saved | {"format_version": FORMAT_VERSION, "offset": offset}
+    classifier.save_pretrained(folder / "critic")
+    inputs.reward_tokenizer.save_pretrained(folder / "critic")
 
 
-def keep_average(lm: PreTrainedModel, learner: "Learner", args: Args) -> dict[str, Tensor]:
-    """C1: a copy of the policy's trained weights, which follows them after each step that is not skipped."""
-    weights = {name: weight for name, weight in lm.named_parameters() if weight.requires_grad and args.ema_decay}
-
-    def start(weight: Tensor) -> Tensor:
-        return weight.detach().to("cpu" if args.offload_reference else weight.device, torch.float32, copy=True)
-
-    if weights and isinstance(learner, ZeroLearner):  # beside Adam's moments, it is split as they are
-        learner.add_state("", "average", start)
-        averages = {master: state["average"] for master, state in learner.adam.state.items()}
-    else:
-        averages = {weight: start(weight) for weight in weights.values()}
-
-    def after_step(adam: torch.optim.Optimizer, *_: Any) -> None:
-        for weight in (weight for group in adam.param_groups for weight in group["params"] if weight in averages):
-            follow(averages[weight], weight, args.ema_decay)
-
-    learner.adam.register_step_post_hook(after_step)
-    return {name: averages.get(weight, weight) for name, weight in weights.items()}  # see `Learner.average_name`
+def upload_name(labels: str, args: Args) -> str:
+    """The repository to upload to. Whatever would stop the upload should do so before training."""
+    require(args.save_path, "--upload_model uploads the saved model; give a --save_path")
+    with explained("prepare the upload", "run `hf auth login`, and check --hf_entity and --exp_name"):
+        hub, name = huggingface_hub.HfApi(), re.sub(r"[^\w.-]+", "_", f"{args.exp_name}__{labels}", flags=re.ASCII)
+        user = hub.whoami()["name"]
+        name = f"{args.hf_entity or user}/{name}__seed{args.seed}"
+        is_taken = hub.repo_exists(name) and set(hub.list_repo_files(name)) - {".gitattributes"}
+    require(args.overwrite or not is_taken, f"{name} is on the Hub already; change --exp_name, or pass --overwrite")
+    return name
 
 
-# ---- Plumbing: reading data
-
-Rows = Sequence[tuple[str, dict[str, Any]]]  # each object, after the place that an error should name
-MAX_FILE_BYTES = 2**30  # of a file that is read whole
-MAX_LINE_BYTES = 2**26
-DATA_SUFFIXES = (".json", ".jsonl", ".txt", ".csv", ".tsv", ".gz", ".parquet")
-CONVERT = "or convert it with `python -m lm_human_preference_details.prepare_data SOURCE --output_dir DIR`"
-
-
-class Lazy(Sequence[Any]):
-    """[make(key) for key in keys], with an item made each time it is asked for, so that they need not fit in memory."""
-
-    def __init__(self, make: Callable[[Any], Any], keys: Sequence[Any], checksum: int = 0) -> None:
-        self.make, self.keys = make, keys
-        self.checksum = checksum  # of the whole source, by which a resumed run knows it
-
-    def __len__(self) -> int:
-        return len(self.keys)
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(self.make, self.keys)
-
-    def __getitem__(self, index: Any) -> Any:
-        keys = self.keys[index]
-        return Lazy(self.make, keys, self.checksum) if isinstance(index, slice) else self.make(keys)
+def upload(name: str, save_path: str) -> None:
+    """training.json stays behind, since it holds paths. Another run's weights must not pass for a part of these."""
+    if name:
+        with explained(f"upload to {name}", "the model is saved, so run the same command with --resume"):
+            hub = huggingface_hub.HfApi()
+            hub.create_repo(name, exist_ok=True)
+            hub.upload_folder(
+                repo_id=name, folder_path=save_path, ignore_patterns="training.json", delete_patterns="*.safetensors*"
+            )
+        print(f"Uploaded {name}")
 
 
-def checked(make: Callable[[str, dict[str, Any]], Any], rows: Rows) -> Lazy:
-    """Each row is made once now, so that a bad one stops the run at its start."""
-    items = Lazy(lambda pair: make(*pair), rows)
-    for item in tqdm(items, desc="checking the data", unit="row", leave=False, delay=10):
-        items.checksum = zlib.crc32(ascii(item).encode(), items.checksum)
-    return items
+# ---- Plumbing from here on is the same in both scripts. First, text and tokens.
 
 
-def is_hub_id(name: str) -> bool:
-    """Whether a name is worth asking the Hub for, rather than a path or a mistyped one."""
-    shaped = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not name.endswith((*DATA_SUFFIXES, ".pt", ".bin"))
-    return bool(shaped) and not Path(name).exists() and Path(name).parts[0] not in ("data", "models")
+def left_pad(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
+    """B lists of ids -> [B, the longest], with PAD on the left so that every row ends in the last column."""
+    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
+    return nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=PAD, padding_side="left").to(device)
 
 
-def load_hub_dataset(flag: str, held_out: bool = False, **source: str) -> Any:
-    import datasets  # slow to import, and local files do without it
-
-    origin, texts = source.get("data_files", source["path"]), source.pop("features", "").split()
-    features = datasets.Features({name: datasets.Value("string") for name in texts}) or None
-    with explained(f"find {origin} on disk or on the Hub", f"check {flag} and the connection"):
-        splits = datasets.load_dataset(**source, features=features)
-    wanted = ("validation", "test") if held_out else ("train",)
-    found = [splits[name] for name in wanted if len(splits.get(name, []))]
-    require(found, f"{origin} has no {' or '.join(wanted)} rows; check {flag}")
-    return found[0]
+def unpadded(ids: Tensor) -> list[list[int]]:
+    return [[token for token in row if token != PAD] for row in ids.tolist()]
 
 
-def find_file(name: str, layout: str, held_out: bool) -> Path:
-    """A file itself, or the one of this layout and side in a folder from prepare_data.py."""
-    if not name or not Path(name).is_dir():
-        return Path(name)
-    if Path(name, "prepared.json").exists():
-        load_record(Path(name, "prepared.json"))  # a newer format is refused
-    sides = [side for side in (("valid", "test") if held_out else ("train",)) if Path(name, side).is_dir()]
-    if held_out and Path(name, "train").is_dir():
-        sides.append("test")  # never the training side
-    return Path(name, *sides[:1], f"{layout}.jsonl")
+def encode(tokenizer: Tokenizer, text: str, after: str = "") -> list[int]:
+    """Its ids `after` another text, where SentencePiece adds no space. Text that spells a special token stays text."""
+    to_ids = functools.partial(tokenizer.encode, add_special_tokens=False, split_special_tokens=True, verbose=False)
+    start, both = to_ids(after), to_ids(after + text)
+    return both[len(start) :] if both[: len(start)] == start else to_ids(text)
 
 
-def held_out_name(eval_dataset: str | None, dataset: str, layout: str) -> str:
-    """Unless the flag says otherwise, a prepared folder brings its own held-out side."""
-    if eval_dataset is not None:
-        return eval_dataset
-    return dataset if Path(dataset, "train").is_dir() and find_file(dataset, layout, True).is_file() else ""
+def decode(tokenizer: Tokenizer, ids: list[int], after: str = "") -> str:
+    """Their text `after` another, where SentencePiece drops no space."""
+    return tokenizer.decode(encode(tokenizer, after) + ids, clean_up_tokenization_spaces=False).removeprefix(after)
 
 
-def read_rows(name: str, layout: str, flag: str, held_out: bool = False) -> Rows:
-    """The rows of a Hub dataset, a file or a prepared folder."""
-    if is_hub_id(name):
-        dataset = load_hub_dataset(flag, held_out, path=name)
-        return Lazy(lambda index: (f"{name} row {index + 1}", dataset[index]), range(len(dataset)))
-    path = find_file(name, layout, held_out)
-    require(path.is_file(), f"there is no file {path}; check {flag}")
-    with explained(f"read {path}", "check its permissions"), path.open("rb") as file:
-        if file.read(4096).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{"):
-            return index_lines(path)
-        require(path.stat().st_size <= MAX_FILE_BYTES, f"{path} is over the limit of 1 GiB; write JSON lines in UTF-8")
-        return parse_rows(path.read_bytes(), str(path), layout, flag)
+def single_token(tokenizer: Tokenizer, text: str) -> int | None:
+    ids = encode(tokenizer, text, after="a")
+    require(len(ids) <= 1, f"{text!r} is {len(ids)} tokens for this model; start or end at a text that is one token")
+    return ids[0] if ids else None
 
 
-def index_lines(path: Path) -> Rows:
-    """JSON lines in UTF-8 stay on disk. Memory holds each row's line number, start, size and checksum."""
-    index, start = array("q"), 0
-    file = path.open(encoding="latin-1", newline="")  # any line ending, and a character a byte
-
-    def read(row: int) -> tuple[str, dict[str, Any]]:
-        number, start, size, checksum = index[4 * row : 4 * row + 4]
-        place, line = f"{path} line {number}", os.pread(file.fileno(), size, start)
-        require(zlib.crc32(line) == checksum, f"{place} has changed since the run began; train on a copy")
-        return place, as_row(parse_json(line.decode("utf-8-sig"), place), place)
-
-    weakref.finalize(read, file.close)
-    for number, text in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), ""), 1):
-        place, line = f"{path} line {number}", text.encode("latin-1")
-        require(len(line) <= MAX_LINE_BYTES, f"{place} is over the limit of 64 MiB; write one JSON object a line")
-        with explained(f"read {place}", f"save it as JSON lines in UTF-8, {CONVERT}"):
-            if (text := line.decode("utf-8-sig")).strip():
-                as_row(parse_json(text, place), place)
-                index.extend((number, start, len(line), zlib.crc32(line)))
-        start += len(line)
-    return Lazy(read, range(len(index) // 4))
+def bos_ids(tokenizer: Tokenizer) -> list[int]:
+    """The ids that stock use puts before a text: BOS for OPT and Llama, and none for GPT-2."""
+    ids = tokenizer.encode("a")
+    return ids[: ids.index(encode(tokenizer, "a")[0])]
 
 
-def as_unicode(data: bytes) -> str:
-    return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+def with_bos(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
+    bos = bos_ids(tokenizer)
+    return ids if ids[: len(bos)] == bos else bos + ids  # a query of 2019 may start with EOS, which is OPT's BOS
 
 
-def parse_rows(data: bytes, path: str, layout: str, flag: str) -> Rows:
-    """JSON lines or one JSON array, read whole."""
-    with explained(f"read {path}", f"save it as JSON lines in UTF-8, {CONVERT}"):
-        text = as_unicode(data)
-    if text.lstrip().startswith("["):
-        rows = [(f"{path} item {n}", row) for n, row in enumerate(parse_json(text, path), 1)]
-    else:
-        lines = ((f"{path} line {n}", line) for n, line in enumerate(io.StringIO(text, newline=None), 1))
-        rows = [(place, parse_json(line, place)) for place, line in lines if line.strip()]
-    require(rows, f"{path} is empty; give {flag} a file of {layout}")
-    return [(place, as_row(row, place)) for place, row in rows]
+def as_scored(tokenizer: Tokenizer, query: list[int], response: list[int], with_eos: bool) -> list[int]:
+    """What the reward model reads: no prefix or suffix (A3), and in 2020 a closing EOS (B4)."""
+    return with_bos(tokenizer, query) + response + ([tokenizer.eos_token_id] if with_eos else [])
 
 
-def parse_json(text: str, place: str) -> Any:
-    with explained(f"read {place} as JSON", f"write one JSON object a line, {CONVERT}"):
-        return json.loads(text)
+def scored_rows(
+    tokenizer: Tokenizer, queries: list["Query"], responses: Tensor, eos: int | None, with_eos: bool
+) -> list[list[int]]:
+    """`as_scored` of samples [B, T] that may have stopped at an `eos`."""
+    bare = ([token for token in ids if token != eos] for ids in unpadded(responses))
+    return [as_scored(tokenizer, query.ids, ids, with_eos) for query, ids in zip(queries, bare, strict=True)]
 
 
-def as_row(value: Any, place: str) -> dict[str, Any]:
-    require(isinstance(value, dict), f"{place} is not a JSON object; write one object a line, {CONVERT}")
-    return value
+@functools.cache
+def gpt2_tokenizer() -> Tokenizer:
+    return transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
 
 
-def require_text(value: Any, place: str) -> str:
-    if not isinstance(value, str):
-        shown = json.dumps(value, default=str)[:40]
-        raise InputError(f"{place} has {shown} where text belongs; write a string, {CONVERT}")
-    require(not re.search("[\ud800-\udfff]", value), f"{place} has half of a Unicode surrogate pair; remove it")
-    return value
+# ---- Plumbing: queries
 
-
-def query_column(columns: Iterable[str], place: str) -> str:
-    known = [column for column in ("query", "prompt", "text") if column in columns]
-    require(known, f"{place} has an unknown layout, with fields {list(columns)}; name one `query`, {CONVERT}")
-    return known[0]
-
-
-def query_text(row: dict[str, Any], place: str, tokenizer: Tokenizer) -> str:
-    """A row that came from a conversation gives a `Query`."""
-    text, messages = require_text(row[query_column(row, place)], place), row.get("messages")
-    if messages and "query" in row and not getattr(tokenizer, "in_format_1", False):
-        is_sound = isinstance(messages, list) and all(
-            isinstance(turn, dict) and type(turn.get("role")) is type(turn.get("content")) is str for turn in messages
-        )
-        if is_sound and messages[-1]["role"] != "assistant":
-            for turn in messages if tokenizer.chat_template else turns_of(text):
-                users_text(turn["content"], place, tokenizer, turn["role"])
-            return conversation(text or messages[-1]["content"], messages, place)
-        odd = f"{place} has `messages` that are not the {{role, content}} turns before the response"
-        require(is_sound or not tokenizer.chat_template, f"{odd}; mend them, {CONVERT}")
-        doubt("messages", f"{odd}, so its `query` is read; end them with the user's turn")
-    if in_turns(tokenizer) and re.match(r"\s*(System|Human):.*\nAssistant:\s*$", text, re.S):
-        fix = "lmhp-prepare gives it `messages`"
-        doubt("transcript", f"{place} is a transcript, which the template reads as one turn; {fix}")
-    return users_text(without_template(tokenizer, text, place), place, tokenizer)
-
-
-def users_text(value: Any, place: str, tokenizer: Tokenizer, role: str = "user") -> str:
-    text = require_text(value, place)
-    for token in shielded(tokenizer, text, role).split(SEAM)[1:2]:
-        found = f"{place} spells the special token {token:.40}, which here and in any other row is read as plain text"
-        doubt("special", f"{found}; if you trust the data, pass --task.trust_special_tokens")
-    return text
-
-
-def with_lengths(task: Any, name: str, layout: str, config: Any, tokenizer: Tokenizer, held_out: bool = False) -> Any:
-    """Q holds the longest query that there is room for. T is twice what 95% of references take: models write more."""
-    if not task.lengths_from_data or type(task.query_length) is type(task.response_length) is int:
-        return task
-    is_rows = name not in ("books", "tldr", "tldr_part", "cnndm", "dummy") or Path(name).exists()
-    require(is_rows, f"no lengths are measured on {name}; give --task.query_length and --task.response_length")
-    prompt = functools.partial(as_prompt, tokenizer, prefix=task.query_prefix, suffix=task.query_suffix)
-    frame, queries, references = len(prompt([])), [1], []
-    for place, row in read_rows(name, layout, "--task.query_dataset" if layout == "queries" else "--dataset", held_out):
-        text = query_text(row, place, tokenizer)
-        queries += len(prompt(text)) - frame, len(encode(tokenizer, text)) * (not hasattr(text, "messages"))
-        texts = row.get("responses") or [row.get("reference", row.get("response", row.get("chosen")))]
-        references += [len(encode(tokenizer, require_text(text, place))) + 1 for text in texts if text]
-    room, length = context_length(config) - frame - 2, task.response_length
-    if type(length) is not int:  # a default, and so of a type such as `Published`
-        length = min(2 * max(math.ceil(np.quantile(references, 0.95)), 16) if references else length, room // 2)
-    longest = max(min(max(queries), room - length, 4096), 1)
-    longest = task.query_length if type(task.query_length) is int else longest
-    if os.environ.get("RANK", "0") == "0":
-        print(f"Lengths: queries of up to {longest} tokens, and responses of up to {length}.")
-    return replace(task, query_length=int(longest), response_length=int(length))
-
-
-SHORTEN = "lower --task.query_length or --task.response_length"
 # A2. A set that was published as a loading script is read from the Hub's Parquet copy of it. TL;DR's copy is only a
 # part, so the whole is read from its authors' archive, whose rows each have some of these fields.
 TLDR_FIELDS = "author body normalizedBody content content_len summary summary_len id subreddit subreddit_id title"
@@ -2383,6 +877,47 @@ PUBLISHED_QUERIES = {
 # What stands in those copies for 2019's start and end text. A row of BookCorpus is one sentence, and so is cut at full
 # stops already. CNN/DM's paragraphs have been joined with spaces, so an article is cut at a sentence.
 HUB_MARKS = {("books", "."): "", ("cnndm", "\n"): "."}
+
+
+def load_hub_dataset(features: str = "", **source: str) -> Any:
+    import datasets  # slow to import, and local files do without it
+
+    texts = datasets.Features({name: datasets.Value("string") for name in features.split()})
+    return datasets.load_dataset(**source, features=texts or None)
+
+
+def find_file(name: str, layout: str, held_out: bool = False) -> Path:
+    """A file itself, or the one of this layout and side in a folder from lmhp-prepare."""
+    if not name or not Path(name).is_dir():
+        return Path(name)
+    sides = [side for side in (("valid", "test") if held_out else ("train",)) if Path(name, side).is_dir()]
+    if held_out and Path(name, "train").is_dir():
+        sides.append("test")  # never the training side
+    return Path(name, *sides[:1], f"{layout}.jsonl")
+
+
+def read_rows(path: Path, read: Callable[[dict[str, Any]], Any], needs: str) -> list[Any]:
+    """`read` of each object in JSON lines, or in one JSON array. `needs` says what a row must have."""
+    if not path.is_file():
+        raise InputError(f"there is no file {path}; check that name or, for a Hub id, run `{command_line()}`")
+    if path.stat().st_size > 2**30:
+        raise left_out(f"files of over 1 GiB, such as {path}")
+    fix = f"write JSON lines in UTF-8, each with {needs}, or convert it with `lmhp-prepare SOURCE --output_dir DIR`"
+    with explained(f"read {path}", fix):
+        text = path.read_text(encoding="utf-8-sig")
+        rows = json.loads(text) if text.lstrip().startswith("[") else text.split("\n")
+    items = []
+    for number, row in enumerate(rows, 1):
+        with explained(f"use row {number} of {path}", fix):
+            if not isinstance(row, str) or row.strip():
+                items.append(read(json.loads(row) if isinstance(row, str) else row))
+    require(items, f"{path} is empty; {fix}")
+    return items
+
+
+def text_in(row: dict[str, Any], *fields: str) -> str:
+    """The first of these fields that the row has. What is not Unicode text fails here."""
+    return next((row[name] for name in fields if name in row), None).encode().decode()
 
 
 def clean_document(text: str, dataset: str) -> str:
@@ -2400,277 +935,6 @@ def clean_document(text: str, dataset: str) -> str:
     return text
 
 
-def published_texts(column: Sequence[str | None]) -> Sequence[str]:
-    return Lazy(lambda index: column[index] or "", range(len(column)))  # a row without its text counts as empty
-
-
-def load_documents(name: str, tokenizer: Tokenizer, held_out: bool) -> Sequence[str]:
-    flag = "--eval_dataset" if held_out else "--task.query_dataset"
-    if name == "dummy" and not find_file(name, "queries", held_out).is_file():
-        return ["dummy"]
-    if published_name(name):
-        if Path(name).exists():
-            warn(f"the folder {name} holds no queries.jsonl, so the Hub's set is read; lmhp-prepare makes such a file")
-        column, source = PUBLISHED_QUERIES[name]
-        return published_texts(load_hub_dataset(flag, held_out, **source)[column])
-    if is_hub_id(name) and not tokenizer.chat_template:  # its columns are typed, so no row needs a check
-        dataset = load_hub_dataset(flag, held_out, path=name)
-        if not {"query", "messages"} <= set(dataset.column_names):
-            return dataset[query_column(dataset.column_names, name)]
-    return checked(lambda place, row: query_text(row, place, tokenizer), read_rows(name, "queries", flag, held_out))
-
-
-# ---- Plumbing: text and tokens
-
-
-def encode(tokenizer: Tokenizer, text: str) -> list[int]:
-    """The text alone, with no BOS or EOS. Text that spells a special token stays text, unless it is trusted."""
-    split = not getattr(tokenizer, "trusts_text", False)
-    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=split, verbose=False)
-
-
-class Ids(list[int]):
-    """Tokens, with what they cannot tell by themselves, such as the `text` that they stand for."""
-
-    def __init__(self, ids: Iterable[int], **more: Any) -> None:
-        super().__init__(ids)
-        vars(self).update(more)
-
-
-def text_of(tokenizer: Tokenizer, ids: list[int] | str) -> str:
-    return ids if isinstance(ids, str) else getattr(ids, "text", None) or decode(tokenizer, ids)
-
-
-def following(to_ids: Callable[[str], list[int]], before: str, text: str) -> list[int]:
-    """The ids of a text that goes on from another. SentencePiece would start it with a space if it stood alone."""
-    start, both = to_ids(before) if before else [], to_ids(before + text)
-    return both[len(start) :] if both[: len(start)] == start else to_ids(text)
-
-
-def encode_response(tokenizer: Tokenizer, text: str, query: str) -> list[int]:
-    is_alone = tokenizer.chat_template or getattr(tokenizer, "in_format_1", False)
-    return Ids(following(functools.partial(encode, tokenizer), "" if is_alone else query[-32:], text), text=text)
-
-
-def decode(tokenizer: Tokenizer, ids: Iterable[int]) -> str:
-    return str(tokenizer.decode([token for token in ids if token != PAD], clean_up_tokenization_spaces=False))
-
-
-def decode_response(tokenizer: Tokenizer, ids: Iterable[int]) -> str:
-    """Outside a chat it goes on from its query, so it keeps the first space, which SentencePiece would drop."""
-    word = [] if tokenizer.chat_template else encode(tokenizer, "a")
-    return decode(tokenizer, [*word, *ids]).removeprefix(decode(tokenizer, word))
-
-
-def response_texts(tokenizer: Tokenizer, responses: Tensor, ends: Ends) -> list[str]:
-    """What they say, without the end token or what a template puts before that. [B, T] -> B texts."""
-    closing = template_ids(tokenizer, chat_frame(tokenizer, 2)[-1]) if in_turns(tokenizer) and ends is not None else []
-    lead = decode(tokenizer, itertools.takewhile(lambda token: token not in end_ids(tokenizer), closing))
-    rows = zip(unpadded(responses.masked_fill(stops := is_end(responses, ends), PAD)), stops.any(1), strict=True)
-    return [decode_response(tokenizer, row).removesuffix(lead if has_ended else "") for row, has_ended in rows]
-
-
-def unpadded(ids: Tensor) -> list[list[int]]:
-    return [[token for token in row if token != PAD] for row in ids.tolist()]
-
-
-def find_eos(tokenizer: Tokenizer) -> int:
-    name = tokenizer.name_or_path
-    require(tokenizer.eos_token_id is not None, f"{name} has no EOS token to end a response; set one in its tokenizer")
-    return tokenizer.eos_token_id
-
-
-def end_ids(tokenizer: Tokenizer) -> list[int]:
-    """Every token at which a response stops. See `find_ends`."""
-    return getattr(tokenizer, "ends", None) or [find_eos(tokenizer)]
-
-
-Messages = list[dict[str, Any]]
-SEAM = "\udfff"  # stands round a user's text in which special tokens are to be split. No text that we accept holds it.
-
-
-class Query(str):
-    """A row's `query`, with the `messages` that a chat template reads in its place."""
-
-    messages: Messages
-    place: str
-
-    def __repr__(self) -> str:  # for the data's checksum
-        return repr((str(self), self.messages))
-
-
-def conversation(text: str, messages: Messages, place: str = "") -> Query:
-    query = Query(text)
-    query.messages, query.place = messages, place or getattr(text, "place", "a query")
-    return query
-
-
-def turns_of(query: str) -> Messages:
-    return getattr(query, "messages", None) or [{"role": "user", "content": str(query)}]
-
-
-def in_turns(tokenizer: Tokenizer) -> bool:
-    """Whether responses too go through a chat template. In a run of format 1, only queries do."""
-    return bool(tokenizer.chat_template) and not getattr(tokenizer, "in_format_1", False)
-
-
-@functools.lru_cache(4)
-def special_tokens(tokenizer: Tokenizer) -> re.Pattern[str]:
-    tokens = (re.escape(token.content) for token in tokenizer.added_tokens_decoder.values() if token.special)
-    return re.compile("|".join(tokens) or "(?!)")
-
-
-def shielded(tokenizer: Tokenizer, text: str, role: str) -> str:
-    """With seams round each special token that it spells. Think marks are the assistant's to write."""
-    if getattr(tokenizer, "trusts_text", False) or not special_tokens(tokenizer).search(text):
-        return text
-    if getattr(tokenizer, "in_format_1", False):
-        return f"{SEAM}{text}{SEAM}"
-    marks = ("<think>", "</think>") if role == "assistant" and "think>" in str(tokenizer.chat_template) else ()
-    return special_tokens(tokenizer).sub(lambda found: found[0] if found[0] in marks else SEAM + found[0] + SEAM, text)
-
-
-def template_ids(tokenizer: Tokenizer, text: str) -> list[int]:
-    ids: list[int] = []
-    for index, part in enumerate(text.split(SEAM)):
-        options = {"add_special_tokens": False, "split_special_tokens": index % 2 == 1, "verbose": False}
-        ids += following(functools.partial(tokenizer.encode, **options), "\n" * (index > 0), part)
-    return ids
-
-
-def render_chat(tokenizer: Tokenizer, *turns: str, shield: bool = False) -> str:
-    """A query, and then the assistant's and the user's turns by turns. After the user's comes the assistant's cue."""
-    later = zip(itertools.cycle(("assistant", "user")), turns[1:], strict=False)
-    messages = turns_of(turns[0]) + [{"role": role, "content": text} for role, text in later]
-    if shield:
-        messages = [turn | {"content": shielded(tokenizer, turn["content"], turn["role"])} for turn in messages]
-    what = f"apply the chat template of {tokenizer.name_or_path} to {getattr(turns[0], 'place', 'a query')}"
-    with explained(what, "mend its turns, or pass --task.no_chat_template"):
-        return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=len(turns) % 2 > 0))
-
-
-def chat_frame(tokenizer: Tokenizer, turns: int) -> list[str]:
-    """The template's own text: before, between and after so many turns."""
-    return render_chat(tokenizer, *["\0"] * turns).split("\0")
-
-
-def as_chat(tokenizer: Tokenizer, *turns: str) -> list[int]:
-    """The ids that `apply_chat_template` gives, except that a turn which spells a special token stays text."""
-    return template_ids(tokenizer, render_chat(tokenizer, *turns, shield=True))
-
-
-def without_template(tokenizer: Tokenizer, query: str, place: str) -> str:
-    """A query or a whole dialogue that is already in the chat template leaves it, so that that is applied once."""
-    head, *_, tail = chat_frame(tokenizer, 1) if tokenizer.chat_template else ("", "")
-    has_head = head.strip() and query.startswith(head) and query.endswith(tail)
-    if not (has_head or (tail.strip() and query.rstrip().endswith(tail.strip()))):
-        return query
-    for opening in ([], ["system"]):
-        roles = [*opening, "user", "assistant", "user"] if in_turns(tokenizer) else ["user"]
-        with contextlib.suppress(InputError):  # not every template has a place for a system message
-            blank = conversation("", [{"role": role, "content": "\0"} for role in roles])
-            head, *between, tail = render_chat(tokenizer, blank).split("\0")
-            seams = "|".join(map(re.escape, between)) or "(?!)"
-            texts = re.split(seams, query.removeprefix(head).removesuffix(tail))
-            speakers = itertools.chain(roles[:-3], itertools.cycle(("user", "assistant")))
-            turns = [{"role": role, "content": text} for role, text in zip(speakers, texts, strict=False)]
-            if render_chat(tokenizer, found := conversation("\n\n".join(texts), turns, place)) == query:
-                return found if len(texts) > 1 else texts[0]
-    raise InputError(f"{place} already has a chat template round it, but not this model's own; give it as `messages`")
-
-
-def fit_turns(
-    query: str, responses: list[str], to_ids: Callable[[str, str], list[int]], limit: int, fix: str
-) -> tuple[str, list[str]]:
-    """Cut until `to_ids(query, response)` fits. The oldest turns go first, whole, and system messages never.
-
-    Then whichever is longer loses words: the last turn at its start, or the responses at their end.
-    """
-    words = re.compile(r"\S{1,30}\s*|\s+").findall  # some scripts have no spaces
-    while (size := max(len(to_ids(query, text)) for text in responses)) > limit:
-        turns = turns_of(query)
-        spoken = [index for index, turn in enumerate(turns) if turn["role"] != "system"]
-        start = next((index for index in spoken[1:] if turns[index]["role"] == "user"), 0)
-        asked, longest = words(turns[-1]["content"]), max(len(words(text)) for text in responses)
-        if start:
-            query = conversation(query, [turn for n, turn in enumerate(turns) if n >= start or n not in spoken])
-        elif len(asked) > max(longest, 1):
-            query = conversation(query, [*turns[:-1], turns[-1] | {"content": "".join(asked[len(asked) // 32 + 1 :])}])
-        else:
-            floor = f"takes {size} tokens with only its system message and last word, but {limit} are allowed"
-            require(longest > 1, f"{getattr(query, 'place', 'a query')} {floor}; {fix}")
-            kept = longest * 31 // 32
-            responses = ["".join(words(it)[:kept]).rstrip() if words(it)[kept:] else it for it in responses]
-    return query, responses
-
-
-def bos_ids(tokenizer: Tokenizer) -> list[int]:
-    """The ids that stock use puts before a text: BOS for OPT, Llama and Gemma, and none for GPT-2."""
-    ids = tokenizer.encode("a")
-    return ids[: ids.index(encode(tokenizer, "a")[0])]
-
-
-def as_prompt(tokenizer: Tokenizer, query: list[int] | str, prefix: str = "", suffix: str = "") -> list[int]:
-    """A3: the query between its prefix and suffix, after one BOS or in the chat template, as stock use has it."""
-    prefix, suffix = unescape(prefix), unescape(suffix)
-    if tokenizer.chat_template:
-        *earlier, last = turns_of(text := text_of(tokenizer, query))
-        return as_chat(tokenizer, conversation(text, [*earlier, last | {"content": prefix + last["content"] + suffix}]))
-    ids = encode(tokenizer, prefix) + (encode(tokenizer, query) if isinstance(query, str) else query)
-    ids += encode_response(tokenizer, suffix, decode(tokenizer, ids[-8:])) if suffix else []
-    bos = bos_ids(tokenizer)
-    return ids if ids[: len(bos)] == bos else bos + ids  # a query of 2019 may start with EOS, which is OPT's BOS
-
-
-def cut_turns(tokenizer: Tokenizer, query: str, task: Any) -> str:
-    """A conversation, cut so that its prompt is at most Q tokens longer than an empty query's."""
-
-    def prompt(query: str, _: str = "") -> list[int]:
-        return as_prompt(tokenizer, query, task.query_prefix, task.query_suffix)
-
-    return fit_turns(query, [""], prompt, len(prompt("")) + task.query_length, "raise --task.query_length")[0]
-
-
-def unescape(text: str) -> str:
-    """Shells make a newline hard to type in a flag."""
-    return text.replace("\\n", "\n")
-
-
-def decode_rows(tokenizer: Tokenizer, ids: Tensor) -> list[str]:
-    return [decode(tokenizer, row) for row in ids.tolist()]
-
-
-@functools.cache
-def gpt2_tokenizer() -> Tokenizer:
-    with explained("fetch GPT-2's tokenizer, to read its ids", "check the connection"):
-        return transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
-
-
-def single_token(tokenizer: Tokenizer, text: str, flag: str) -> int | None:
-    """The id of a text as it reads after a word, since some tokenizers add a space at the very start."""
-    if not text:
-        return None
-    ids = following(functools.partial(encode, tokenizer), "a", unescape(text))
-    require(len(ids) == 1, f"{flag} {text!r} is {len(ids)} tokens for this model; choose a text that is one token")
-    return ids[0]
-
-
-def published_name(name: str) -> str:
-    """The name, if it means one of 2019's sets. The user's own queries come first, where they have the same name."""
-    is_named = name in ("books", "tldr", "tldr_part", "cnndm")
-    return name if is_named and not any(find_file(name, "queries", side).is_file() for side in (False, True)) else ""
-
-
-def keeps_end(task: Task) -> bool:
-    """A prompt's question is at its end, while a document is read from its start (A1)."""
-    return task.keep_end and not (task.start_text or task.end_text or published_name(task.query_dataset))
-
-
-def as_in_format_1(task: Any) -> Any:
-    """It read only the part of TL;DR that has a Parquet copy."""
-    return replace(task, query_dataset="tldr_part") if published_name(task.query_dataset) == "tldr" else task
-
-
 def cut_query(tokens: list[int], length: int, start: int | None, end: int | None, keep_end: bool = False) -> list[int]:
     """A1: begin after the first start token, keep Q tokens, stop at the last end token. [] means skip the document."""
     if start is not None:
@@ -2683,1897 +947,588 @@ def cut_query(tokens: list[int], length: int, start: int | None, end: int | None
     return tokens
 
 
-def cut_text(tokenizer: Tokenizer, text: str, task: Task, start: int | None, end: int | None) -> tuple[Ids, bool]:
-    """A query's ids, which keep its `text`, and whether it was shortened."""
-    tokens = encode(tokenizer, text)
-    if isinstance(text, Query) and tokenizer.chat_template:
-        fix = "drop --task.start_text, --task.end_text and --task.no_keep_end"
-        require(keeps_end(task), f"{text.place} is a conversation, which loses its oldest turns; {fix}")
-        return Ids(tokens, text=(kept := cut_turns(tokenizer, text, task))), kept is not text
-    ids = cut_query(tokens, task.query_length, start, end, keeps_end(task))
-    kept = text if ids == tokens else decode(tokenizer, ids)
-    if isinstance(text, Query) or in_turns(tokenizer):  # the reward may have a template, or the policy
-        kept = conversation(kept, getattr(text, "messages", turns_of(kept)), getattr(text, "place", ""))
-    return Ids(ids, text=kept), ids != tokens
-
-
-def with_texts(tokenizer: Tokenizer, queries: Tensor) -> list[Ids]:
-    """Queries [B, Q] from `QueryStream.take` bring their `texts` along, since ids cannot hold a conversation."""
-    texts = getattr(queries, "texts", None) or decode_rows(tokenizer, queries)
-    return [Ids(ids, text=text) for ids, text in zip(unpadded(queries), texts, strict=True)]
-
-
 def shuffled_forever(count: int, seed: int, skip: int) -> Iterator[int]:
+    """A28: one order on all ranks, shuffled anew for each pass."""
     passes = map(np.random.default_rng(seed).permutation, itertools.repeat(count))
-    return itertools.islice(itertools.chain.from_iterable(passes), skip, None)
+    return map(int, itertools.islice(itertools.chain.from_iterable(passes), skip, None))
 
 
-class Row(NamedTuple):
-    """What a reward function reads."""
-
-    query: str  # whole, however the policy's was cut
-    place: str = "a query"
-    columns: dict[str, Any] = {}
+class Query(NamedTuple):
+    text: str  # whole, however the ids were cut
+    ids: list[int]
+    prompt: list[int]
 
 
 class QueryStream:
-    """A28: one endless order on all ranks, shuffled anew for each pass and dealt out in turn."""
+    """Cuts documents into queries without end, and deals them out to the ranks in turn."""
 
-    def __init__(
-        self,
-        task: Task,
-        tokenizer: Tokenizer,
-        config: PreTrainedConfig,
-        seed: int,
-        accelerator: Accelerator,
-        held_out: bool = False,
-    ) -> None:
-        self.task, self.tokenizer, self.accelerator = task, tokenizer, accelerator
-        self.published = published_name(task.query_dataset)
-        self.start, self.end = (
-            single_token(tokenizer, HUB_MARKS.get((self.published, unescape(text)), text), f"--task.{flag}")
-            for flag, text in (("start_text", task.start_text), ("end_text", task.end_text))
-        )
-        self.eos = find_eos(tokenizer) if task.stop_at_eos else None
-        self.ends: Ends = end_ids(tokenizer) if task.stop_at_eos and end_ids(tokenizer) != [self.eos] else self.eos
-        self.prompt = functools.partial(as_prompt, tokenizer, prefix=task.query_prefix, suffix=task.query_suffix)
-        # A response that never ends is scored with an EOS after its T tokens.
-        self.longest = len(self.prompt([])) + task.query_length + task.response_length + task.stop_at_eos
-        require_fit(config, self.longest, "a prompt with its response", SHORTEN)
-        self.path, self.columns = find_file(task.query_dataset, "queries", held_out), cast(Lazy, [])
-        self.seed, self.documents = seed, load_documents(task.query_dataset, tokenizer, held_out)
-        for text in self.documents if in_turns(tokenizer) and not self.published else []:
-            if isinstance(text, Query):  # one that the template refuses, or that cannot fit, fails now
-                cut_text(tokenizer, text, task, self.start, self.end)
+    def __init__(self, task: Task, tokenizer: Tokenizer, seed: int, accelerator: Accelerator) -> None:
+        self.task, self.tokenizer, self.seed, self.accelerator = task, tokenizer, seed, accelerator
+        name, path = task.query_dataset, find_file(task.query_dataset, "queries")
+        self.published = name if name in PUBLISHED_QUERIES and not path.is_file() else ""
+        if self.published:
+            column, source = PUBLISHED_QUERIES[name]
+            with explained(f"fetch {name} from the Hub", "check the connection, or give another --task.query_dataset"):
+                self.documents = load_hub_dataset(**source)["train"][column]
+        elif name == "dummy" and not path.is_file():
+            self.documents = ["dummy"]
+        else:
+            self.documents = read_rows(path, lambda row: text_in(row, "query", "prompt", "text"), "a `query`")
+        self.checksum = len(self.documents) if self.published else zlib.crc32(ascii(self.documents).encode())
+        marks = (HUB_MARKS.get((self.published, text), text) for text in (task.start_text, task.end_text))
+        self.start, self.end = (single_token(tokenizer, text) for text in marks)
+        self.keep_end = task.keep_end and not (task.start_text or task.end_text or self.published)
+        self.eos = tokenizer.eos_token_id if task.stop_at_eos else None  # if it ends a response
+        self.longest = len(self.as_prompt([])) + task.query_length + task.response_length
+        if task.stop_at_eos:  # a response that never ends is scored with an EOS after its T tokens
+            self.longest += 1
         next(self.cut_forever(Counter()))  # a source with no usable query fails now
         self.counts: Counter[str] = Counter()  # of the documents drawn, and so the place in the order
         self.queries = self.cut_forever(self.counts)
 
-    def cut_forever(self, counts: Counter[str]) -> Iterator[Any]:
+    def as_prompt(self, query: list[int]) -> list[int]:
+        """A3: the query between its prefix and suffix."""
+        ids = encode(self.tokenizer, self.task.query_prefix) + query
+        ids += encode(self.tokenizer, self.task.query_suffix, after=decode(self.tokenizer, ids[-8:]))
+        return with_bos(self.tokenizer, ids)
+
+    def cut_forever(self, counts: Counter[str]) -> Iterator[Query]:
         """It starts after the documents that `counts` holds when the first query is asked for."""
-        name, skipped_in_a_row = self.task.query_dataset, 0
-        unusable = f"the queries of {name} are empty or lack --task.start_text or --task.end_text; change one of them"
         for index in shuffled_forever(len(self.documents), self.seed, counts.total()):
-            text, place = self.documents[int(index)], f"{self.path} row {index + 1}"
-            if not isinstance(text, Query):
-                text = clean_document(users_text(text, place, self.tokenizer), self.published)
-            query, is_cut = cut_text(self.tokenizer, text, self.task, self.start, self.end)
-            whole = text_of(self.tokenizer, query) if getattr(self.tokenizer, "in_format_1", False) else text
-            vars(query)["row"] = Row(whole, place, self.columns[int(index)] if self.columns else {})
-            counts["skipped" if not query else "shortened" if is_cut else "whole"] += 1
-            skipped_in_a_row = 0 if query else skipped_in_a_row + 1
-            require(skipped_in_a_row < min(2 * len(self.documents), 5000), unusable)
-            if query:
-                yield query
+            text = clean_document(self.documents[index] or "", self.published)
+            tokens = encode(self.tokenizer, text)
+            ids = cut_query(tokens, self.task.query_length, self.start, self.end, self.keep_end)
+            if ids:
+                counts["whole" if ids == tokens else "shortened"] += 1
+                yield Query(text, ids, self.as_prompt(ids))
+            else:
+                counts["skipped"] += 1
+                has_hope = counts["skipped"] < max(counts.total(), min(len(self.documents), 5000))
+                require(has_hope, "the queries are empty, or lack --task.start_text or --task.end_text; change one")
 
-    def take(self, count: int, repeats: int = 1) -> tuple[Tensor, Tensor]:
-        """This rank's next queries, bare [B, Q] and as prompts. G6: the repeats of one stay together, on one rank."""
-        rank, ranks, device = self.accelerator.process_index, self.accelerator.num_processes, self.accelerator.device
-        drawn = list(itertools.islice(self.queries, count // repeats * ranks))[rank::ranks]
-        queries = [query for query in drawn for _ in range(repeats)]
-        bare: Any = left_pad(queries, device)
-        bare.texts, bare.rows = [text_of(self.tokenizer, it) for it in queries], [it.row for it in queries]
-        return bare, left_pad(list(map(self.prompt, queries)), device)
-
-    def report(self, label: str = "Queries drawn") -> str:
-        kept = f"{'last' if keeps_end(self.task) else 'first'} {self.task.query_length} tokens at most"
-        return (
-            f"{label}: {self.counts['whole']} whole, {self.counts['shortened']} shortened (to their {kept}), "
-            f"{self.counts['skipped']} skipped (empty, or without the start or end text)."
-        )
-
-
-def read_passages(path: Path) -> list[str]:
-    """A text file in parts of a page or two, which end at a line or a word, so that a batch draws on many places."""
-    with explained(f"read {path}", "save it as text in UTF-8"):
-        text = io.StringIO(as_unicode(path.read_bytes()), newline=None).read().strip()
-    require("\0" not in text, f"{path} holds zero bytes, so it is not plain text; save it as text in UTF-8")
-    return re.findall(r"(?s).{1,4000}(?:.{0,4000}?\n+|\S{0,100})", text)
-
-
-def load_text(source: Pretraining) -> Sequence[str]:
-    name, flag, path = source.dataset, "--pretraining.dataset", Path(source.dataset)
-    require(is_hub_id(name) or not source.config, f"--pretraining.config is for a Hub dataset, not {name}; drop it")
-    if is_hub_id(name):
-        column, origin = PUBLISHED_QUERIES.get(name, ("", {"path": name}))
-        dataset = load_hub_dataset(flag, False, **origin | ({"name": source.config} if source.config else {}))
-        return published_texts(dataset[column]) if column else dataset[text_column(dataset.column_names, name)]
-    is_plain_file = path.is_file() and path.suffix.lower() not in set(DATA_SUFFIXES) - {".txt"}
-    in_folder = [] if (path / "train").is_dir() else sorted(filter(Path.is_file, path.glob("*.[tT][xX][tT]")))
-    if files := [path] if is_plain_file else in_folder:
-        is_small = sum(file.stat().st_size for file in files) <= MAX_FILE_BYTES
-        require(is_small, f"{name} is over the limit of 1 GiB; write JSON lines in UTF-8, each with a `text`")
-        rows: Rows = [(str(file), {"text": text}) for file in files for text in read_passages(file)]
-    else:
-        rows = read_rows(name, "queries", flag)
-    return checked(lambda place, row: require_text(row[text_column(row, place)], place), rows)
-
-
-def text_column(columns: Iterable[str], place: str) -> str:
-    return "text" if "text" in columns else query_column(columns, place)
-
-
-class TextStream:
-    """C2: shuffled documents, joined by EOS and cut into blocks of Q + T, BOS first, which ranks take in turn."""
-
-    def __init__(self, args: Args, tokenizer: Tokenizer, accelerator: Accelerator) -> None:
-        self.documents, self.name = load_text(args.pretraining), args.pretraining.dataset
-        require(any(map(self.is_text, self.documents)), f"{self.name} holds no text; check --pretraining.dataset")
-        self.bos, self.accelerator = bos_ids(tokenizer), accelerator
-        self.length = args.task.query_length + args.task.response_length
-        self.place = {"documents": 0, "tokens": 0}  # those used up, and those used of the next
-        self.tokens = self.join_forever(tokenizer, find_eos(tokenizer), args.seed)
-
-    def is_text(self, document: Any) -> bool:
-        return bool(require_text(document, self.name).strip())
-
-    def join_forever(self, tokenizer: Tokenizer, eos: int, seed: int) -> Iterator[int]:
-        for index in shuffled_forever(len(self.documents), seed, self.place["documents"]):
-            text = self.documents[int(index)]
-            for token in [*encode(tokenizer, text), eos][self.place["tokens"] :] if self.is_text(text) else []:
-                self.place["tokens"] += 1
-                yield token
-            self.place.update(documents=self.place["documents"] + 1, tokens=0)
-
-    def next_block(self) -> list[int]:
-        first = next(self.tokens)
-        start = self.bos if [first] == self.bos else [*self.bos, first]  # OPT's EOS is its BOS, and once is enough
-        return [*start, *itertools.islice(self.tokens, self.length - len(start))]
-
-    def take(self, count: int) -> Tensor:
-        """This rank's next blocks [B, Q + T]."""
-        rank, ranks, device = self.accelerator.process_index, self.accelerator.num_processes, self.accelerator.device
-        blocks = [self.next_block() for _ in range(count * ranks)]
-        return torch.tensor(blocks[rank::ranks], device=device)
+    def take(self, count: int, queries: Iterator[Query] | None = None) -> list[Query]:
+        """This rank's share of the next ones."""
+        rank, ranks = self.accelerator.process_index, self.accelerator.num_processes
+        return list(itertools.islice(queries or self.queries, count * ranks))[rank::ranks]
 
 
 # ---- Plumbing: loading and placing models
 
-
-def weight_files(name: str) -> list[Path]:
-    """Those of a local folder that transformers would load."""
-    return (sorted(Path(name).glob("*.safetensors")) or sorted(Path(name).glob("pytorch_model*.bin"))) if name else []
+FAMILIES = "gpt2", "opt", "gpt_neox", "falcon", "bloom", "llama", "qwen2", "qwen3"  # whose logits are a bare product
 
 
-def is_format_1(name: str, config: PreTrainedConfig) -> bool:
-    """Whether we saved it before models recorded `reads_bos`. An upload has no training.json, but has our card."""
-    folder, card = Path(name).resolve(), b""
-    with contextlib.suppress(OSError):
-        card = Path(transformers.utils.cached_file(name, "README.md")).read_bytes()
-    record = training_record(folder.parent if folder.name == "ema" else folder)
-    return hasattr(config, "reward_model") or "world_size" in record or b"with `lm_human_preference_details`" in card
-
-
-def open_pretrained(
-    name: str,
-    flag: str,
-    trust_remote_code: bool,
-    chat_template: bool = True,
-    dropout: float | None = 0,
-    bos: bool = True,
-) -> tuple[PreTrainedConfig, Tokenizer]:
+def open_model(name: str, flag: str, chat_template: bool) -> tuple[PreTrainedConfig, Tokenizer]:
     """A model's config and tokenizer, which are enough to check the flags before any weights load."""
-    if not is_hub_id(name):
-        require(name and Path(name).is_dir(), f"there is no model folder {name}; check {flag}")
-        require(weight_files(name), f"{name} has no weights; put its .safetensors or pytorch_model.bin files there")
-        is_whole = Path(name, "config.json").exists() or not Path(name, "adapter_config.json").exists()
-        require(is_whole, f"{name} holds only an adapter; give {flag} the merged model, which we save one folder up")
-    with explained(f"open the model {name}", f"check {flag}; code that comes with a model needs --trust_remote_code"):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-    require(encode(tokenizer, "a"), f"{name} has no tokenizer; save one in the same folder")
-    unused = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}  # text yields none
-    needed = max({*tokenizer.get_vocab().values()} - unused | {tokenizer.eos_token_id or 0}) + 1
-    size = getattr(config.get_text_config(), "vocab_size", needed)
-    require(needed <= size, f"{name} has a tokenizer of {needed} ids but embeds {size}; save the model's own with it")
-    if not chat_template:
-        tokenizer.chat_template = None  # and so in the saved model, which makes the later stages do alike
-    has_bos = bool(bos_ids(tokenizer))
-    if not hasattr(config, "reads_bos"):
-        config.reads_bos = has_bos and not is_format_1(name, config)
-    config.reads_bos &= bos
-    if has_bos and not config.reads_bos:
-        tokenizer.add_bos_token = False  # in the saved model too, so that its stock ids are those that it trained on
-        if not tokenizer.chat_template:  # which has its own way
-            doubt(name, f"{name} is read without BOS, as it or this run began in format 1; to have BOS, train anew")
-    # A8: some families apply dropout as a function, so only the config can switch it off in train mode.
-    for key, value in flatten(config.to_dict()):
-        *parts, key = key.split(".")
-        part = functools.reduce(lambda outer, name: getattr(outer, name, None), parts, config)
-        is_rate = re.search("dropout|pdrop|layerdrop", key) and type(value) in (int, float) and hasattr(part, key)
-        if is_rate and dropout is not None and value != (rate := 0 if "layerdrop" in key else dropout):
-            with explained(f"set {key} of {name}", "pass --dropout None"):
-                setattr(part, key, float(rate))
-    config.get_text_config().reads_bos = config.reads_bos  # some families train and save their text model alone
+    require(Path(name).is_dir() or not name.startswith("models/"), f"there is no model folder {name}; check {flag}")
+    with explained(f"open the model {name}", f"check {flag}"):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        has_bos = bool(bos_ids(tokenizer))
+    if config.model_type not in FAMILIES:
+        raise left_out(f"{config.model_type} models, such as {name}")
+    if chat_template and tokenizer.chat_template:
+        raise left_out(f"the chat template of {name} (--task.no_chat_template ignores it)")
+    is_ours = hasattr(config, "reward_model") or Path(name, "training.json").exists()
+    if has_bos and not getattr(config, "reads_bos", not is_ours):
+        raise left_out(f"models that we trained without their BOS, such as {name}")
+    require(tokenizer.eos_token_id is not None, f"{name} has no EOS token; set one in its tokenizer")
+    config.reads_bos, tokenizer.chat_template = has_bos, None  # the saved model tells the later stages so
+    for key, value in config.to_dict().items():  # A8: some families apply dropout as a function, not as a module
+        if re.search("dropout|pdrop|layerdrop", key) and type(value) in (int, float):
+            setattr(config, key, 0.0)
     return config, tokenizer
 
 
-def is_classifier(config: PreTrainedConfig) -> bool:
-    return "ForSequenceClassification" in str(config.architectures)
+def require_fit(config: PreTrainedConfig, length: int) -> None:
+    limit, fix = getattr(config, "max_position_embeddings", length), "lower --task.query_length or the response's"
+    require(length <= limit, f"an episode takes {length} tokens, but {config.name_or_path} allows {limit}; {fix}")
 
 
-UNRELATED = "is no language model with the tokens of --base_model; give --reference_model the one that it came from"
+def centred_attention(module: Any, query: Tensor, key: Tensor, *rest: Any, **options: Any) -> Any:
+    """Fused attention with a true gradient. q, k and v are [B, heads, L, size].
+
+    Pythia's keys share an offset that takes its logits to 1e5. The fused backward pass computes them again, rounded
+    another way, and so finds other probabilities. Softmax is blind to an offset, so we take it out.
+    """
+    if query.shape[2] > 1 or torch.is_grad_enabled():  # sampling should not copy the cache for each token
+        key = key - key[:, :, :1].detach()
+    return transformers.AttentionInterface()["sdpa"](module, query, key, *rest, **options)
 
 
-def reads_ids(
-    reader: PreTrainedConfig, its_tokenizer: Tokenizer, writer: PreTrainedConfig, tokenizer: Tokenizer
-) -> bool:
-    """Whether every id that the writer can give means the same to the reader."""
-    shared = tokenizer.get_vocab().items() <= its_tokenizer.get_vocab().items()
-    return shared and writer.get_text_config().vocab_size <= reader.get_text_config().vocab_size
-
-
-def open_base(args: Args) -> tuple[PreTrainedConfig, Tokenizer]:
-    options, is_new = (args.trust_remote_code, args.task.chat_template, args.dropout), run_format(args) > 1
-    config, tokenizer = open_pretrained(args.base_model, "--base_model", *options, bos=is_new)
-    tokenizer.in_format_1 = not is_new
-    adopt_task(config, tokenizer, args.task)
-    if in_turns(tokenizer) and not args.task.lengths_from_data:
-        doubt("chat", f"{args.base_model} is a chat model, but the defaults are for plain text; try --task chat")
-    if is_classifier(config) and not (hasattr(args, "labels") and config.num_labels == 1):
-        doubt("head", f"{args.base_model} is a classifier, and this run drops its head; check --base_model")
-    return config, tokenizer
-
-
-def adopt_task(config: PreTrainedConfig, tokenizer: Tokenizer, task: Any) -> None:
-    """Tell the tokenizer how this run reads text."""
-    tokenizer.trusts_text, flag = task.trust_special_tokens, "--task.chat_template_kwargs"
-    with explained(f"read {flag}", """write JSON such as '{"enable_thinking": false}'"""):
-        arguments = json.loads(task.chat_template_kwargs or "{}").items()
-    for name, value in arguments:  # as defaults in the template itself, so that a saved model has them in stock use
-        template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
-        is_known = name.isidentifier() and name in re.findall(r"\w+", template)
-        require(is_known, f"{config.name_or_path} has no chat template that reads `{name}`; check {flag}")
-        default = f"{{% set {name} = {name} if {name} is defined and {name} is not none else {value!a} %}}\n"
-        tokenizer.chat_template = template if template.startswith(default) else default + template
-    if getattr(task, "stop_at_eos", True) and not getattr(tokenizer, "in_format_1", False):
-        tokenizer.ends = find_ends(config, tokenizer)
-
-
-def generation_config(config: PreTrainedConfig) -> Any:
-    try:
-        return transformers.GenerationConfig.from_pretrained(config.name_or_path)
-    except OSError:  # as stock loading does
-        return transformers.GenerationConfig.from_model_config(config)
-
-
-def find_ends(config: PreTrainedConfig, tokenizer: Tokenizer) -> list[int]:
-    """Where stock's `generate` stops. If no finished response would stop it, then also at the token that closes one."""
-    with explained(f"read the generation config of {config.name_or_path}", "mend its generation_config.json"):
-        listed = generation_config(config).eos_token_id
-    ends = [] if listed is None else np.atleast_1d(listed).tolist()
-    closing = template_ids(tokenizer, chat_frame(tokenizer, 2)[-1]) if tokenizer.chat_template else []
-    marks = [token for token in closing if special_tokens(tokenizer).fullmatch(decode(tokenizer, [token]))]
-    marks = marks or [find_eos(tokenizer)]
-    if not set(marks) & set(ends):
-        found = f"stock `generate` runs past {decode(tokenizer, marks[:1])}, which closes a response"
-        doubt(found, f"{found} of {config.name_or_path}; this run stops there, and so will a model that it saves")
-        ends += marks[:1]
-    return ends
-
-
-def load_weights(
-    auto_class: Any, config: PreTrainedConfig, trust_remote_code: bool, dtype: torch.dtype = torch.float32
-) -> PreTrainedModel:
-    """On the CPU and in this dtype, whatever the checkpoint holds. A .bin file can give tensors, and run no code."""
-    # Left on, kernels from the Hub would run unasked on a GPU, and round the policy otherwise than its reference.
-    name, options = config.name_or_path, {"trust_remote_code": trust_remote_code, "use_kernels": False}
-    with explained(f"load the weights of {name}", "check that it is a whole model of the right kind"):
-        model, report = auto_class.from_pretrained(
-            name, config=config, dtype=dtype, weights_only=True, output_loading_info=True, **options
-        )
-    require(not report["missing_keys"], f"{name} lacks {sorted(report['missing_keys'])[:3]}; use a whole model")
-    return fuse_gelu(model)
+transformers.AttentionInterface.register("centred", centred_attention)
+transformers.AttentionMaskInterface.register("centred", transformers.AttentionMaskInterface()["sdpa"])
 
 
 def fuse_gelu(model: PreTrainedModel) -> PreTrainedModel:
     for path, module in list(model.named_modules()):
-        if isinstance(module, NewGELUActivation):  # the same function in one operation, not eight
+        if isinstance(module, transformers.activations.NewGELUActivation):  # the same function in one operation
             model.set_submodule(path, nn.GELU("tanh"))
     return model
 
 
-class InFloat32(torch.overrides.TorchFunctionMode):
-    """Arithmetic in fp32 on weights in half precision, with a copy of only one of them at a time."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def widen(it: Any) -> Any:
-            if (it.dtype if isinstance(it, Tensor) else it if isinstance(it, torch.dtype) else None) in HALVES:
-                return it.float() if isinstance(it, Tensor) else torch.float32
-            return it
-
-        return func(*map(widen, args), **{name: widen(value) for name, value in (kwargs or {}).items()})
-
-
-HALVES = torch.bfloat16, torch.float16
-
-
-def require_stock(model: PreTrainedModel, stock: Callable[[], Tensor], paths: dict[str, Any]) -> None:
-    """Each of our paths must give for a padded batch what stock transformers gives for its rows alone."""
-    name, fix = f"{model.name_or_path} ({model.config.model_type})", "choose another model"
-    allowed = 1e-3 * max(getattr(model.config.get_text_config(), "hidden_size", 0) / 64, 1)  # rounding grows with size
-    with torch.no_grad(), torch.random.fork_rng([]), InFloat32() if model.dtype in HALVES else contextlib.nullcontext():
-        try:
-            expected = stock()
-        except Exception as error:  # its kernels may need a GPU
-            return warn(f"{name} does not run on the CPU ({first_line(error)}), so it is not compared with stock")
-        for path, ours in paths.items():
-            with explained(f"use {name} in {path}", fix):
-                gap = (ours() - expected).abs().max().item()
-            shifted = f"in {path}, a padded batch of {name} is off by {gap:.2g} from what stock gives each row alone"
-            require(not gap > allowed, f"{shifted}; {fix}")
-
-
-def probe_rows(model: PreTrainedModel, lengths: Iterable[int]) -> list[list[int]]:
-    """Arbitrary tokens from the middle of the vocabulary, where special ones are rare."""
-    config, rng = model.config.get_text_config(), np.random.default_rng(0)
-    size = min(config.vocab_size, 20000)
-    return [rng.integers(size // 3, size // 2 + 2, min(n, context_length(config) // 2)).tolist() for n in lengths]
-
-
-def sampled_logprobs(lm: PreTrainedModel, prompts: Tensor, responses: Tensor) -> Tensor:
-    """As `sample` finds them, where the rows that end are the last. [B, Q], [B, T] -> [B, T]."""
-    ids, logprobs, cached = torch.cat([prompts, responses], dim=1), torch.zeros(responses.shape), 0
-    cache: Any = None
-    for slot, tokens in enumerate(unpadded(responses.T)):
-        going, column = torch.arange(len(tokens)), prompts.shape[1] + slot
-        if cached and len(going) < len(ids):
-            keep_rows(lm, cache, going)
-        logits, cache = next_logits(lm, ids[going, :column], cached, cache, ids.shape[1])
-        logprobs[going, slot], cached = logits.log_softmax(-1)[going, tokens], column
-    return logprobs
-
-
-def check_logprobs(lm: PreTrainedModel, **paths: Callable[..., Tensor]) -> None:
-    """A path takes the model, prompts [B, Q] and responses [B, T], and gives log-probs [B, T]."""
-    *prompts, long, short = probe_rows(lm, (2, 7, 3, 2))
-    responses = nn.utils.rnn.pad_sequence([torch.tensor(long), torch.tensor(short)], True, PAD)
-
-    def alone(prompt: list[int], response: list[int]) -> Tensor:
-        logprobs = lm(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 :].log_softmax(-1)
-        return F.pad(logprobs[range(len(response)), response], (0, len(long) - len(response)))
-
-    ours = {name: functools.partial(path, lm, left_pad(prompts, lm.device), responses) for name, path in paths.items()}
-    require_stock(lm, lambda: torch.stack(list(map(alone, prompts, (long, short)))), ours)
-
-
-def check_scores(
-    classifier: PreTrainedModel, score: Callable[[Tensor], Tensor], tokenizer: Tokenizer, read: Any = None
-) -> None:
-    """`score` takes ids [B, L]. `read` turns stock's logits into scores, if there is more to do than take the first."""
-    end = tokenizer.encode("a")[len(bos_ids(tokenizer)) + len(encode(tokenizer, "a")) :]  # BART's head looks for it
-    rows = [row + end for row in probe_rows(classifier, (3, 8))]
-
-    def alone() -> Tensor:
-        logits = torch.cat([classifier(torch.tensor([row])).logits for row in rows])
-        return read(logits) if read else logits[:, 0]
-
-    require_stock(classifier, alone, {"scoring": lambda: score(left_pad(rows, classifier.device))})
-
-
-def choose_attention(model: PreTrainedModel, args: Args) -> None:
-    """One whose gradient is true. Other families act on the name of theirs, so in fp32 they get the unfused kind."""
-    if is_plain(model) and model.get_correct_attn_implementation(None) == "sdpa":
-        transformers.AttentionInterface.register("centred", centred_attention)
-        transformers.AttentionMaskInterface.register("centred", transformers.AttentionMaskInterface()["sdpa"])
+def load_weights(auto_class: Any, config: PreTrainedConfig, gradient_checkpointing: bool = False) -> PreTrainedModel:
+    """On the CPU, in fp32. No code runs from a .bin file, nor a kernel from the Hub."""
+    name, safely = config.name_or_path, {"weights_only": True, "use_kernels": False, "output_loading_info": True}
+    with explained(f"load the weights of {name}", "check that it is a whole model of the right kind"):
+        model, report = auto_class.from_pretrained(name, config=config, dtype=torch.float32, **safely)
+    require(not report["missing_keys"], f"{name} lacks {sorted(report['missing_keys'])[:3]}; use a whole model")
+    if model.get_correct_attn_implementation(None) == "sdpa":  # Bloom's is not fused
         model.set_attn_implementation("centred")
-    elif DTYPES[args.dtype] == torch.float32:
-        model.set_attn_implementation("eager")
-
-
-def make_trainable(model: PreTrainedModel, args: Args, accelerator: Accelerator) -> None:
-    """Give a model, loaded in its `trained_dtype`, the adapters, checkpointing and precision that the flags ask for."""
-    choose_attention(model, args)
-    if args.lora_rank:
-        add_adapters(model, args)
-    if model.config.get_text_config() is not model.config:  # ranks would wait for the gradient of an image encoder
-        parts = model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()
-        used = {weight for part in parts if part is not None for weight in part.parameters()}
-        for weight in set(model.parameters()) - used:
-            weight.requires_grad_(False)
-    if args.gradient_checkpointing:  # C8. It is not re-entrant, so frozen embeddings do not cut the adapters off.
+    if gradient_checkpointing:
         model.activation_checkpointing_enable()
-    if args.lora_rank or args.gradient_checkpointing:
-        return_freed_memory()
-    mix_precision(model, args, accelerator)
-
-
-def return_freed_memory() -> None:
-    """Short-lived tensors leave holes in glibc's heap, which can undo all that LoRA saves. This costs page faults."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(-3, 2**20)  # M_MMAP_THRESHOLD: from this size on, a block bypasses the heap
-        UNDO.callback(mallopt, -3, 2**25)  # where glibc's own adjustment of it ends
-
-
-def place_trained(model: nn.Module, optimizer: Any, args: Args, accelerator: Accelerator) -> tuple[Any, Any]:
-    """A29: from here on, gradients are averaged over the ranks."""
-    if accelerator.distributed_type == DistributedType.NO and accelerator.device.type == "cpu":
-        for module in model.modules():
-            if isinstance(module, nn.Embedding):  # or each micro-batch clears a fresh [V, d] to fill a few rows
-                module.sparse = True
-    return accelerator.prepare(model, optimizer)
-
-
-def load_checked(config: PreTrainedConfig, args: Args, accelerator: Accelerator, check: Callable[..., None]) -> Any:
-    """The language model to train. `check` compares it with stock, on every rank that holds its weights."""
-    read = weight_reader(args, accelerator)
-    lm = read(AutoModelForCausalLM, config, args.trust_remote_code, trained_dtype(args))
-    if read is not build_hollow:
-        check(lm)
-    return lm
-
-
-def seed_rank(seed: int, rank: int) -> None:
-    """A28: each rank samples and shuffles in its own way. New heads are drawn under rank 0's seed on every rank."""
-    set_seed(seed + 100003 * rank)
-
-
-def frozen_args(args: Args, stage: int | None, offload: bool) -> Args:
-    """C6: a frozen model is split if the model that it goes with is, unless it has a `stage` of its own."""
-    if stage is None:
-        stage = 3 if args.zero_stage == 3 else 0
-    dtype = "bf16" if args.deepspeed and args.dtype == "fp32" else args.dtype
-    return replace(args, dtype=dtype, zero_stage=cast(Any, stage), offload_optimizer=False, offload_param=offload)
-
-
-def place_frozen(model: Any, args: Args, accelerator: Accelerator) -> Any:
-    """C6: an offloaded model stays on the CPU, until it is `in_use`. `args` are from `frozen_args`."""
-    mix_precision(model.requires_grad_(False).eval(), args, accelerator)
-    if args.zero_stage or args.deepspeed:
-        to_device(model, args, accelerator)
-        start_engine(getattr(model, "trunk", model), args, accelerator)  # a head stays out of it, and so in fp32
-        return model.cpu() if args.offload_param and not args.zero_stage else model
-    return model if args.offload_param else model.to(accelerator.device)
-
-
-def load_reference(lm: PreTrainedModel, config: PreTrainedConfig, args: Args, accelerator: Accelerator) -> Any:
-    """The frozen twin of a model that has not yet trained. The two compute alike, so the first KL is exactly 0."""
-    if trains_only_adapters(args):
-        return lm  # `in_use` switches them off
-    args = frozen_args(args, args.reference_zero_stage, args.offload_reference)
-    # Not a copy, which would be aligned differently in memory, and so round differently.
-    read = weight_reader(args, accelerator)
-    reference = read(AutoModelForCausalLM, config, args.trust_remote_code, DTYPES[args.dtype])
-    choose_attention(reference, args)
-    if args.gradient_checkpointing:  # nothing is computed again, but it takes the same shortcuts
-        reference.activation_checkpointing_enable()
-    reference = place_frozen(reference, args, accelerator)
-    if uses_autocast(args, accelerator):  # loading has rounded the few numbers that stay in fp32
-        originals = dict(lm.named_parameters())
-        exact = [(own, originals[name]) for name, own in reference.named_parameters() if own.dtype == torch.float32]
-        for own, original in (*exact, *zip(reference.buffers(), lm.buffers(), strict=True)):
-            own.data = original.detach().to(own.device, copy=True)
-    return reference
-
-
-def load_other_reference(
-    config: PreTrainedConfig, args: Args, accelerator: Accelerator, setup: "SetupClock", check: Callable[..., None]
-) -> Any:
-    """G11: a model other than the base, placed just as in a run that started from it."""
-    args = replace(args, lora_rank=0)
-    reference = load_reference(load_checked(config, args, accelerator, check), config, args, accelerator)
-    setup.lap("reference")
-    return reference
-
-
-def load_with_reference(
-    config: PreTrainedConfig,
-    args: Args,
-    accelerator: Accelerator,
-    setup: "SetupClock",
-    name: str,
-    is_wanted: bool = True,
-    check: Callable[[PreTrainedModel], None] = lambda lm: None,
-) -> tuple[PreTrainedModel, Any]:
-    """The language model to train, on its device, and its reference if that is wanted."""
-    seed_rank(args.seed, 0)
-    lm = load_checked(config, args, accelerator, check)
-    setup.lap(name)
-    reference = None
-    if is_wanted:
-        reference = load_reference(lm, config, args, accelerator)
-        setup.lap("reference")
-    make_trainable(lm, args, accelerator)
-    to_device(lm, args, accelerator)
-    setup.lap(name)
-    return lm, reference
-
-
-@contextlib.contextmanager
-def in_use(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """A frozen model visits the device if it lives elsewhere. Adapters on it are a trained model's, so they go off."""
-    home, layers = next(model.parameters()).device, adapter_layers(model).values()
-    left = [weight.data for weight in model.parameters() if home.type != device.type]
-    for layer in layers:
-        layer.enable_adapters(False)
-    model.to(device)
-    yield
-    if left:  # the weights have not changed, so none is copied back
-        replace_weights(model, dict(zip(model.parameters(), left, strict=True)).__getitem__)
-    model.to(home)
-    for layer in layers:
-        layer.enable_adapters(True)
-
-
-@contextlib.contextmanager
-def own_randomness(seed: int, accelerator: Accelerator) -> Iterator[None]:
-    """Every held-out check draws the same random numbers, and leaves training's as they were."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(set_random_state, random_state(accelerator.device), accelerator.device)
-        set_seed(seed + 1 + accelerator.process_index)
-        yield
-
-
-# ---- Plumbing: optimiser steps
-
-Groups = list[dict[str, Any]]  # of weights, each with its settings for Adam
-LOSS_SCALE_WINDOW = 100  # C8: fp16's loss scale halves at an overflow, and doubles after so many steps without one
-
-
-def weight_groups(model: nn.Module, lr: float, args: Args, prefix: str = "") -> Groups:
-    """C3: adapters have their own rate. C4: biases and norms, whatever their names, have no decay."""
-    adapters, groups = adapter_weights(model), defaultdict(list)
-    norms = (module for module in model.modules() if isinstance(module, nn.LayerNorm | nn.RMSNorm | nn.GroupNorm))
-    spared = {weight for norm in norms for weight in norm.parameters()}
-    for weight in filter(attrgetter("requires_grad"), model.parameters()):
-        decays = args.decay_all or (len(shape_of(weight)) > 1 and weight not in spared)  # others' norms are vectors
-        name, rate = ("lora_lr", args.lora_lr) if weight in adapters else ("lr", lr)
-        groups[prefix + name, rate, args.weight_decay * decays].append(weight)
-    keys = "name", "peak_lr", "weight_decay", "network", "params"
-    return [dict(zip(keys, (*settings, prefix, weights), strict=True)) for settings, weights in groups.items()]
-
-
-class Learner:
-    """Turns the losses of micro-batches into optimiser steps, with the schedule, clipping and fp16's loss scale."""
-
-    average_name = ""  # the moment under which `read` finds a moving average; here it is a tensor of its own
-
-    def __init__(self, model: nn.Module, groups: Groups, eps: float, args: Args, accelerator: Accelerator) -> None:
-        self.model, self.args, self.accelerator = model.eval().to(accelerator.device), args, accelerator
-        is_on = args.dtype == "fp16"
-        self.scaler = torch.GradScaler(accelerator.device.type, 2**12, growth_interval=LOSS_SCALE_WINDOW, enabled=is_on)
-        self.steps = self.skipped = 0  # so far; a skipped step counts in both
-        self.rate_of = {weight: group["name"] for group in groups for weight in group["params"]}
-        self.place(groups, eps)
-
-    def place(self, groups: Groups, eps: float) -> None:
-        self.adam = make_adam(groups, groups[0]["peak_lr"], eps, self.args)
-        self.forward, self.optimizer = place_trained(self.model, self.adam, self.args, self.accelerator)
-        self.groups = self.optimizer.param_groups
-
-    def begin(self, update: int, updates: int, per_update: int = 1, resting: Sequence[str] = ()) -> None:
-        """Start an update of so many steps. The weights at the `resting` rates get no gradient and take no step."""
-        self.steps, self.resting = (update - 1) * per_update, resting
-        self.resting_weights = [weight for weight, rate in self.rate_of.items() if rate in resting]
-        self.schedule = updates * per_update, self.args.warmup_steps, self.args.scheduler, per_update
-        self.norms: dict[str, Any] = {}
-
-    def learn(self, compute: Callable[..., tuple[Tensor, Any]], *inputs: Any) -> Any:
-        """One micro-batch: `compute(*inputs)` gives its loss and what to return. A minibatch's last takes the step."""
-        for group in self.groups:
-            group["lr"] = group["peak_lr"] * anneal(self.steps, *self.schedule) * (group["name"] not in self.resting)
-        self.model.train()  # only here: sampling, scoring and checks never have dropout
-        with contextlib.ExitStack() as stack:
-            for weight in self.resting_weights:
-                stack.callback(weight.requires_grad_(False).requires_grad_)
-            result, is_last = self.accumulate(compute, *inputs)
-        self.model.eval()
-        if is_last:
-            self.steps += 1
-            self.step()
-        return result
-
-    def accumulate(self, compute: Callable[..., tuple[Tensor, Any]], *inputs: Any) -> tuple[Any, bool]:
-        """Add a micro-batch's share to the gradients. Returns its result, and whether it is the minibatch's last."""
-        with self.accelerator.accumulate(self.forward):
-            with autocast(self.args, self.accelerator, keep_casts=False):
-                loss, result = compute(*inputs)
-            self.accelerator.backward(self.scaler.scale(loss.requires_grad_()))  # all of its weights may be resting
-        return result, self.accelerator.sync_gradients
-
-    def step(self) -> None:
-        """C5: each network's gradient is clipped by itself. C8: if any overflows, all skip the step."""
-        networks, limit = defaultdict(list), self.args.max_grad_norm
-        for group in self.adam.param_groups:
-            for weight in (weight for weight in group["params"] if weight.grad is not None):
-                weight.grad = weight.grad.to_dense()
-                networks[group["network"]].append(weight)
-        self.scaler.unscale_(self.adam)
-        norms = {}
-        if limit or self.scaler.is_enabled():
-            norms = {name: clip_grad_norm_(weights, limit or math.inf) for name, weights in networks.items()}
-        if self.scaler.is_enabled() and not math.isfinite(sum(norms.values())):
-            self.skip()
-        else:
-            self.optimizer.step()
-            self.norms = norms
-        self.scaler.update()
-        self.optimizer.zero_grad()
-
-    def skip(self) -> None:
-        self.skipped += 1
-        hopeless = "fp16 gradients are not finite even at a loss scale of 1, so nothing is saved from them"
-        require(self.scaler.get_scale() > 1, f"{hopeless}; pass --dtype bf16, which --allow_changes accepts")
-
-    def metrics(self, stage: str) -> dict[str, float]:
-        """Those of the update's last step. A network that trains only adapters gives their rate as its own."""
-        found = {group["name"].replace("lora_", ""): group["lr"] for group in self.groups}
-        found |= {group["name"]: group["lr"] for group in self.groups}
-        found |= {f"{network}grad_norm": float(norm) for network, norm in self.norms.items()}
-        if self.scaler.is_enabled():
-            found |= {"loss_scale": self.scaler.get_scale(), "skipped_steps": self.skipped}
-        return {f"{stage}/{name}": value for name, value in found.items()}
-
-    def doubts(self) -> Iterator[tuple[str, str]]:
-        """At the end of a run: why it may have learnt less than was meant."""
-        if 2 * self.skipped > self.steps:
-            fix = "train longer, or try --dtype bf16"
-            yield "skipped", f"fp16 overflowed in {self.skipped} of {self.steps} steps; {fix}"
-        if self.args.warmup_steps >= self.steps:
-            yield "warm-up", f"the run's {self.steps} steps ended before the full rate; try fewer --warmup_steps"
-
-    # The rest reaches the weights and Adam's state, wherever they are held. All ranks must make the same calls.
-
-    def is_finite(self, weights: Iterable[Tensor]) -> bool:
-        return all(weight.isfinite().all() for weight in weights)
-
-    def moments(self, weight: Tensor) -> list[str]:
-        """The names of what Adam keeps for it."""
-        return list(self.adam.state.get(weight, {}))
-
-    def read(self, weight: Tensor, moment: str = "") -> Tensor:
-        """The whole of a weight, or of one of its moments."""
-        return self.adam.state[weight][moment] if moment else weight.detach()
-
-    def write(self, weight: Tensor, value: Tensor, moment: str = "") -> None:
-        if moment:
-            self.adam.state[weight][moment] = value.to(weight.device, copy=True)
-        else:
-            weight.detach().copy_(value)
-
-    def collect(self, wanted: dict[Any, tuple[Any, str]]) -> dict[Any, Tensor]:
-        """`read` of each, on the main rank's CPU. The other ranks keep nothing."""
-        each = ((key, self.read(*source)) for key, source in wanted.items())
-        return {key: tensor.cpu().contiguous() for key, tensor in each if self.accelerator.is_main_process}
-
-    def make_whole(self, average: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
-        """End the training, and leave the main rank an ordinary model to save. Returns the moving average likewise."""
-        return average or {}
-
-
-# ---- Plumbing: DeepSpeed. ZeRO splits among the ranks the optimiser (stage 1), gradients (2) and weights (3).
-
-NEEDS_LAUNCH = "needs a DeepSpeed launch; start with `accelerate launch --config_file deepspeed.yaml`, or drop it"
-PATIENCE = timedelta(hours=2)  # how long the others wait while the main rank reads or writes
-# C7, in weights: a tensor of up to 10,000 stays whole, and at most 30 million are gathered ahead or kept for reuse.
-STAGE_3 = {
-    "stage3_param_persistence_threshold": 10**4,
-    "stage3_max_live_parameters": 3 * 10**7,
-    "stage3_prefetch_bucket_size": 3 * 10**7,
-}
-Networks = dict[str, tuple[Sequence[nn.Module], "Args"]]  # by the prefix of their groups: the parts, and their flags
-ENGINES: dict[nn.Module, Any] = {}  # the one that each module runs under
-
-
-def check_zero_flags(flags: Any, stage: int | None, prefix: str = "") -> None:
-    """`stage` is that of their model, or None without DeepSpeed."""
-    for name in ("zero_stage", "offload_optimizer", "offload_param", "stay_sharded"):
-        require(stage or not getattr(flags, name, None), f"--{prefix}{name} {NEEDS_LAUNCH}")
-    fix = f"pass --{prefix}zero_stage 3, or drop --{prefix}offload_param and the launch's offload_param_device"
-    require(stage == 3 or not flags.offload_param, f"DeepSpeed offloads weights only at stage 3, not {stage}; {fix}")
-
-
-def adopt_launch(args: Args, accelerator: Accelerator) -> Args:
-    """The flags, completed from the launch's DeepSpeed settings. What cannot be served is refused."""
-    import deepspeed
-
-    transformers.integrations.unset_hf_deepspeed_config()  # `to_device` splits each model, at a stage of its own
-    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # DeepSpeed's calls, once a rank
-    given = dict(flatten(launch_settings(accelerator)))
-    stage = args.zero_stage or given.get("zero_optimization.stage", 0)
-    require(stage in (1, 2, 3), f"ZeRO stage {stage} splits nothing; pass --zero_stage 1, or launch without DeepSpeed")
-    places = {name: given.get(f"zero_optimization.{name}.device") for name in ("offload_optimizer", "offload_param")}
-    require("nvme" not in places.values(), "checkpoints cannot read what DeepSpeed keeps on NVMe; offload to cpu")
-    own = [name for name in ("optimizer", "scheduler") if f"{name}.type" in given]
-    require(not own, f"the flags set the {' and '.join(own)}; remove that from the DeepSpeed config")
-    has_fp16 = args.dtype != "fp16" or deepspeed.get_accelerator().is_fp16_supported()
-    require(has_fp16, f"DeepSpeed has no fp16 on this {accelerator.device.type}; give --dtype bf16 or fp32")
-    is_idle = args.stay_sharded and 3 not in (stage, getattr(args, "reference_zero_stage", None))
-    warn_if(is_idle, f"--stay_sharded has nothing to do: stage {stage} splits no weights", accelerator)
-    steps = accelerator.gradient_accumulation_steps
-    for name, ours, unset in (("gradient_clipping", args.max_grad_norm, 0), ("gradient_accumulation_steps", steps, 1)):
-        is_overruled = given.get(name, unset) not in (ours, unset)
-        warn_if(is_overruled, f"the launch's {name} gives way to the flags, which make it {ours}", accelerator)
-    offloads: dict[str, Any] = {name: getattr(args, name) or place == "cpu" for name, place in places.items()}
-    return replace(args, zero_stage=stage, **offloads)
-
-
-def launch_settings(accelerator: Accelerator) -> dict[str, Any]:
-    """A copy of the launch's DeepSpeed config, less what it leaves to `auto`."""
-
-    def settled(part: dict[str, Any]) -> dict[str, Any]:
-        return {key: settled(it) if isinstance(it, dict) else it for key, it in part.items() if it != "auto"}
-
-    return settled(accelerator.state.deepspeed_plugin.deepspeed_config)
-
-
-def engine_settings(model: nn.Module, args: Args, accelerator: Accelerator) -> dict[str, Any]:
-    """One model's DeepSpeed config: the launch's, with all that the flags decide."""
-    settings, stage = launch_settings(accelerator), args.zero_stage or 0
-    bucket = min(sum(shape_of(weight).numel() for weight in model.parameters()), 5 * 10**8)
-    zero = {"reduce_bucket_size": bucket, **STAGE_3, **settings.get("zero_optimization", {}), "stage": stage}
-    for name, is_on in (("offload_optimizer", args.offload_optimizer), ("offload_param", args.offload_param)):
-        given = zero.pop(name, {})
-        if is_on and (stage == 3 or name == "offload_optimizer"):
-            zero[name] = given | {"device": "cpu"}
-    if stage > 1:  # bf16 loses small terms in a long sum. At stage 1, fp32 would double what each rank holds.
-        settings.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
-    settings.pop("train_batch_size", None)
-    return settings | {
-        "zero_optimization": zero,
-        "train_micro_batch_size_per_gpu": 1,  # it wants a size, though it only counts with it
-        "gradient_accumulation_steps": accelerator.gradient_accumulation_steps,
-        "gradient_clipping": args.max_grad_norm,  # A22: left unsaid, it would clip
-        "bf16": {"enabled": args.dtype == "bf16"},
-        "fp16": {"enabled": args.dtype == "fp16", "loss_scale": 1},  # `ZeroLearner` sets the scale
-        "zero_force_ds_cpu_optimizer": False,  # torch's fused Adam serves on the CPU too, and needs no compiler
-        "zero_allow_untested_optimizer": True,
-    }
-
-
-def start_engine(model: nn.Module, args: Args, accelerator: Accelerator, optimizer: Any = None) -> Any:
-    import deepspeed
-
-    settings = engine_settings(model, args, accelerator)
-    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
-    engine.data_parallel_group.set_timeout(PATIENCE)  # DeepSpeed makes a group of its own, which inherits none
-    ENGINES.update(dict.fromkeys(model.modules(), engine))
-    UNDO.callback(ENGINES.clear)
-    return engine
-
-
-def is_split(weight: Tensor) -> bool:
-    return hasattr(weight, "ds_shape")
-
-
-def shape_of(weight: Tensor) -> torch.Size:
-    """A split weight looks empty between its uses."""
-    return getattr(weight, "ds_shape", weight.shape)
-
-
-def weight_reader(args: Args, accelerator: Accelerator) -> Callable[..., PreTrainedModel]:
-    """At stage 3 the main rank alone reads a model. The others get their shares from it, a tensor at a time."""
-    return build_hollow if args.zero_stage == 3 and not accelerator.is_main_process else load_weights
-
-
-def build_hollow(auto_class: Any, config: PreTrainedConfig, trust_remote_code: bool, dtype: torch.dtype) -> Any:
-    """As `load_weights`, but nothing is written to the weights, so they take up no memory."""
-    with init_empty_weights():
-        model = auto_class.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code)
-    replace_weights(model, lambda weight: torch.empty_like(weight, device="cpu"))
-    model.tie_weights()
     return fuse_gelu(model)
 
 
-def replace_weights(model: nn.Module, make: Callable[[Any], Tensor]) -> None:
-    """With new parameters, which are tied where the old ones were."""
-    new = {weight: nn.Parameter(make(weight), weight.requires_grad) for weight in model.parameters()}
-    for module in model.modules():
-        for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            setattr(module, name, new[weight])
-
-
-def to_device(model: Any, args: Args, accelerator: Accelerator) -> Any:
-    """At stage 3, each rank's device gets its share of the main rank's model. A reward model's head stays whole."""
-    if accelerator.distributed_type != DistributedType.DEEPSPEED:
-        return model.to(accelerator.device)
-    import deepspeed
-
-    trunk = getattr(model, "trunk", model)
-    if args.zero_stage == 3:
-        counts = set(gather_object([len(list(trunk.parameters()))]))
-        fix = "correct tie_word_embeddings in its config.json"
-        require(len(counts) == 1, f"the weights of {trunk.name_or_path} are not tied as its config says; {fix}")
-        for weight in trunk.parameters():
-            weight.data = weight.data.to(DTYPES[args.dtype])
-        deepspeed.zero.Init(trunk, config_dict_or_path=engine_settings(trunk, args, accelerator))
-    model.to(accelerator.device)
-    in_trunk = set(trunk.parameters())
-    for tensor in (*model.buffers(), *(weight for weight in model.parameters() if weight not in in_trunk)):
-        broadcast(tensor.data)  # A28
-    return model
-
-
-def as_pass_of(module: nn.Module, compute: Callable[..., Any], *inputs: Any) -> Any:
-    """`compute(*inputs)`. Stage 3 gathers weights only for a call, so a vocabulary layer makes it a call of its own."""
-    return module(*inputs, compute) if isinstance(module, Vocabulary) else compute(*inputs)
+def freeze(model: Any, offload: bool, args: Args, accelerator: Accelerator) -> Any:
+    """In bf16 it is rounded just as the trained model is, so that the first KL is 0."""
+    rounded: Iterable[Tensor] = []
+    if args.dtype == "bf16" and not zero_stage(accelerator):  # autocast rounds only the trunk's matrices
+        layers = (model.trunk if isinstance(model, RewardModel) else model.base_model).modules()
+        rounded = [layer.weight for layer in layers if isinstance(layer, nn.Linear | transformers.Conv1D)]
+    elif args.dtype == "bf16" or args.deepspeed:  # DeepSpeed rounds every weight
+        rounded = getattr(model, "trunk", model).parameters()
+    for weight in rounded:
+        weight.data = weight.data.bfloat16()
+    return model.requires_grad_(False).eval().to("cpu" if offload else accelerator.device)
 
 
 @contextlib.contextmanager
-def on_its_own(model: nn.Module, args: Args) -> Iterator[None]:
-    """C7: for this while, each rank may call the model as often as it likes, without gradients."""
-    if not any(map(is_split, model.parameters())):
-        yield
-        return
-    with in_step(model) if args.stay_sharded else gathered(model):
-        yield
-
-
-@contextlib.contextmanager
-def gathered(model: nn.Module) -> Iterator[None]:
-    """Every rank holds the whole model. DeepSpeed's hooks come off, or they would split it again after each layer."""
-    import deepspeed
-
-    optimizer = next(filter(None, map(ENGINES.get, model.modules()))).optimizer
-    owner = getattr(optimizer, "parameter_offload", optimizer)
-    with deepspeed.zero.GatheredParameters(list(model.parameters())):
-        for hooks in ([owner.fwd_pre_hook], owner.forward_hooks, owner.backward_hooks):
-            while hooks:
-                hooks.pop().remove()
-        yield
-    owner.setup_zero_stage3_hooks()
-
-
-@contextlib.contextmanager
-def in_step(model: nn.Module) -> Iterator[None]:
-    """A pass needs every rank's share, so one that has finished makes idle passes for as long as another is busy."""
-    ids = torch.zeros(1, 1, dtype=torch.long, device=next(model.parameters()).device)
-
-    def any_is_busy(is_busy: bool) -> bool:
-        torch.distributed.all_reduce(count := torch.full_like(ids, is_busy))
-        return bool(count)
-
-    def announce(*_: Any) -> None:
-        any_is_busy(True)
-
-    with model.register_forward_pre_hook(announce, prepend=True):
-        yield
-    while any_is_busy(False):
-        with torch.no_grad():
-            model(ids)
-
-
-@contextlib.contextmanager
-def idling(adam: torch.optim.Optimizer, rates: Sequence[str] | None = None) -> Iterator[None]:
-    """For this while, each of its steps finds no weights to move, or none at these `rates`."""
-    groups = adam.param_groups
-
-    def moving() -> Groups:
-        return [group for group in adam.param_groups if rates is not None and group["name"] not in rates]
-
-    hide = adam.register_step_pre_hook(lambda *_: setattr(adam, "param_groups", moving()))
-    with hide, adam.register_step_post_hook(lambda *_: setattr(adam, "param_groups", groups)):
-        yield
-
-
-class Network(nn.ModuleList):
-    """An engine's modules. Its pass is whatever computation with them it is given."""
-
-    def forward(self, compute: Callable[[], Any]) -> Any:
-        return compute()
-
-
-class ZeroLearner(Learner):
-    """Under DeepSpeed, each network has an engine and an Adam. Its weights are in the run's dtype, and Adam steps this
-    rank's flat share of their master copy in fp32.
-
-    Not through `accelerator.prepare`, which holds one engine, and whose backward pass also steps.
-    """
-
-    average_name = "average"
-
-    def __init__(self, *usual: Any, networks: Networks) -> None:
-        self.networks, self.passes = networks, 0
-        self.cuts: list[tuple[str, Tensor, Any]] = []  # from `aside`, in the micro-batch under way
-        super().__init__(*usual)
-
-    def place(self, groups: Groups, eps: float) -> None:
-        self.engines, self.members, self.groups, self.forward = {}, {}, [], self.model
-        for name, (parts, args) in self.networks.items():
-            own, root = [group for group in groups if group["network"] == name], Network(parts)
-            self.members[name] = [list(group["params"]) for group in own]  # DeepSpeed puts its shares in their place
-            trained = set(itertools.chain(*self.members[name]))
-            for weight in root.parameters():
-                weight.requires_grad_(weight in trained)
-                weight.data = weight.data.to(DTYPES[args.dtype])
-            adam = make_adam(own, own[0]["peak_lr"], eps, args)
-            self.engines[name] = start_engine(root, args, self.accelerator, adam)
-            self.groups += adam.param_groups
-            # Adam would make these at its first step, too late for a checkpoint to fill them.
-            self.add_state(name, "step", lambda master: master.new_zeros(()))
-            for moment in ("exp_avg", "exp_avg_sq"):
-                self.add_state(name, moment, torch.zeros_like)
-        self.adam = self.engines[""].basic_optimizer
-
-    def masters(self, network: str) -> list[Tensor]:
-        """This rank's shares."""
-        engine = self.engines[network]
-        if engine.zero_optimization_stage() == 3:
-            return engine.optimizer.fp32_partitioned_groups_flat
-        return [group["params"][0] for group in engine.basic_optimizer.param_groups]
-
-    def add_state(self, network: str, name: str, start: Callable[[Tensor], Tensor]) -> None:
-        """Give each share a tensor in Adam's state, where `read` and `write` find any weight's part of it."""
-        from deepspeed.utils import lazy_init_hp_params_optimizer_state as link
-
-        engine = self.engines[network]
-        for index, master in enumerate(self.masters(network)):
-            engine.basic_optimizer.state[master][name] = start(master)
-            if engine.zero_optimization_stage() < 3:
-                link(self.members[network][index], master, engine.basic_optimizer.state)
-
-    def through(self, network: str, compute: Callable[..., Any], *inputs: Any) -> Any:
-        engine = self.engines[network]
-        engine.set_gradient_accumulation_boundary(self.passes == 0)
-        if self.scaler.is_enabled():
-            engine.optimizer.loss_scale = self.scaler.get_scale()
-        return engine(lambda: compute(*inputs))
-
-    def aside(self, network: str, module: nn.Module, compute: Callable[..., Tensor], *inputs: Any) -> Tensor:
-        """A pass of a second network. It is cut from the loss, since each engine must run its own backward pass."""
-        if not torch.is_grad_enabled():
-            return as_pass_of(module, compute, *inputs)
-        output = self.through(network, as_pass_of, module, compute, *inputs)
-        self.cuts.append((network, output, stand_in := output.detach().requires_grad_()))
-        return stand_in
-
-    def accumulate(self, compute: Callable[..., tuple[Tensor, Any]], *inputs: Any) -> tuple[Any, bool]:
-        self.passes = (self.passes + 1) % self.accelerator.gradient_accumulation_steps
-        results: list[Any] = []
-
-        def loss_alone() -> Tensor:  # DeepSpeed's hooks look into whatever passes through them
-            results.extend(compute(*inputs))
-            return results[0]
-
-        with contextlib.ExitStack() as stack:
-            for weight in self.resting_weights[-1:]:  # an engine fails if it finds no gradient, so the last gets zeros
-                stack.enter_context(weight.requires_grad_().register_hook(torch.zeros_like))
-            self.engines[""].backward(self.through("", loss_alone))
-        while self.cuts:
-            network, output, stand_in = self.cuts.pop()
-            loss = (output * stand_in.grad).sum() / self.scaler.get_scale()  # the gradient that the cut held back
-            self.engines[network].backward(loss, scale_wrt_gas=False)
-        return results[1], self.passes == 0
-
-    def step(self) -> None:
-        """C5: each engine clips by itself. C8: if any overflows, all skip the step."""
-        optimizers = [engine.optimizer for engine in self.engines.values()]
-        overflows = self.scaler.is_enabled() and sum(optimizer.has_overflow() for optimizer in optimizers) > 0
-        for engine in self.engines.values():
-            with idling(engine.basic_optimizer, None if overflows else self.resting):
-                engine.step()  # which also clears the gradients
-            is_fine = overflows or engine.was_step_applied()
-            require(is_fine, f"a gradient is not finite at step {self.steps}, {DIVERGED}")
-        if overflows:
-            self.skip()
-        elif self.args.max_grad_norm or self.scaler.is_enabled():
-            self.norms = {name: float(engine.get_global_grad_norm()) for name, engine in self.engines.items()}
-        # The scaler learns of an overflow only by finding one in a gradient.
-        probe = nn.Parameter(self.scaler.scale(torch.zeros(1, device=self.accelerator.device)))
-        probe.grad = torch.full_like(probe, math.inf if overflows else 0)
-        self.scaler.unscale_(torch.optim.SGD([probe]))
-        self.scaler.update()
-
-    def is_finite(self, weights: Iterable[Tensor]) -> bool:
-        mine = all(master.isfinite().all() for network in self.engines for master in self.masters(network))
-        return all(gather_object([mine]))
-
-    def states(self, weight: Tensor | None = None) -> list[dict[str, Tensor]]:
-        """Of this rank's shares: all, or those of one weight's group, since a group that has rested is steps behind."""
-        return [
-            engine.basic_optimizer.state[master]
-            for name, engine in self.engines.items()
-            for n, master in enumerate(self.masters(name))
-            if weight is None
-            or weight in set(self.members[name][getattr(engine.optimizer, "sub_group_to_group_id", {}).get(n, n)])
-        ]
-
-    def moments(self, weight: Tensor) -> list[str]:
-        return ["step", "exp_avg", "exp_avg_sq"] * weight.requires_grad
-
-    def read(self, weight: Tensor, moment: str = "") -> Tensor:
-        import deepspeed
-
-        if moment == "step":
-            return self.states(weight)[0]["step"].clone()
-        if moment:
-            return deepspeed.utils.safe_get_full_optimizer_state(weight, moment)
-        if weight.requires_grad:
-            return deepspeed.utils.safe_get_full_fp32_param(weight)
-        with deepspeed.zero.GatheredParameters([weight]):
-            return weight.detach().to(torch.float32, copy=True)
-
-    def write(self, weight: Tensor, value: Tensor, moment: str = "") -> None:
-        from deepspeed import utils, zero
-
-        if moment == "step":
-            for state in self.states(weight):
-                state["step"].copy_(value)
-            return
-        if is_split(weight):  # DeepSpeed's own way fails for a size that the ranks do not divide
-            ranks, rank = self.accelerator.num_processes, self.accelerator.process_index
-            share = F.pad(value.flatten(), (0, -value.numel() % ranks)).chunk(ranks)[rank]
-            utils.safe_set_local_optimizer_state(weight, share, moment or None)
-        else:
-            utils.safe_set_full_optimizer_state(weight, value, moment or None)
-        if not moment:  # that was the master copy
-            with zero.GatheredParameters([weight], modifier_rank=0):
-                weight.data.copy_(value)
-
-    def make_whole(self, average: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
-        whole = self.collect({name: (weight, self.average_name) for name, weight in (average or {}).items()})
-        weights = self.collect({weight: (weight, "") for weight in self.model.parameters()})
-        for engine in self.engines.values():
-            engine.destroy()
-        if self.accelerator.is_main_process:
-            replace_weights(self.model, weights.__getitem__)
-            self.model.cpu()
-        return whole
-
-
-def make_learner(
-    model: nn.Module, groups: Groups, eps: float, args: Args, accelerator: Accelerator, networks: Networks | None = None
-) -> Learner:
-    """`networks` say how DeepSpeed divides the model among engines, if not all to one."""
-    if not args.zero_stage:
-        return Learner(model, groups, eps, args, accelerator)
-    return ZeroLearner(model, groups, eps, args, accelerator, networks=networks or {"": ([model], args)})
-
-
-# ---- Plumbing: half precision
-
-DTYPES = {None: torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def make_accelerator(args: Args, accumulation_steps: int) -> tuple[Args, Accelerator]:
-    """With the arguments, whose dtype and stage are now settled. `autocast` or DeepSpeed applies the dtype."""
-    accelerator = join_ranks(args, accumulation_steps)
-    avoid_cudnn_attention()
-    is_deepspeed = accelerator.distributed_type == DistributedType.DEEPSPEED
-    launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
-    if is_deepspeed and accelerator.mixed_precision != "no":  # from a JSON file of DeepSpeed's own
-        launched = accelerator.mixed_precision
-    dtype = args.dtype or launched.replace("no", "fp32")
-    require(dtype in DTYPES, f"the precision {dtype} is not supported; give --dtype fp32, bf16 or fp16")
-    prepare_precision(dtype, accelerator.device)
-    args = replace(args, dtype=cast(Any, dtype))
-    args = adopt_launch(args, accelerator) if is_deepspeed else args
-    check_zero_flags(args, args.zero_stage if is_deepspeed else None)
-    return args, accelerator
-
-
-def prepare_precision(dtype: str, device: torch.device) -> None:
-    lacks_bf16 = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
-    require(dtype != "bf16" or not lacks_bf16, "this GPU has no bf16; give --dtype fp16")
-    is_half_on_cpu = device.type == "cpu" and dtype != "fp32"
-    if is_half_on_cpu and not any(map(torch.cpu.get_capabilities().get, (f"avx512_{dtype}", dtype))):  # x86, ARM
-        widen_products()
-
-
-def avoid_cudnn_attention() -> None:
-    """torch's choice on H100 and later gives NaN gradients under a mask, and corrupts samples."""
-    UNDO.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
-    torch.backends.cuda.enable_cudnn_sdp(False)
-
-
-def join_ranks(args: Args, accumulation_steps: int) -> Accelerator:
-    """Left to itself, accelerate gives ranks without a GPU no way to talk, so each would believe that it is alone."""
-
-    def is_set(name: str) -> bool:
-        return os.environ.get(f"ACCELERATE_USE_{name}", "").lower() in ("true", "1")
-
-    for name in ("FSDP", "MEGATRON_LM"):
-        require(not is_set(name), f"a launch with {name} is not supported; use DeepSpeed or plain data parallel")
-    has_gpu, is_launched = torch.accelerator.is_available(), "LOCAL_RANK" in os.environ
-    on_cpu = not args.cuda or (is_launched and not has_gpu)
-    if is_set("DEEPSPEED"):
-        require(is_launched, "DeepSpeed is switched on, but this is no launched rank; start with `accelerate launch`")
-        fix = "drop --no_cuda and use_cpu, and hide any GPU with CUDA_VISIBLE_DEVICES="
-        require(not is_set("CPU") and (args.cuda or not has_gpu), f"asking for the CPU turns DeepSpeed off; {fix}")
-    group = InitProcessGroupKwargs(timeout=PATIENCE)
-    if is_launched and on_cpu:
-        group.backend = "gloo"
-    with explained("join the other ranks", "check the launch's config"), contextlib.ExitStack() as changes:
-        if is_set("DEEPSPEED") and on_cpu:  # it has no switch against compiling an extension that only inference uses
-            changes.enter_context(mock.patch("deepspeed.comm.torch.build_shm_op", lambda: None))
-        accelerator = Accelerator(cpu=on_cpu and not is_set("DEEPSPEED"), mixed_precision="no", kwargs_handlers=[group])
-    if torch.distributed.is_initialized():
-        # Keep the group to the end. Freed along with DDP, it can wait for a thread that is waiting for Python's lock.
-        atexit.register(lambda _: None, torch.distributed.group.WORLD)
-    accelerator.gradient_accumulation_steps = accumulation_steps  # whatever the launch says
-    launched = max(int(os.environ.get(name) or 1) for name in ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"))
-    found = f"{launched} ranks were launched, but this one sees {accelerator.num_processes}"
-    require(launched <= accelerator.num_processes, f"{found}; start them with `accelerate launch`")
-    return accelerator
-
-
-def widen_products() -> torch.library.Library:
-    """Multiply half-precision matrices as hardware for them does: sum in fp32, and round once.
-
-    On a CPU that lacks such hardware, torch's own way is up to 200 times slower.
-    """
-
-    def product(kernel: Any, *tensors: Tensor, **factors: float) -> Tensor:
-        is_half = {tensor.dtype for tensor in tensors} in ({torch.bfloat16}, {torch.float16})
-        wide = [tensor.float() if is_half else tensor for tensor in tensors]
-        return kernel(*wide, **factors, out=wide[0].new_empty(0)).to(tensors[0].dtype)  # `out` is another kernel
-
-    library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings(action="ignore"):  # that a kernel is replaced
-        for name in ("mm", "addmm", "bmm"):
-            library.impl(name, functools.partial(product, getattr(torch, name)), "CPU", allow_override=True)
-    UNDO.callback(id, library)  # the change lasts for as long as something holds this
-    return library
-
-
-def uses_autocast(args: Args, accelerator: Accelerator) -> bool:
-    """DeepSpeed has no need: it casts a whole model, and keeps the fp32 master copy in its optimiser."""
-    return DTYPES[args.dtype] != torch.float32 and accelerator.distributed_type != DistributedType.DEEPSPEED
-
-
-def autocast(args: Args, accelerator: Accelerator, keep_casts: bool = True) -> torch.autocast:
-    """C8: products run in half precision. The trained weights stay in fp32, and are their own master copy."""
-    is_on = uses_autocast(args, accelerator)
-    return torch.autocast(accelerator.device.type, DTYPES[args.dtype] if is_on else None, is_on, keep_casts)
-
-
-def as_autocast(tensor: Tensor) -> Tensor:
-    kind = tensor.device.type
-    return tensor.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else tensor
-
-
-def mix_precision(model: nn.Module, args: Args, accelerator: Accelerator) -> None:
-    """Hold frozen matrices in half precision and the rest in fp32, so that no result depends on what is frozen.
-
-    Autocast rounds the weights of a product, and a hook those of an embedding. Nothing rounds a norm's, or those of a
-    table with arithmetic of its own, so they stay in fp32, as do the sums that pass from layer to layer.
-    """
-    if isinstance(model, PreTrainedModel) and type(head := model.get_output_embeddings()) is nn.Linear:
-        model.set_output_embeddings(Vocabulary(head, DTYPES[args.dtype] != torch.float32))
-    if not uses_autocast(args, accelerator):
-        return
-    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    exact = {table.weight for table in tables if type(table) is not nn.Embedding}
-    for weight in model.parameters():
-        is_exact = weight.requires_grad or weight.squeeze().ndim < 2 or weight in exact
-        weight.data = weight.data.to(torch.float32 if is_exact else DTYPES[args.dtype])
-    for table in (table for table in tables if table.weight not in exact):
-        table.register_forward_hook(lambda _, __, rows: as_autocast(rows).float())
-
-
-def fp32_product(left: Tensor, right: Tensor) -> Tensor:
-    """left @ right.T, with no rounding of the result. Logits reach hundreds, where bf16 has steps of a whole nat."""
-    with torch.autocast(left.device.type, enabled=False):
-        if left.is_cuda and left.dtype != torch.float32:
-            return torch.mm(left, right.T, out_dtype=torch.float32)
-        return left.float() @ right.float().T
-
-
-class Logits(torch.autograd.Function):
-    """`fp32_product` of [N, d] and [V, d] under autocast, with a backward pass in half precision."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(hidden := as_autocast(hidden), weight)
-        return torch.cat([fp32_product(hidden, block.to(hidden.dtype)) for block in weight.split(2048)], dim=1)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor | None]:
-        hidden, weight = ctx.saved_tensors
-        gradient = gradients[0].to(hidden.dtype)
-        return gradient @ weight.to(hidden.dtype), gradient.T @ hidden if ctx.needs_input_grad[1] else None
-
-
-def fp32_logits(head: nn.Linear, hidden: Tensor) -> Tensor:
-    logits = Logits.apply(hidden.flatten(0, -2), head.weight).unflatten(0, hidden.shape[:-1])
-    return logits if head.bias is None else logits + head.bias
-
-
-class Vocabulary(nn.Linear):
-    """Takes over a model's output layer, and gives logits in fp32. See `as_pass_of` for `compute`."""
-
-    def __init__(self, head: nn.Linear, is_half: bool) -> None:
-        super().__init__(head.in_features, head.out_features, device="meta")
-        self.weight, self.bias, self.is_half = head.weight, head.bias, is_half
-
-    def forward(self, hidden: Tensor, compute: Callable[[Tensor], Any] | None = None) -> Any:
-        return (compute or (functools.partial(fp32_logits, self) if self.is_half else super().forward))(hidden)
-
-
-# ---- Plumbing: LoRA
-
-
-def trains_only_adapters(args: Args) -> bool:
-    return args.lora_rank > 0 and not args.lora_train_rest
-
-
-def trained_dtype(args: Args) -> torch.dtype:
-    """The dtype in which to load a model that will train."""
-    return DTYPES[args.dtype] if trains_only_adapters(args) or args.zero_stage else torch.float32
-
-
-def adapter_layers(model: nn.Module) -> dict[str, Any]:
-    return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
-
-
-def adapter_weights(model: nn.Module) -> set[Tensor]:
-    layers = adapter_layers(model).values()
-    return {weight for layer in layers for part in (layer.lora_A, layer.lora_B) for weight in part.parameters()}
-
-
-def find_targets(trunk: PreTrainedModel, wanted: str) -> list[str]:
-    """The trunk's linear layers whose full name holds any of the wanted parts. GPT-2's are of the type Conv1D."""
-    layers = ((name, module) for name, module in trunk.named_modules() if isinstance(module, nn.Linear | Conv1D))
-    names = [name for name, layer in layers if "Router" not in type(layer).__name__]  # a router returns its choice too
-    known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
-    found: list[str] = []
-    for part in wanted.replace(",", " ").split() or [""]:
-        matches = [name for name in names if part in f"{trunk.base_model_prefix}.{name}"]
-        require(matches, f"the LoRA target {part!r} is in no layer of {trunk.name_or_path}; give any of {known}")
-        found += matches
-    return list(dict.fromkeys(found))
-
-
-def add_adapters(model: PreTrainedModel, args: Args) -> None:
-    """C3: an adapted layer gives W x + (alpha / rank) B A x, where W is frozen and B starts at 0."""
-    import peft  # slow to import, and most runs do without it
-
-    trunk, targets = model.base_model, find_targets(model.base_model, args.lora_targets)
-    is_transposed = isinstance(trunk.get_submodule(targets[0]), Conv1D)
-    settings = peft.LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, fan_in_fan_out=is_transposed)
-    peft.inject_adapter_in_model(replace(settings, target_modules=targets), trunk)
-    adapters, adapted = adapter_weights(trunk), {layer.weight for layer in adapter_layers(trunk).values()}
-    for weight in model.parameters():
-        weight.requires_grad_(weight in adapters or (args.lora_train_rest and weight not in adapted))
-
-
-def peft_name(name: str) -> str:
-    return f"base_model.model.{name}".replace(".default.", ".")
-
-
-def save_adapter(model: PreTrainedModel, tokenizer: Tokenizer, folder: Path, offset: float | None = None) -> None:
-    """If the model has adapters: they and whatever else trained, as peft opens them. Only a scorer has an `offset`."""
-    if not adapter_layers(model):
-        return
-    kind, source = "CAUSAL_LM" if offset is None else "SEQ_CLS", model.base_model.name_or_path
-    settings = model.base_model.peft_config["default"]
-    replace(settings, task_type=kind, base_model_name_or_path=source, inference_mode=True).save_pretrained(folder)
-    trained = {name: weight.contiguous() for name, weight in model.named_parameters() if weight.requires_grad}
-    save_file({peft_name(name): weight for name, weight in trained.items()}, folder / "adapter_model.safetensors")
-    tokenizer.save_pretrained(folder)
-    if offset is not None:
-        write_json(folder / "offset.json", {"format_version": FORMAT_VERSION, "offset": offset})
-
-
-@contextlib.contextmanager
-def merged(model: nn.Module) -> Iterator[None]:
-    """For this while, any adapters are part of the weights: in fp32, since half precision would round them away."""
-    layers, dtypes = adapter_layers(model), {weight: weight.dtype for weight in model.parameters()}
-    if layers:
-        model.to("cpu", torch.float32)
-    for name, layer in layers.items():
-        layer.merge()
-        model.set_submodule(name, layer.get_base_layer())
+def on_device(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """A frozen model that waits on the CPU visits the device."""
+    home = next(model.parameters()).device
+    model.to(device)
     yield
-    for name, layer in layers.items():
-        layer.unmerge()
-        model.set_submodule(name, layer)
-    for weight, dtype in dtypes.items():
-        weight.data = weight.data.to(dtype)
+    model.to(home)
 
 
-# ---- Plumbing: logging and saving
-
-FORMAT_VERSION = 2  # in every stored JSON record: of a run, a checkpoint, a model or a report
-
-
-def report_dry_run(started: float, accelerator: Accelerator) -> None:
-    accelerator.wait_for_everyone()
-    cost = f"{time.time() - started:.2f} s, {peak_memory_gib():.2f} GiB"
-    accelerator.print(f"The flags and data pass, checked in {cost}.")
-
-
-class SetupClock:
-    """How long each model takes to load and place."""
-
-    def __init__(self) -> None:
-        self.seconds: dict[str, float] = defaultdict(float)
-        self.last = time.perf_counter()
-
-    def lap(self, name: str) -> None:
-        then, self.last = self.last, time.perf_counter()
-        self.seconds[name] += self.last - then
-
-    def report(self, args: Args, ranks: int) -> str:
-        stage = f", ZeRO stage {args.zero_stage}" if args.zero_stage else ""
-        mode = f"{ranks} rank{'s' * (ranks > 1)}, {args.dtype}{stage}"
-        return f"Set up ({mode}): {', '.join(f'{name} {seconds:.1f} s' for name, seconds in self.seconds.items())}."
-
-
-class RunLog:
-    """Writes runs/<name>/, the progress bar and wandb. Every rank calls it; only the main one writes."""
-
-    FILES = ("metrics.jsonl", "samples.jsonl")
-
-    def __init__(
-        self, args: Args, steps: int, checkpoints: "Checkpoints", accelerator: Accelerator, setup: SetupClock
-    ) -> None:
-        so_far = checkpoints.saved.get("log", {})  # what `state` gave at the checkpoint
-        self.is_main, self.device = accelerator.is_main_process, accelerator.device
-        self.started, self.lap_started = time.time() - so_far.get("seconds", 0), time.perf_counter()
-        self.costs = {f"time/setup_{name}": it for name, it in setup.seconds.items()}  # of the step under way
-        self.step, self.steps, self.sample_freq = so_far.get("step", 0), steps, args.print_sample_output_freq
-        self.last: dict[str, float] = so_far.get("last", {})
-        self.warnings: dict[str, str] = so_far.get("warnings", {})
-        self.wandb: Any = None
-        self.to_send: dict[str, Any] = {}  # to wandb, with the step's numbers
-        libraries = {name: version(name) for name in ("torch", "transformers", "accelerate", "datasets", "tyro")}
-        self.record = {"format_version": FORMAT_VERSION, **asdict(args), "versions": libraries}
-        self.record["world_size"] = accelerator.num_processes
-        if not self.is_main:
-            return
-        print(setup.report(args, accelerator.num_processes))
-        self.run = checkpoints.begin()
-        self.folder = Path("runs", self.run["run"])
-        self.folder.mkdir(parents=True, exist_ok=True)
-        write_json(self.folder / "args.json", self.record)
-        for name in self.FILES:  # the steps after the checkpoint will be taken, and logged, again
-            with (self.folder / name).open("ab") as file:
-                file.truncate(min(file.tell(), so_far.get(name, 0)))
-        self.board = SummaryWriter(self.folder, purge_step=self.step + 1)
-        if args.track:
-            self.start_wandb(args)
-        self.bar = tqdm(total=steps, initial=self.step, desc=args.exp_name, unit="update", dynamic_ncols=True)
-
-    def start_wandb(self, args: Args) -> None:
-        import wandb
-
-        self.wandb = wandb
-        self.sent = self.folder / "wandb_step.json"  # wandb cannot take a step back, so none is sent again
-        self.last_sent = json.loads(self.sent.read_text()) if self.sent.exists() else 0
-        settings = wandb.Settings(finish_timeout=120)  # otherwise it waits for ever during an outage
-        options: dict[str, Any] = {"id": self.run["id"], "name": self.folder.name, "config": self.record}
-        start = functools.partial(wandb.init, args.wandb_entity, args.wandb_project_name, settings=settings, **options)
-        with explained("start wandb", "run `wandb login`, set WANDB_MODE=offline, or drop --track"):
-            try:
-                start(resume="allow" if args.resume else None)
-            except wandb.errors.CommError as error:
-                self.warn("wandb", f"wandb is offline ({first_line(error)}); upload the run later with `wandb sync`")
-                wandb.teardown()  # which frees the id
-                start(mode="offline")
-
-    @contextlib.contextmanager
-    def sparing_the_run(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.wandb = None
-            self.warn("wandb failed", f"wandb failed ({first_line(error)}); the logs go on in {self.folder}")
-
-    def warn(self, kind: str, message: str) -> None:
-        """Once for each kind."""
-        if self.is_main and kind not in self.warnings:
-            self.warnings[kind] = message
-            tqdm.write(f"warning: {printable(message)}", file=sys.stderr)
-
-    def wants_samples(self, step: int) -> bool:
-        return self.sample_freq > 0 and (step % self.sample_freq == 0 or step == self.steps)
-
-    def lap(self, phase: str) -> None:
-        """The time since the last lap went on this phase."""
-        if self.device.type != "cpu":
-            torch.accelerator.synchronize(self.device)
-        then, self.lap_started = self.lap_started, time.perf_counter()
-        self.costs[f"time/{phase}"] = self.lap_started - then
-
-    def trained(self, sequences: Sequence[Sequence[int]]) -> None:
-        """This rank has trained on these sequences. The speed leaves out the checks and the logs."""
-        self.lap("train")
-        seconds = sum(value for name, value in self.costs.items() if not name.startswith("time/setup"))
-        episodes, tokens = np.sum(gather_object([(len(sequences), sum(map(len, sequences)))]), axis=0)
-        self.costs |= {"speed/episodes_per_second": episodes / seconds, "speed/tokens_per_second": tokens / seconds}
-
-    def memory(self) -> dict[str, float]:
-        """The figures of whichever rank holds the most."""
-        mine = {"memory/gib": psutil.Process().memory_info().rss / 2**30, "memory/peak_gib": peak_memory_gib()}
-        if self.device.type == "cuda":
-            mine["memory/gpu_peak_gib"] = torch.cuda.max_memory_allocated(self.device) / 2**30
-        everyone = gather_object([mine])
-        return {name: max(rank[name] for rank in everyone) for name in mine}
-
-    def append(self, file_name: str, rows: Iterable[dict[str, Any]]) -> None:
-        with (self.folder / file_name).open("a") as file:
-            file.writelines(json.dumps(row) + "\n" for row in rows)
-
-    def metrics(self, step: int, metrics: dict[str, Any], on_bar: dict[str, str]) -> None:
-        """A metric is a number, or a tensor of many, which becomes a histogram."""
-        self.lap("other")
-        metrics, self.costs = metrics | self.costs | self.memory(), {}
-        many = {name: value.cpu() for name, value in metrics.items() if torch.is_tensor(value) and value.ndim}
-        self.step, self.last = step, {name: float(value) for name, value in metrics.items() if name not in many}
-        for name, value in self.last.items():
-            require(math.isfinite(value), f"{name} is {value} at update {step}, {DIVERGED}")
-        if not self.is_main:
-            return
-        histograms = {name: np.histogram(values.double().numpy(), bins=32) for name, values in many.items()}
-        as_lists = {name: {"counts": h[0].tolist(), "edges": h[1].tolist()} for name, h in histograms.items()}
-        self.append("metrics.jsonl", [{"step": step, **self.last, **as_lists}])
-        for name, value in self.last.items():
-            self.board.add_scalar(name, value, step)
-        for name, values in many.items():
-            self.board.add_histogram(name, values, step)
-        if self.wandb and step > self.last_sent:
-            write_json(self.sent, step)
-            with self.sparing_the_run():
-                self.to_send |= {name: self.wandb.Histogram(np_histogram=h) for name, h in histograms.items()}
-                self.wandb.log(self.last | self.to_send, step=step, commit=True)
-        self.to_send = {}
-        self.bar.set_postfix({label: f"{self.last[name]:.2f}" for label, name in on_bar.items()}, refresh=False)
-        self.bar.update()
-
-    def samples(self, step: int, columns: dict[str, list[Any]]) -> None:
-        """Record the samples of all ranks, and print the first few."""
-        columns = {name: gather_object(values) for name, values in columns.items()}
-        if not self.is_main:
-            return
-        rows = list(zip(*columns.values(), strict=True))
-        self.append("samples.jsonl", ({"step": step, **dict(zip(columns, row, strict=True))} for row in rows))
-        if self.wandb:
-            self.to_send["query_responses"] = self.wandb.Table(list(columns), [list(row) for row in rows])
-        headers = (Column(name, overflow="fold") for name in columns)
-        table = Table(*headers, title=f"Samples at update {step}", show_lines=True)
-        for row in rows[:4]:
-            table.add_row(*(Text(printable(cell) if isinstance(cell, str) else f"{cell:.2f}") for cell in row))
-        with tqdm.external_write_mode():
-            Console().print(table)
-
-    def state(self) -> dict[str, Any]:
-        """Put the logs on the disk, and return how far they go."""
-        self.board.flush()
-        flush(*(self.folder / name for name in self.FILES))
-        sizes = {name: (self.folder / name).stat().st_size for name in self.FILES}
-        seconds = time.time() - self.started
-        return {"step": self.step, "seconds": seconds, "last": self.last, "warnings": self.warnings, **sizes}
-
-    def close(self, status: int = 0) -> None:
-        if self.is_main:
-            self.bar.close()
-            with contextlib.suppress(OSError):  # a full disk must not hide the message that names it
-                self.board.close()
-        if self.wandb:
-            with self.sparing_the_run():
-                self.wandb.finish(status)
-
-    def finish(self) -> dict[str, Any]:
-        """Close the logs, and return what a saved model keeps of its run."""
-        self.close()
-        if not self.is_main:
-            return {}
-        cost = {"seconds": time.time() - self.started, "peak_memory_gib": peak_memory_gib()}
-        return {**self.record, **self.run, **cost, "last_metrics": self.last, "warnings": self.warnings}
-
-
-def flush(*paths: Path) -> None:
-    """Wait until these files or folders would outlast a power cut."""
-    for path in paths:
-        with contextlib.ExitStack() as stack:
-            stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
-            os.fsync(descriptor)
-
-
-def write_json(path: Path, value: Any) -> None:
-    """The file is the old one or the new one, never a part."""
-    draft = path.with_suffix(".partial")
-    draft.write_text(json.dumps(value, indent=2))
-    flush(draft)
-    draft.replace(path)
-
-
-@contextlib.contextmanager
-def drafting(draft: Path) -> Iterator[None]:
-    """An empty folder, which ends up wholly on the disk or is removed."""
-    shutil.rmtree(draft, ignore_errors=True)  # a killed run may have left it
-    try:
-        draft.mkdir(parents=True)
-        yield
-        flush(*draft.rglob("*"), draft)
-    except BaseException:
-        shutil.rmtree(draft, ignore_errors=True)
-        raise
-
-
-def training_record(model: Path) -> dict[str, Any]:
-    return load_record(model / "training.json") if (model / "training.json").exists() else {}
-
-
-def load_record(path: Path) -> dict[str, Any]:
-    with explained(f"read {path}", "restore it from a copy, or delete it"):
-        record = json.loads(path.read_bytes())
-        check_version(record, path)
-    return record
-
-
-@contextlib.contextmanager
-def without_importing(name: str) -> Iterator[None]:
-    """To Python, None in place of a module means that it is not installed."""
-    module, sys.modules[name] = sys.modules.get(name), cast(Any, None)
-    try:
-        yield
-    finally:
-        sys.modules.update({name: module}) if module else sys.modules.pop(name)
-
-
-@contextlib.contextmanager
-def saving(save_path: str, overwrite: bool, summary: dict[str, Any]) -> Iterator[Path]:
-    """A draft folder that takes the place of save_path only once it is whole."""
-    path, run_id = Path(save_path).resolve(), summary.get("id") or uuid.uuid4().hex
-    draft, old = (path.with_name(f"{path.name}.{run_id[:8]}.{age}") for age in ("new", "old"))
-    with explained(f"save the model to {path}", "if the disk is full, make room, and pass --resume"), drafting(draft):
-        with without_importing("deepspeed"):  # transformers would, and a faulty one would stop the save
-            yield draft
-        (draft / "training.json").write_text(json.dumps(summary | {"files": dict(listing(draft))}, indent=2))
-    with explained(f"move the model to {path}", f"it is whole in {draft}"):
-        if path.exists() and (overwrite or training_record(path).get("id") == run_id):  # or killed after saving it
-            require_own(path, f"move that out, and pass --resume, or take the new model from {draft}")
-            shutil.rmtree(old, ignore_errors=True)
-            path.rename(old)
-        draft.rename(path)  # fails, rather than replaces, if another run has saved there meanwhile
-        flush(path.parent)
-    shutil.rmtree(old, ignore_errors=True)
-    tqdm.write(f"Saved {printable(save_path)}")
-
-
-def hollow_classifier(config: PreTrainedConfig, trust_remote_code: bool) -> Any:
+def as_classifier(model: RewardModel, config: PreTrainedConfig, trust_remote_code: bool = False) -> tuple[Any, float]:
+    """A stock sequence classifier on the same trunk, and the constant that its scores lack: its head has no bias."""
     config.num_labels = 1
     with torch.device("meta"):
-        return AutoModelForSequenceClassification.from_config(config, trust_remote_code=trust_remote_code).eval()
-
-
-def stop_as_trained(lm: PreTrainedModel, tokenizer: Tokenizer) -> None:
-    """Only if need be, since transformers is stricter in saving a generation config that has changed."""
-    if (ends := getattr(tokenizer, "ends", [])) and ends != np.atleast_1d(lm.generation_config.eos_token_id).tolist():
-        lm.generation_config.eos_token_id = ends
-
-
-def check_saving(config: PreTrainedConfig, tokenizer: Tokenizer, args: Args, as_scorer: bool = False) -> None:
-    """Rehearse the save without weights, so that no run finds out at its end that it cannot."""
-    what = f"save a model made from {config.name_or_path}" + " as a sequence classifier" * as_scorer
-    with explained(what, "mend its config files, or choose another model"), tempfile.TemporaryDirectory() as folder:
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=args.trust_remote_code)
-        if as_scorer:
-            trunk, model = model.base_model, hollow_classifier(model.config, args.trust_remote_code)
-            is_alike = isinstance(getattr(model, "score", None), nn.Linear) and type(model.base_model) is type(trunk)
-            require(is_alike, f"{config.model_type}'s stock classifier is no head on its trunk; choose another model")
-        else:
-            model.generation_config = generation_config(config)
-            stop_as_trained(model, tokenizer)
-            opens = type(model.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or args.trust_remote_code
-            unopened = f"transformers cannot open a saved {config.model_type}; choose another model"
-            require(opens or not args.save_path, unopened)
-        if args.save_path:
-            with without_importing("deepspeed"):
-                model.save_pretrained(folder, state_dict={})
-            tokenizer.save_pretrained(folder)
-
-
-def with_its_head(classifier: Any, config: PreTrainedConfig, tokenizer: Tokenizer, check: bool) -> RewardModel:
-    """The reverse of `as_classifier`. The saved weights include the gain."""
-    model = RewardModel(classifier)
-    model.head.weight = nn.Parameter(classifier.score.weight.detach().float())
-    if check:
-        check_scores(classifier, model, tokenizer)
-    nn.init.constant_(model.bias, getattr(config, "reward_model", {}).get("offset", 0))
-    return model
-
-
-def as_classifier(model: RewardModel, config: PreTrainedConfig, trust_remote_code: bool) -> tuple[Any, float]:
-    """A stock sequence classifier on the same trunk, and the constant that its scores lack: its head has no bias."""
-    is_whole = type(config) is type(model.trunk.config)  # some families load their text model alone
-    classifier = hollow_classifier(config if is_whole else config.get_text_config(), trust_remote_code)
+        classifier = AutoModelForSequenceClassification.from_config(config, trust_remote_code=trust_remote_code).eval()
     setattr(classifier, classifier.base_model_prefix, model.trunk)
     classifier.score.weight = nn.Parameter((model.gain * model.head.weight).detach())
     return classifier, (model.gain * model.head.bias + model.bias).item()
 
 
-def save_critic(critic: RewardModel, source: Reward, folder: Path) -> None:
-    """In the form of a reward model, so that --critic.model can start from it."""
-    classifier, offset = as_classifier(critic, copy.deepcopy(source.config), source.args.trust_remote_code)
-    classifier.config.reward_model = {**source.saved, "format_version": FORMAT_VERSION, "offset": offset}
-    save_adapter(classifier, source.tokenizer, folder / "adapter", offset)
-    with merged(classifier):
-        classifier.save_pretrained(folder)
-    source.tokenizer.save_pretrained(folder)
+# ---- Plumbing: ranks and optimiser steps
 
 
-def save_lm(lm: PreTrainedModel, tokenizer: Tokenizer, folder: Path) -> None:
-    stop_as_trained(lm, tokenizer)
-    save_adapter(lm, tokenizer, folder / "adapter")
-    with merged(lm):
-        lm.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+def skip_cpu_extension() -> None:
+    """On a CPU, DeepSpeed would first spend minutes compiling an extension that only its inference uses."""
+    from deepspeed.accelerator import cpu_accelerator, get_accelerator, set_accelerator
+
+    class PlainCPU(cpu_accelerator.CPU_Accelerator):
+        def create_op_builder(self, name: str) -> Any:
+            return None if name == "ShareMemCommBuilder" else super().create_op_builder(name)
+
+    if type(get_accelerator()) is cpu_accelerator.CPU_Accelerator:
+        set_accelerator(PlainCPU())
 
 
-def save_policy(
-    policy: Policy, average: dict[str, Tensor], inputs: Inputs, summary: dict[str, Any], args: Args
-) -> None:
-    with saving(args.save_path, args.overwrite, summary) as folder:
-        save_lm(policy.lm, inputs.tokenizer, folder)
-        if policy.critic and inputs.critic:
-            save_critic(policy.critic, inputs.critic, folder / "critic")
-        elif policy.has_values:
-            for place in filter(Path.is_dir, (folder, folder / "adapter")):
-                save_file(policy.value_head.state_dict(), place / "value_head.safetensors")
-        if average:  # the policy is saved, so its weights may give way
-            policy.lm.load_state_dict(average, strict=False)
-            save_lm(policy.lm, inputs.tokenizer, folder / "ema")
+def make_accelerator(use_gpu: bool, accumulation_steps: int) -> Accelerator:
+    """Left to itself, accelerate gives ranks without a GPU no way to talk, so each would believe that it is alone."""
+    is_launched, is_deepspeed = "LOCAL_RANK" in os.environ, os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true"
+    on_cpu = not use_gpu or (is_launched and not torch.accelerator.is_available())
+    if is_deepspeed:
+        skip_cpu_extension()
+    group = InitProcessGroupKwargs(timeout=timedelta(hours=2))  # the others wait while the main rank saves
+    if is_launched and on_cpu:
+        group.backend = "gloo"
+    accelerator = Accelerator(cpu=on_cpu and not is_deepspeed, mixed_precision="no", kwargs_handlers=[group])
+    accelerator.gradient_accumulation_steps = accumulation_steps  # whatever the launch says
+    if torch.distributed.is_initialized():
+        # Keep the group to the end. Freed along with DDP, it can wait for a thread that is waiting for Python's lock.
+        atexit.register(lambda _: None, torch.distributed.group.WORLD)
+    return accelerator
 
 
-def saved_weights(folder: Path, kind: Any, args: Args) -> Callable[[str], Tensor]:
-    """The trained weights of a model that we saved, by the names that they had."""
-    if (adapter := folder / "adapter" / "adapter_model.safetensors").exists():
-        return lambda name: next(read_tensors(adapter, [peft_name(name)]))[1]
-    config, _ = open_pretrained(str(folder), "--save_path", args.trust_remote_code)
-    return load_weights(kind, config, args.trust_remote_code).state_dict().__getitem__
+def launched_dtype(accelerator: Accelerator) -> Any:
+    if accelerator.mixed_precision != "no":  # from a JSON file of DeepSpeed's own
+        return accelerator.mixed_precision
+    return os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower().replace("no", "fp32")
 
 
-def reopen_policy(policy: Any, learner: Learner, names: Iterable[str], args: Args) -> Iterator[tuple[str, Tensor]]:
-    """The reverse of `save_policy`: the values of these weights, which are named as in a checkpoint."""
-    folder = Path(args.save_path)
-    for part, group in itertools.groupby(names, lambda name: name.partition(".")[0]):
-        if part == "value_head":
-            yield from ((f"{part}.{name}", it) for name, it in read_tensors(folder / "value_head.safetensors"))
-            continue
-        kind = AutoModelForSequenceClassification if part == "critic" else AutoModelForCausalLM
-        read = saved_weights(folder / part.replace("lm", ""), kind, args)
-        for name in group:
-            if name == "critic.head.bias":
-                offset = load_record(folder / "critic" / "config.json")["reward_model"]["offset"]
-                yield name, offset - learner.read(policy.critic.bias).cpu()
-            elif part == "critic":
-                own = name.replace("critic.trunk", policy.critic.trunk.base_model_prefix)
-                yield name, read(own.replace("critic.head", "score"))
-            else:
-                yield name, read(name.partition(".")[2])
+def zero_stage(accelerator: Accelerator) -> int | None:
+    """ZeRO splits among the ranks the optimiser (stage 1), and the gradients too (2). None is no DeepSpeed."""
+    plugin = accelerator.state.deepspeed_plugin
+    return plugin.zero_stage if plugin else None
 
 
-# ---- Plumbing: snapshots
+def start(args: Args, accumulation_steps: int) -> tuple[Args, Accelerator]:
+    """Join the other ranks, and complete the flags from the launch."""
+    with explained("join the other ranks", "check the launch's config"):
+        accelerator = make_accelerator(args.cuda, accumulation_steps)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # on H100 and later, it gives NaN gradients under a mask
+    is_served = re.fullmatch("NO|MULTI_.*|DEEPSPEED", accelerator.distributed_type.value)
+    is_whole = accelerator.num_processes == int(os.environ.get("WORLD_SIZE", 1))
+    require(is_served and is_whole, "this launch is not supported; use data parallel or DeepSpeed, under accelerate")
+    dtype, stage = args.dtype or launched_dtype(accelerator), zero_stage(accelerator)
+    if dtype not in ("fp32", "bf16") or stage not in (None, 1, 2):
+        raise left_out(f"ZeRO stage {stage}" if dtype in ("fp32", "bf16") else dtype)
+    require(stage or not args.deepspeed, "--deepspeed needs a launch with `--config_file deepspeed.yaml`; or drop it")
+    return replace(args, dtype=dtype), accelerator
 
 
-def snapshot_folder(args: Args) -> Path | None:
-    """If the run takes any."""
-    is_wanted = args.save_every or args.eval_rewards != RewardSource("")
-    return Path(f"{Path(args.save_path).resolve()}.snapshots") if args.save_path and is_wanted else None
+def decay_groups(model: nn.Module, lr: float, args: Args) -> list[dict[str, Any]]:
+    """Its weights, in groups for Adam. Biases and norms are the vectors among them."""
+    by_decay = defaultdict(list)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            by_decay[args.weight_decay if args.decay_all or weight.ndim > 1 else 0.0].append(weight)
+    return [{"params": weights, "peak_lr": lr, "weight_decay": decay} for decay, weights in by_decay.items()]
 
 
-def stored_snapshots(folder: Path) -> list[Path]:
-    """In the order of their updates, and then the best."""
-    found = (path for path in folder.glob("*") if re.fullmatch("[0-9]+|best", path.name))
-    return sorted(found, key=lambda path: float(path.name.replace("best", "inf")))
+class Learner:
+    """Turns the losses of micro-batches into steps of Adam. A29: gradients are averaged over the ranks."""
+
+    def __init__(self, model: nn.Module, groups: list[Any], eps: float, args: Args, accelerator: Accelerator) -> None:
+        self.model, self.accelerator, self.is_zero = model.eval(), accelerator, bool(zero_stage(accelerator))
+        use_autocast = args.dtype == "bf16" and not self.is_zero  # DeepSpeed rounds the weights themselves
+        self.autocast = functools.partial(torch.autocast, accelerator.device.type, torch.bfloat16, use_autocast)
+        self.adam = torch.optim.AdamW(groups, groups[0]["peak_lr"], eps=eps, fused=True)
+        if args.use_tensorflow_adam:
+            self.adam.register_step_pre_hook(as_in_tensorflow)
+        if self.is_zero:
+            accelerator.state.deepspeed_plugin.deepspeed_config.update(
+                train_micro_batch_size_per_gpu=1,  # it wants a size, though it only counts with it
+                gradient_accumulation_steps=accelerator.gradient_accumulation_steps,
+                gradient_clipping=0,  # A22: left unsaid, it would clip
+                bf16={"enabled": args.dtype == "bf16"},
+                fp16={"enabled": False},
+                data_types={"grad_accum_dtype": "fp32" if zero_stage(accelerator) == 2 else None},
+                zero_force_ds_cpu_optimizer=False,
+            )
+        elif accelerator.distributed_type == "NO" and accelerator.device.type == "cpu":
+            self.adam.register_step_pre_hook(self.make_gradients_dense)
+            for module in model.modules():
+                if isinstance(module, nn.Embedding):  # or each micro-batch clears a fresh [V, d] to fill a few rows
+                    module.sparse = True
+        self.wrapped, self.optimizer = accelerator.prepare(model, self.adam)
+
+    def make_gradients_dense(self, *_: Any) -> None:
+        for weight in self.masters():
+            weight.grad = weight.grad.to_dense()
+
+    def scale_rates(self, share: float) -> None:
+        for group in self.adam.param_groups:
+            group["lr"] = share * group["peak_lr"]
+
+    @contextlib.contextmanager
+    def forward_pass(self) -> Iterator[nn.Module]:
+        self.model.train()  # for gradient checkpointing; A8: the config has no dropout
+        with self.accelerator.accumulate(self.wrapped), self.autocast():
+            yield self.wrapped
+
+    def backward(self, loss: Tensor) -> None:
+        self.accelerator.backward(loss)
+        self.optimizer.step()  # accelerate skips these two until the last micro-batch
+        self.optimizer.zero_grad()
+        self.model.eval()
+
+    def masters(self) -> list[Any]:
+        """What Adam moves: the weights themselves or, under ZeRO, this rank's flat shares of their copy in fp32."""
+        return [weight for group in self.adam.param_groups for weight in group["params"]]
+
+    def tensors(self) -> dict[str, Tensor]:
+        """All that training changes on this rank, by name."""
+        found: dict[str, Tensor] = dict(self.model.named_parameters())
+        for number, master in enumerate(self.masters()):
+            if not (state := self.adam.state[master]):  # Adam would make these too late for a checkpoint to fill them
+                zeros = torch.zeros_like(master)
+                state.update(step=master.new_zeros(()), exp_avg=zeros, exp_avg_sq=zeros.clone())
+            found |= {f"{name}.{number}": tensor for name, tensor in state.items()}
+            if self.is_zero:
+                found[f"master.{number}"] = master
+        return {name: tensor.detach() for name, tensor in found.items()}
+
+    def make_whole(self) -> None:
+        """End the training under ZeRO, and leave an ordinary model in fp32."""
+        from deepspeed.utils import safe_get_full_fp32_param
+
+        for weight in self.model.parameters():
+            whole = safe_get_full_fp32_param(weight) if weight.requires_grad else weight
+            if self.accelerator.is_main_process:
+                weight.data = whole.to("cpu", torch.float32)
+        self.model.cpu()
 
 
-def check_snapshots(args: Args) -> None:
-    require(args.save_path or not args.save_every, "snapshots are kept beside the model; give a --save_path")
-    if folder := snapshot_folder(args):
-        require_writable(folder, "choose another --save_path")
-        check_apart(replace(args, save_path=str(folder)))
-        notes = (checkpoint_folder(args) / "run.json", Path(args.save_path, "training.json"))
-        own = [load_record(note).get("id") for note in notes if args.resume and note.exists()]
-        for path in stored_snapshots(folder):
-            check_save_path(path, args.overwrite or training_record(path).get("id", "") in own)
+# ---- Plumbing: logs, checkpoints and saving
 
-
-def is_snapshot(update: int, log: RunLog, args: Args) -> bool:
-    return args.save_every > 0 and (update % args.save_every == 0 or update == log.steps)
-
-
-def take_snapshots(learner: Learner, log: RunLog, inputs: Inputs, args: Args) -> None:
-    """One by the update's number if that is due, and `best` if no held-out check has scored as well."""
-    score, is_due = log.last.get("eval/second_scores", log.last.get("eval/scores")), is_snapshot(log.step, log, args)
-    if not (folder := snapshot_folder(args)) or (score is None and not is_due):
-        return
-    yardstick = [args.eval_dataset, args.local_eval_samples, asdict(args.eval_rewards)]
-
-    def choose() -> list[str]:
-        for path in stored_snapshots(folder) if args.overwrite else []:
-            if training_record(path).get("id") != log.run["id"]:  # an earlier run's must not pass for this one's
-                require_own(path, "move that out, and pass --resume")
-                shutil.rmtree(path)
-        best = training_record(folder / "best")
-        is_best = score is not None and (best.get("yardstick") != yardstick or score > best["held_out_score"])
-        return [str(log.step)] * is_due + ["best"] * is_best
-
-    if not (names := inputs.checkpoints.from_main(choose)):
-        return
-    trained = {name: (it, "") for name, it in cast(Policy, learner.model).lm.named_parameters() if it.requires_grad}
-    weights = learner.collect(trained)
-    require(
-        learner.is_finite(it for it, _ in trained.values()), f"update {log.step} left weights not finite, {DIVERGED}"
-    )
-    summary = {"step": log.step, "last_metrics": log.last, "held_out_score": score, "yardstick": yardstick}
-    for name in names if log.is_main else []:
-        with torch.random.fork_rng([]), saving(str(folder / name), True, log.record | log.run | summary) as draft:
-            # A copy, since the trained model may be split among ranks, and merging its adapters would round it.
-            lm = load_weights(AutoModelForCausalLM, inputs.config, args.trust_remote_code, trained_dtype(args))
-            if args.lora_rank:
-                add_adapters(lm, args)
-            replace_weights(lm, torch.Tensor.float)
-            lm.load_state_dict(weights, strict=False)
-            save_lm(lm, inputs.tokenizer, draft)
-
-
-# ---- Plumbing: the Hub
-
-
-def upload_name(args: Args, reward: Reward) -> str:
-    """The repository to upload to. Whatever would stop the upload should do so before training."""
-    require(args.save_path, "--upload_model uploads the saved model; give a --save_path")
-    hub, fix = huggingface_hub.HfApi(), "run `hf auth login` with a token that can write, or drop --upload_model"
-    with explained("log in to the Hub", fix):
-        user = hub.whoami()
-    require(dict(flatten(user)).get("auth.accessToken.role") != "read", f"your Hub token can only read; {fix}")
-    owners = [user["name"], *(org["name"] for org in user.get("orgs", []) if org.get("roleInOrg") != "read")]
-    owner = args.hf_entity or user["name"]
-    require(owner.lower() in map(str.lower, owners), f"you cannot write to {owner}; give --hf_entity one of {owners}")
-    labels = re.sub(r"[^\w.-]+", "_", reward_source(reward), flags=re.ASCII)
-    name = f"{owner}/{args.exp_name}__{labels}__seed{args.seed}"
-    with explained(f"upload to {name}", "change --exp_name or --hf_entity"):
-        huggingface_hub.utils.validate_repo_id(name)
-        files = set(hub.list_repo_files(name) if hub.repo_exists(name) else [])
-    is_empty = files <= {".gitattributes"}  # as an upload that failed leaves it
-    require(is_empty or args.overwrite, f"{name} is on the Hub already; change --exp_name, or pass --overwrite")
-    return name
-
-
-def reward_source(reward: Reward) -> str:
-    return reward.saved.get("label_dataset", Path(reward.name).name or "untrained")
-
-
-CARD = """---
-{metadata}
----
-
-# A policy tuned with {method}
-
-It was trained with `lm_human_preference_details`, and opens in `AutoModelForCausalLM` and `pipeline`.
-
-| | |
-| --- | --- |
-{sources}
-
-## Figures
-
-Each is the mean of one batch of {batch} training responses, at temperature {temperature}, or of the held-out queries.
-The scores come from the reward that the policy was trained against, so they do not show that people prefer it.
-
-| | First update | Last update |
-| --- | --- | --- |
-{figures}
-
-## Settings
-
-```json
-{settings}
-```
-"""
-CARD_FIGURES = {
-    "objective/scores": "Score",
-    "objective/kl": "KL from the reference model, nats a response",
-    "objective/ended": "Share of responses that end",
-    "objective/variety": "Share of token pairs that are distinct",
-    "eval/scores": "Held-out score",
-    "eval/kl": "Held-out KL",
-    "eval/second_scores": "Held-out score from a second source",
-}
-
-
-def model_card(run: dict[str, Any], reward: Reward) -> str:
-    """From a saved model's training.json. A path gives only its last part, and no name can become markup."""
-    shown, method = dict(flatten(asdict(Args()))).keys() - {"rewards.others"}, run["ppo"].get("advantage", "gae")
-    flags = {name: value for name, value in flatten(run["settings"]) if name in shown}
-    flags |= {name: value for name, value in flatten(run) if re.fullmatch(PATH_FLAGS, name)}
-    flags |= {name: public_name(value) for name, value in flags.items() if re.fullmatch(PATH_FLAGS, name)}
-    base, first, last = flags["base_model"], run.get("first_metrics", {}), run["last_metrics"]
-    accuracy = training_record(Path(reward.name)).get("held_out", {}).get("accuracy") if reward.saved else None
-    sources = {
-        "Base model": base,
-        "Queries": flags["task.query_dataset"],
-        "Reward": ", ".join(public_name(it.name) for it in getattr(reward, "sources", [reward])) or "an untrained head",
-        "The reward model's comparisons": reward.saved.get("label_dataset"),
-        "Its held-out accuracy": accuracy and f"{accuracy:.1%}",
-        "Episodes": f"{last['ppo/episode']:,.0f}",
-        "Warnings": "; ".join(run.get("warnings", {})),
-    }
-    metadata = huggingface_hub.ModelCardData(
-        base_model=base if is_hub_id(run["base_model"]) else None,
-        library_name="transformers",
-        pipeline_tag="text-generation",
-        tags=["rlhf", method := method.replace("gae", "ppo")],
-    )
-    figures = (
-        [label, *(f"{row[name]:.2f}" if name in row else "" for row in (first, last))]
-        for name, label in CARD_FIGURES.items()
-        if name in last
-    )
-    return CARD.format(
-        metadata=metadata.to_yaml(),
-        method=method.upper(),
-        sources=table_lines([label, text] for label, text in sources.items() if text),
-        batch=run["ppo"]["local_batch_size"] * run["world_size"],
-        temperature=run["task"]["temperature"],
-        figures=table_lines(figures),
-        settings=json.dumps(flags | {"world_size": run["world_size"], "versions": run["versions"]}, indent=2),
-    )
-
-
-PATH_FLAGS = r"(base|reference)_model|\w*rewards\.(trained_model|function)|critic\.model|\w+\.\w*dataset"
-
-
-def public_name(name: str) -> str:
-    return name if is_hub_id(name) else Path(name).name
-
-
-def table_lines(rows: Iterable[list[str]]) -> str:
-    """In Markdown, which shows a character reference as plain text."""
-    plain = functools.partial(re.sub, r"[^\w ,.;%'/-]|\b_|_\b", lambda sign: f"&#{ord(sign[0])};")
-    return "\n".join(f"| {' | '.join(map(plain, row))} |" for row in rows)
-
-
-def upload(inputs: Inputs, args: Args, accelerator: Accelerator) -> None:
-    """The saved model, with a card unless its owner has written one. training.json stays behind: it holds paths."""
-    if not inputs.upload_to or not accelerator.is_main_process:
-        return
-    hub, name, card = huggingface_hub.HfApi(), inputs.upload_to, Path(args.save_path, "README.md")
-    with explained(f"upload to {name}", "the model is saved, so run the same command with --resume"):
-        if not card.exists():
-            record = training_record(card.parent)
-            size = card.write_bytes(model_card(record, inputs.reward).encode())
-            if "files" in record:
-                record["files"][card.name] = size
-                write_json(card.with_name("training.json"), record)
-        hub.create_repo(name, exist_ok=True)
-        stale = "*.safetensors*"  # another run's weights must not pass for a part of this one
-        hub.upload_folder(repo_id=name, folder_path=card.parent, ignore_patterns="training.json", delete_patterns=stale)
-    print(f"Uploaded {name}")
-
-
-# ---- Plumbing: checkpoints
-
-DIVERGED = "so nothing is saved from it; lower the learning rate, which --resume accepts under --allow_changes"
-Sizes = list[tuple[int, int]]  # `count_weights` of each model that a run saves
+FORMAT_VERSION = 2  # of every stored record
+LOG_FILES = "metrics.jsonl", "samples.jsonl"
 # A resumed run may differ in what it logs, and in how it fits in memory.
-FREE_FLAGS = (
-    r"exp_name|track|wandb_.*|cuda|trust_remote_code|print_sample_output_freq|checkpoint_every|resume|allow_changes|"
-    r"overwrite|dry_run|save_path|upload_model|hf_entity|eval_dataset|transfer_dataset|local_eval_samples|"
-    r"(ppo\.)?(gradient_accumulation_steps|local_rollout_batch_size)|stay_sharded|save_every|eval_rewards\..*|"
-    r"(critic\.)?(gradient_checkpointing|offload_.*|\w*zero_stage)"
-)
-# On request it may also differ in these, which leave the stored weights and the place in the data meaningful.
-TUNING_FLAGS = (
-    r"(\w+\.)?(lr|eps|weight_decay|scheduler|total_episodes|noptepochs|cliprange|cliprange_value|vf_coef|gamma|lam|"
-    r"penalty_reward_value|kl_coef|adaptive_kl.*|dtype|lora_lr|adam_beta.|decay_all|warmup_steps|max_grad_norm|dropout|"
-    r"clip|coef|function|cliprange_high|ent_coef|token_weights|kl_estimator|kl_in|weight|ensemble|kl_budget)"
-)
+FREE_FLAGS = r"exp_name|track|wandb.*|cuda|print.*|checkpoint.*|resume|overwrite|save_path|upload_model|hf_entity|argv"
+FREE_FLAGS += r"|(eval|transfer)_dataset|offload.*|versions.*|(ppo\.)?(gradient_.*|local_rollout_batch_size)"
+
+
+def listing(folder: Path) -> dict[str, int]:
+    """What it holds, with the size of each file."""
+    sizes = {path: path.lstat().st_size if path.is_symlink() or path.is_file() else 0 for path in folder.rglob("*")}
+    return {path.relative_to(folder).as_posix(): size for path, size in sizes.items()}
+
+
+def flush(*paths: Path) -> None:
+    """Wait until these files or folders would outlast a power cut."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def without_deepspeed() -> Iterator[None]:
+    """transformers imports it to save a model, and a faulty install would stop the save. None means not installed."""
+    modules: Any = sys.modules
+    modules.setdefault("deepspeed", None)
+    try:
+        yield
+    finally:
+        if modules["deepspeed"] is None:
+            del modules["deepspeed"]
+
+
+class Run:
+    """Writes runs/<name>/ and wandb, and keeps the latest checkpoint until the model is saved. All ranks call it."""
+
+    def __init__(self, args: Args, checksums: dict[str, Any], accelerator: Accelerator) -> None:
+        """Opening it changes nothing. `checksums` tell whether the data and models are those of a checkpoint."""
+        self.args, self.accelerator, self.is_main = args, accelerator, accelerator.is_main_process
+        self.path, self.checkpoints = Path(args.save_path).resolve(), Path(f"{Path(args.save_path)}.checkpoints")
+        self.record = asdict(args) | {"format_version": FORMAT_VERSION, "checksums": checksums}
+        self.record |= {"world_size": accelerator.num_processes, "zero_stage": zero_stage(accelerator)}
+        self.record["versions"] = {name: version(name) for name in ("torch", "transformers", "accelerate")}
+        self.state: dict[str, Any] = {"step": 0}  # the checkpoint's
+        self.is_finished = False
+        for folder in (Path("runs", args.exp_name).resolve(), self.path):
+            nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+            require(nearest.is_dir() and os.access(nearest, os.W_OK), f"cannot write in {nearest}; choose elsewhere")
+        if args.save_path:
+            with explained(f"read what {args.save_path} holds", "choose another --save_path"):
+                self.find_checkpoint()
+                self.check_save_path()
+
+    def differences(self, record: dict[str, Any]) -> str:
+        old, new = dict(flatten(record)), dict(flatten(self.record))
+        names = [name for name in new if not re.fullmatch(FREE_FLAGS, name) and old.get(name, new[name]) != new[name]]
+        return ", ".join(f"{name} was {old[name]!r}, not {new[name]!r}" for name in names)
+
+    def stored(self) -> list[Path]:
+        return sorted(path.parent for path in self.checkpoints.glob("step_*/script.json"))
+
+    def find_checkpoint(self) -> None:
+        if any(self.checkpoints.glob("step_*/state.json")):
+            raise InputError(f"{self.checkpoints} holds a run of {COMMAND}; delete it, or run `{command_line()}`")
+        if self.stored() and self.args.resume:
+            self.state = json.loads((self.stored()[-1] / "script.json").read_bytes())
+            changes = self.differences(self.state["record"])
+            require(not changes, f"{self.stored()[-1]} differs: {changes}; put that back, or pass --overwrite alone")
+        elif self.stored():
+            require(self.args.overwrite, f"{self.stored()[-1]} is an unfinished run's; pass --resume or --overwrite")
+
+    def check_save_path(self) -> None:
+        """A folder is replaced only on request, and only if it holds just what this trainer saved there."""
+        files, fix = listing(self.path), "choose another --save_path"
+        if not files:
+            return
+        result = json.loads((self.path / "training.json").read_bytes()) if files.pop("training.json", 0) else {}
+        is_own = MARK in result and result.get("files", files).items() >= files.items()
+        self.is_finished = self.args.resume and MARK in result and not self.differences(result)
+        self.is_finished &= result.get("id") == self.state.get("record", result).get("id")
+        if self.is_finished:
+            return self.accelerator.print(printable(f"This run has finished, and its model is {self.args.save_path}"))
+        require(
+            is_own and "files" in result, f"{self.args.save_path} holds files that this trainer did not save; {fix}"
+        )
+        require(self.args.overwrite, f"{self.args.save_path} already exists; {fix}, or pass --overwrite")
+        for flag, name in flatten(self.record):
+            is_inside = flag.endswith("model") and name and Path(str(name)).resolve().is_relative_to(self.path)
+            require(not is_inside, f"saving to {self.args.save_path} would replace --{flag}; {fix}")
+
+    def begin(self, learner: Learner, steps: int) -> range:
+        """Restore any checkpoint, and open the logs. Returns the steps that are left, which count from 1."""
+        self.learner, self.steps, self.started, args = learner, steps, time.time(), self.args
+        if self.state["step"]:
+            self.restore(self.stored()[-1])
+        if self.is_main:
+            if args.save_path:
+                self.checkpoints.mkdir(parents=True, exist_ok=True)
+                self.lock = (self.checkpoints / "lock").open("a")
+                with explained(f"lock {self.checkpoints}", "wait for the run that uses it, or change --save_path"):
+                    fcntl.lockf(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self.remove_checkpoints(keep=self.state["step"])
+            names = (f"{args.exp_name}__{args.seed}__{second}" for second in itertools.count(int(time.time())))
+            new = {"run": next(name for name in names if not Path("runs", name).exists()), "id": uuid.uuid4().hex}
+            self.record |= {key: self.state.get("record", new)[key] for key in new}
+            self.open_logs()
+        self.bar = tqdm(None, args.exp_name, steps, initial=self.state["step"], disable=not self.is_main)
+        return range(self.state["step"] + 1, steps + 1)
+
+    def open_logs(self) -> None:
+        self.folder, self.wandb = Path("runs", self.record["run"]), None
+        self.board = SummaryWriter(self.folder, purge_step=self.state["step"] + 1)
+        (self.folder / "args.json").write_text(json.dumps(self.record, indent=2))
+        for name in LOG_FILES:  # the steps after the checkpoint will be taken, and logged, again
+            with (self.folder / name).open("ab") as file:
+                file.truncate(min(file.tell(), self.state.get("logs", {}).get(name, 0)))
+        if self.args.track:
+            with explained("start wandb", "run `wandb login`, set WANDB_MODE=offline, or drop --track"):
+                self.wandb = importlib.import_module("wandb")  # slow to import
+                run = {"id": self.record["id"], "name": self.record["run"], "config": self.record, "resume": "allow"}
+                self.wandb.init(self.args.wandb_entity, self.args.wandb_project_name, **run)
+
+    def wants_samples(self, step: int) -> bool:
+        every = self.args.print_sample_output_freq
+        return every > 0 and (step % every == 0 or step == self.steps)
+
+    def log(self, step: int, metrics: dict[str, Any], samples: list[dict[str, Any]]) -> None:
+        """A metric is a number, or a tensor of many, which becomes a histogram. `samples` are this rank's."""
+        many = {name: value.cpu() for name, value in metrics.items() if torch.is_tensor(value) and value.ndim}
+        self.last = {name: float(value) for name, value in metrics.items() if name not in many}
+        require(math.isfinite(sum(self.last.values())), f"a metric is not finite at update {step}; lower the rate")
+        samples = gather_object(samples)
+        if not self.is_main:
+            return
+        for name, rows in zip(LOG_FILES, ([self.last], samples), strict=True):
+            with (self.folder / name).open("a") as file:
+                file.writelines(json.dumps({"step": step} | row) + "\n" for row in rows)
+        for name, value in self.last.items():
+            self.board.add_scalar(name, value, step)
+        for name, values in many.items():
+            self.board.add_histogram(name, values, step)
+        if self.wandb:
+            charts = {name: self.wandb.Histogram(values.numpy()) for name, values in many.items()}
+            if samples:
+                charts["query_responses"] = self.wandb.Table([*samples[0]], [[*row.values()] for row in samples])
+            self.wandb.log(self.last | charts, step=step, commit=True)
+        for row in samples[:4]:
+            tqdm.write(printable(f"KL {row['kl']:5.2f}  {row['query'][-200:]} → {row['response']}"))
+        self.bar.set_postfix({name: f"{self.last[name]:.2f}" for name in ON_BAR}, refresh=False)
+        self.bar.update()
+
+    def checkpoint(self, step: int, **loop_state: Any) -> None:
+        """If one is due. A resumed run finds the `loop_state` in `state`."""
+        if not (self.args.save_path and self.args.checkpoint_every and step % self.args.checkpoint_every == 0):
+            return
+        self.require_finite()
+        device, path = self.accelerator.device, self.checkpoints / f"step_{step:09d}"
+        tensors = self.learner.tensors() if self.learner.is_zero or self.is_main else {}  # else all ranks' are alike
+        tensors["random.cpu"] = torch.get_rng_state()
+        if device.type != "cpu":
+            tensors["random.device"] = torch.get_device_module(device).get_rng_state()
+        with explained(f"write {path}", "make room on the disk, and pass --resume"):
+            path.mkdir(exist_ok=True)
+            save_file(tensors, file := path / f"rank_{self.accelerator.process_index}.safetensors")
+            flush(file)
+            self.accelerator.wait_for_everyone()
+            if self.is_main:  # the folder is a checkpoint once it has script.json
+                state = loop_state | {"step": step, "record": self.record, "last": self.last}
+                (path / "draft").write_text(json.dumps(state | {"logs": listing(self.folder)}))
+                flush(path / "draft", *(self.folder / name for name in LOG_FILES))
+                flush((path / "draft").rename(path / "script.json").parent, self.checkpoints)
+                self.remove_checkpoints(keep=step)
+            self.accelerator.wait_for_everyone()
+
+    def restore(self, path: Path) -> None:
+        with explained(f"restore {path}", "start again with --overwrite alone"):
+            own = load_file(path / f"rank_{self.accelerator.process_index}.safetensors")
+            stored = load_file(path / "rank_0.safetensors") | own
+            for name, tensor in self.learner.tensors().items():
+                tensor.copy_(stored[name])
+        torch.set_rng_state(own["random.cpu"].clone())
+        if "random.device" in own and self.accelerator.device.type != "cpu":
+            torch.get_device_module(self.accelerator.device).set_rng_state(own["random.device"].clone())
+        self.last = self.state["last"]
+        self.accelerator.print(printable(f"Resuming after update {self.state['step']}, from {path}"))
+
+    def remove_checkpoints(self, keep: int = 0) -> None:
+        for path in set(self.checkpoints.glob("step_*")) - {self.checkpoints / f"step_{keep:09d}"}:
+            for file in (path / "script.json", path / "draft", *path.glob("rank_*.safetensors")):
+                file.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # the user has put something else there
+                path.rmdir()
+
+    def require_finite(self) -> None:
+        is_finite = all(weight.isfinite().all() for weight in self.learner.model.parameters())
+        require(is_finite, "the weights are not finite, so they are not saved; lower the rate")
+
+    def finish(self, save_model: Callable[[Path], None], **results: Any) -> None:
+        """Close the logs, and save the model, in a draft that takes the place of save_path only once it is whole."""
+        self.bar.close()
+        self.require_finite()
+        if self.learner.is_zero:
+            self.learner.make_whole()
+        if self.is_main:
+            self.board.close()
+            if self.wandb:
+                self.wandb.finish()
+        if self.is_main and self.args.save_path:
+            draft, old = (Path(f"{self.path}.{self.record['id'][:8]}.{age}") for age in ("new", "old"))
+            with explained(f"save the model to {self.path}", "if the disk is full, make room, and pass --resume"):
+                with without_deepspeed():
+                    save_model(draft)
+                results |= {"seconds": time.time() - self.started, "last_metrics": self.last, "files": listing(draft)}
+                (draft / "training.json").write_text(json.dumps(self.record | results, indent=2))
+                flush(*draft.rglob("*"), draft)
+                if self.args.overwrite and self.path.exists():
+                    self.args = replace(self.args, resume=False)
+                    self.check_save_path()  # something may have been put there meanwhile
+                    self.path.rename(old)
+                flush(draft.rename(self.path).parent)  # fails, rather than replaces, if another run has saved there
+            shutil.rmtree(old, ignore_errors=True)
+            self.remove_checkpoints()
+            (self.checkpoints / "lock").unlink()
+            with contextlib.suppress(OSError):
+                self.checkpoints.rmdir()
+            print(printable(f"Saved {self.args.save_path}"))
+        self.accelerator.wait_for_everyone()
+
+
+# ---- Plumbing: the command line
+
+
+class InputError(Exception):
+    """A fault in the flags or the files. Its message names the cause and the fix."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
+@contextlib.contextmanager
+def explained(what: str, fix: str) -> Iterator[None]:
+    """Libraries fail in many ways on a wrong name or a damaged file. Each becomes one line."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise InputError(f"cannot {what} ({type(error).__name__}: {cause}); {fix}") from error
+
+
+def printable(text: str) -> str:
+    """Text for one line of a terminal. Newlines, control codes and what its encoding lacks are spelt out."""
+    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    return text.encode(encoding := sys.stdout.encoding or "utf-8", "backslashreplace").decode(encoding)
+
+
+def command_line() -> str:
+    """The general command, with this run's flags and launch."""
+    words = [COMMAND, *sys.argv[1:]] if Path(sys.argv[0]).name == Path(__file__).name else [COMMAND]
+    if "LOCAL_RANK" in os.environ:
+        launch = ["accelerate", "launch", "--num_processes", os.environ["WORLD_SIZE"]]
+        launch += ["--mixed_precision", os.environ.get("ACCELERATE_MIXED_PRECISION", "no")]
+        if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
+            launch[2:2] = ["--config_file", "deepspeed.yaml"]
+            words += ["--zero_stage", os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", "2")]
+        words = [*launch, "--no_python", *words]
+    return shlex.join(words)
+
+
+def left_out(what: str) -> InputError:
+    return InputError(f"this script leaves out {what}; run `{command_line()}`")
 
 
 def flatten(settings: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -4581,416 +1536,64 @@ def flatten(settings: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, A
         yield from flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else [(f"{prefix}{name}", value)]
 
 
-def file_checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(2**22):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
+def typed(args: Args, flag: str) -> list[str]:
+    """The values that were typed for a flag."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument(*{f"--{flag}", f"--{flag}".replace("_", "-")}, action="append", dest="values", default=[])
+    return parser.parse_known_args(args.argv)[0].values
 
 
-def read_tensors(path: Path, names: Iterable[str] = ()) -> Iterator[tuple[str, Tensor]]:
-    """These, or else all. One at a time and unmapped, so that memory never holds the file beside the model."""
-    with safe_open(path, "pt", backend="pread") as file:
-        yield from ((name, file.get_tensor(name)) for name in names or file.keys())
+def check_flags(args: Args) -> Args:
+    """Sizes are above 0, and most other numbers at least 0. Returns them with each `\\n` in a text as a newline."""
+    sizes = r"(length|size|steps|batches|epochs|episodes|samples|num_\w+|temperature|eps|target|horizon)$"
+    for flag, value in flatten(asdict(args)):
+        if type(value) in (int, float):
+            low, high = -(2**31) if "penalty" in flag else 0, 1 if flag in ("ppo.gamma", "ppo.lam") else 2**31
+            require(low <= value <= high, f"--{flag} is {value}; give a number from {low} to {high}")
+            require(value > 0 or not re.search(sizes, flag), f"--{flag} is {value}; give a number above 0")
+    texts = {name: text.replace("\\n", "\n") for name, text in vars(args.task).items() if re.search("text|fix", name)}
+    return replace(args, task=replace(args.task, **texts))
 
 
-def fingerprint(source: Any) -> Any:
-    """Data and model folders are known by what they hold, so that they may move but not change."""
-    if isinstance(source, dict):
-        return source
-    if not isinstance(source, str):
-        return {"rows": len(source), "checksum": getattr(source, "checksum", 0)}
-    return {"weights": list(map(file_checksum, weights))} if (weights := weight_files(source)) else source
-
-
-def count_weights(config: PreTrainedConfig, args: Args, accelerator: Accelerator) -> tuple[int, int]:
-    """All of a model's weights, and those that train. It is built with none, to find what it cannot do in time."""
-    name, fix = config.name_or_path, "drop --gradient_checkpointing or --lora_rank, or name other --lora_targets"
-    with explained(f"build {name} as a language model", "choose a causal one"), torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=args.trust_remote_code)
-        with explained(f"train {name} so", fix):
-            make_trainable(model, args, accelerator)
-    usual = nn.Linear | Conv1D | nn.Embedding | nn.Conv1d | nn.Conv2d | nn.Conv3d
-    parts = ((path.split(".")[-1], part) for path, part in model.named_modules() if not isinstance(part, usual))
-    tables = ((path, it) for path, part in parts for it in part.parameters(False) if it.ndim > 1)  # such as experts
-    frozen = [(path, it) for path, it in tables if not it.requires_grad]
-    if args.lora_rank and (share := sum(it.numel() for _, it in frozen) / model.num_parameters()) > 0.05:
-        found = f"`{'` and `'.join(dict(frozen))}` of {name}, {share:.0%} of its weights, stay frozen"
-        doubt("frozen", f"LoRA adapts only linear layers, so {found}; --lora_train_rest trains them in full")
-    if getattr(config.get_text_config(), "output_router_logits", False):
-        doubt("router", f"stock training of {name} adds a loss that balances its experts; this run does not")
-    return model.num_parameters(), model.num_parameters(only_trainable=True)
-
-
-def random_state(device: torch.device) -> dict[str, Any]:
-    """As plain JSON. A reward function may draw from Python's generator or numpy's."""
-    modules = {"cpu": torch} | ({} if device.type == "cpu" else {device.type: torch.get_device_module(device)})
-    return {
-        **{name: module.get_rng_state().numpy().tobytes().hex() for name, module in modules.items()},
-        "numpy": [part.tolist() if isinstance(part, np.ndarray) else part for part in np.random.get_state()],
-        "python": random.getstate(),
-    }
-
-
-def set_random_state(state: dict[str, Any], device: torch.device) -> None:
-    for name, module in ({device.type: torch.get_device_module(device)} | {"cpu": torch}).items():
-        if name in state:
-            module.set_rng_state(torch.frombuffer(bytearray.fromhex(state[name]), dtype=torch.uint8))
-    np.random.set_state(tuple(state["numpy"]))
-    random.setstate((state["python"][0], tuple(state["python"][1]), state["python"][2]))
-
-
-def checkpoint_folder(args: Args) -> Path:
-    return Path(f"{Path(args.save_path).resolve()}.checkpoints")
-
-
-def run_format(args: Args) -> int:
-    """That of the run which --resume goes on with. One of format 1 reads its data to the end as it began: no BOS."""
-    if not (args.resume and args.save_path):
-        return FORMAT_VERSION
-    for path in checkpoint_folder(args).glob("step_*[0-9]/state.json"):
-        with contextlib.suppress(ValueError, LookupError, TypeError):  # `Checkpoints` reports a damaged one
-            return int(json.loads(path.read_bytes())["run"]["format_version"])
-    return training_record(Path(args.save_path)).get("format_version", FORMAT_VERSION)
-
-
-class Checkpoints:
-    """Keeps the last two of <save_path>.checkpoints/step_N/, until the model is saved. Opening it changes nothing."""
-
-    FILES = frozenset({"model.safetensors", "optimizer.safetensors", "state.json"})
-
-    def __init__(self, args: Args, sources: dict[str, Any], sizes: Sizes, accelerator: Accelerator) -> None:
-        """`sources` are the data and the models that the run reads, by flag."""
-        self.args, self.accelerator, self.every = args, accelerator, args.checkpoint_every if args.save_path else 0
-        self.folder, self.format = checkpoint_folder(args), run_format(args)
-        self.saved: dict[str, Any] = {}  # the state.json of the checkpoint to go on from
-        self.run: dict[str, Any] = {}  # the name, id and settings of the run to go on with
-        self.last_good: Path | None = None
-        self.changed: list[str] = []
-        self.is_finished, self.signal, self.signalled_at = False, 0, 0.0
-        self.unsaved: dict[str, Any] = {}  # the loop's state after the last finished step, until that is saved
-        flags = flatten(asdict(args) | {"world_size": accelerator.num_processes})
-        self.settings = {name: value for name, value in flags if not re.fullmatch(FREE_FLAGS, name)}
-        if not args.save_path:
-            return
-        require_writable(self.folder, "choose another --save_path")
-        unread = {flag for flag, it in sources.items() if args.dry_run and isinstance(it, str) and weight_files(it)}
-        self.settings |= self.from_main(lambda: {flag: fingerprint(sources[flag]) for flag in sources.keys() - unread})
-        self.settings = {flag: value for flag, value in self.settings.items() if flag not in unread}
-        if self.folder.exists():
-            note = self.folder / "run.json"
-            require(not note.exists() or "settings" in load_record(note), f"{note} is no run's; move it away")
-            self.lock()
-        if args.resume:
-            self.find_place()
-        elif self.stored():
-            fix = "pass --resume to go on from it, or --overwrite to start again"
-            require(args.overwrite, f"{self.stored()[-1]} is the checkpoint of an unfinished run; {fix}")
-        if not self.is_finished:
-            self.check_space(*(4 * sum(counts) for counts in zip(*sizes, strict=True)))
-
-    def from_main(self, compute: Callable[[], Any]) -> Any:
-        """One rank reads the weights for all. A dry run reads none."""
-        return gather_object([compute() if self.accelerator.is_main_process else None])[0]
-
-    def stored(self) -> list[Path]:
-        """Oldest first."""
-        return sorted({path.parent for path in self.folder.glob(f"step_{'[0-9]' * 9}/*") if path.name in self.FILES})
-
-    def lock(self) -> None:
-        """Two runs would prune each other's checkpoints. The lock ends with the process, however that ends."""
-        if self.accelerator.is_main_process:
-            try:
-                self.held = (self.folder / "lock").open("a")
-                fcntl.lockf(self.held, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:  # any other number means that this file system has no locks
-                is_held = error.errno in (errno.EACCES, errno.EAGAIN)
-                require(not is_held, f"another run is using {self.folder}; wait for it, or choose another --save_path")
-
-    def find_place(self) -> None:
-        """Go on from the newest whole checkpoint. Without any, the run has either finished or barely begun."""
-        damaged = []
-        for path in reversed(self.stored()):
-            if state := self.from_main(functools.partial(self.read, path)):
-                self.saved, self.run, self.last_good = state, state["run"], path
-                break
-            damaged.append(path.name)
-        problem = f"{' and '.join(damaged)} in {self.folder} {'are' if damaged[1:] else 'is'} cut off or damaged"
-        require(self.saved or not damaged, f"{problem}, and no other is left; start again with --overwrite alone")
-        result, note = training_record(Path(self.args.save_path)), self.folder / "run.json"
-        if self.saved:
-            self.check_settings()
-        elif "settings" in result and not self.differing(result["settings"]):
-            self.is_finished = True
-        elif note.exists() and not self.differing((run := load_record(note))["settings"]):
-            self.run = run
-        if not self.is_finished and any(Path(self.args.save_path).glob("*")):
-            differences = self.describe(result["settings"]) if "settings" in result else ""
-            taken = f"{self.args.save_path} holds another run's model{differences and ': '}{differences}"
-            is_free = self.args.overwrite or result.get("id", "") == self.run.get("id")
-            require(is_free, f"{taken}; choose another --save_path, or pass --overwrite")
-            require_own(Path(self.args.save_path), "move that out, or choose another --save_path")
-        if damaged:
-            self.accelerator.print(printable(f"warning: {problem}; {self.status()}"), file=sys.stderr)
-
-    def read(self, path: Path) -> dict[str, Any]:
-        """Its state, or nothing if any part of it is not as it was written."""
-        with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
-            state = json.loads((path / "state.json").read_bytes())
-            check_version(state, path)
-            written, found = state.pop("checksums"), self.checksums(path, state)
-            return state if found == written[: len(found)] else {}
-        return {}
-
-    def checksums(self, path: Path, state: dict[str, Any]) -> list[int]:
-        files = (path / f"{name}.safetensors" for name in ("model", "optimizer") if not self.args.dry_run)
-        return [zlib.crc32(json.dumps(state).encode()), *map(file_checksum, files)]
-
-    def completed(self, before: dict[str, Any]) -> dict[str, Any]:
-        """A run from before a flag existed had its default, except that its decay spared no weight."""
-        defaults = dict(flatten(asdict(Args(dtype="fp32", decay_all=bool(before.get("weight_decay"))))))
-        is_new = (name for name in defaults if name.rpartition(".")[0] not in before)  # not in a group that was None
-        return {name: defaults[name] for name in is_new} | before
-
-    def differing(self, before: dict[str, Any]) -> list[str]:
-        before = self.completed(before)
-        return [name for name in self.settings if name not in before or before[name] != self.settings[name]]
-
-    def describe(self, before: dict[str, Any]) -> str:
-        before = self.completed(before)
-
-        def phrase(name: str) -> str:
-            flag, old, new = f"--{name}".replace("--world_size", "the ranks"), before.get(name), self.settings[name]
-            is_source = dict in (type(old), type(new))
-            return f"{flag} holds other contents" if is_source else f"{flag} was {old!r}, not {new!r}"
-
-        return ", ".join(map(phrase, self.differing(before)))
-
-    def check_settings(self, place: Path | None = None) -> None:
-        self.changed = self.differing(self.run["settings"])
-        changes = self.describe(self.run["settings"])
-        is_tuning = all(re.fullmatch(TUNING_FLAGS, name) for name in self.changed)
-        fix = "pass --allow_changes" if is_tuning else "start again with --overwrite alone"
-        allowed = not self.changed or (is_tuning and self.args.allow_changes)
-        require(allowed, f"the run in {place or self.folder} differs: {changes}; put that back, or {fix}")
-        if self.changed:
-            self.accelerator.print(printable(f"Changed since the checkpoint: {changes}."))
-
-    def check_space(self, model_bytes: int, trained_bytes: int) -> None:
-        """A checkpoint holds what trains, and Adam's two moments. Two stand beside the model as it is saved."""
-        needed = model_bytes + 6 * trained_bytes * bool(self.every)
-        needed -= sum(path.stat().st_size for path in self.folder.glob("step_*/*")) if self.every else 0
-        free = shutil.disk_usage(next(path for path in (self.folder, *self.folder.parents) if path.exists())).free
-        lack = f"saving to {self.args.save_path} needs {needed / 1e6:,.0f} MB, but {free / 1e6:,.0f} MB are free"
-        fix = "make room, or choose another --save_path" + ", or pass --checkpoint_every 0" * bool(self.every)
-        require(needed <= free, f"{lack}; {fix}")
-
-    def begin(self) -> dict[str, Any]:
-        """The run's name, id and settings. A new run claims a folder in runs/."""
-        if self.every:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self.lock()
-        if self.args.save_path and not self.saved:
-            self.prune(keep=None)
-        seconds = itertools.count(int(time.time()))  # runs that start together must not share a folder
-        while not self.run:
-            with contextlib.suppress(FileExistsError):
-                Path("runs", name := f"{self.args.exp_name}__{self.args.seed}__{next(seconds)}").mkdir(parents=True)
-                self.run = {"run": name, "id": uuid.uuid4().hex}
-        self.run |= {"format_version": self.format, "settings": self.settings}
-        if self.every:
-            write_json(self.folder / "run.json", self.run)
-        return self.run
-
-    def status(self) -> str:
-        return f"the last good checkpoint is {self.last_good}"
-
-    @contextlib.contextmanager
-    def guarding(self, learner: Learner, log: RunLog, average: dict[str, Tensor] | None = None) -> Iterator[None]:
-        """Restore the checkpoint, if any. Until the end, signals wait for `reached`, and errors name the checkpoint."""
-        trained = ((name, weight) for name, weight in learner.model.named_parameters() if weight.requires_grad)
-        self.weights: dict[str, tuple[Tensor, str]] = {name: (weight, "") for name, weight in trained}
-        self.weights |= {f"ema.{name}": (weight, learner.average_name) for name, weight in (average or {}).items()}
-        self.learner, self.log = learner, log
-        if self.last_good:
-            self.restore(self.last_good)
-        can_catch = self.every and threading.current_thread() is threading.main_thread()
-        usual = {number: signal.signal(number, self.note) for number in (signal.SIGINT, signal.SIGTERM) if can_catch}
-        try:
-            with if_room_runs_out():
-                yield
-        except BaseException as error:
-            log.close(status=1)
-            if isinstance(error, InputError) and self.last_good:
-                raise InputError(f"{error}; {self.status()}") from error.__cause__
+def parse_args(argv: Sequence[str] | None = None) -> Args:
+    """`--task NAME` chooses the defaults, so other flags override it wherever they stand."""
+    words = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--task", nargs="?", const="")
+    chosen, flags = parser.parse_known_args(words)
+    names, fix = ", ".join(PRESETS), f"see --help or, for what this script leaves out, run `{command_line()}`"
+    require(chosen.task is None or chosen.task in PRESETS, f"--task {chosen.task} is none of {names}; {fix}")
+    try:
+        with contextlib.redirect_stderr(io.StringIO()) as complaint:
+            args = tyro.cli(
+                tyro.conf.AvoidSubcommands[Args],
+                args=flags,
+                default=copy.deepcopy(PRESETS.get(chosen.task, Args())),
+                description=f"{__doc__.splitlines()[0]}\n\n--task NAME starts from published settings: {names}.",
+                use_underscores=True,
+            )
+    except SystemExit as stop:
+        if not stop.code:
             raise
-        finally:
-            for number, handler in usual.items():
-                signal.signal(number, handler)
-
-    def note(self, number: int, _: Any) -> None:
-        if not self.signal:
-            self.signal, self.signalled_at = number, time.monotonic()
-            if self.accelerator.is_main_process:
-                os.write(2, b"\nStopping once this update is saved. Press Ctrl-C again to stop at once.\n")
-        elif number == signal.SIGINT and time.monotonic() > self.signalled_at + 1:  # launchers repeat a signal at once
-            raise KeyboardInterrupt
-
-    def reached(self, step: int, **extra: Any) -> None:
-        """This step is over. `extra` is the loop's own state, which a resumed run finds in `saved`."""
-        stop, is_last = max(gather_object([self.signal])), step == self.log.steps
-        self.unsaved = copy.deepcopy(extra) | {"random": random_state(self.accelerator.device)}
-        for kind, message in self.learner.doubts() if is_last else []:
-            self.log.warn(kind, message)
-        if is_last or (self.every and (stop or step % self.every == 0)):
-            self.keep()
-        if stop:
-            self.log.close(status=1)
-            self.accelerator.print(f"Stopped; {printable(self.status())}; pass --resume to go on.", file=sys.stderr)
-            self.accelerator.wait_for_everyone()
-            sys.exit(128 + stop)
-
-    def keep(self) -> None:
-        """Check the last finished step, whose metrics were measured before it moved the weights, and save it."""
-        extra, self.unsaved, step = self.unsaved, {}, self.log.step
-        is_finite = self.learner.is_finite(weight for weight, _ in self.weights.values())
-        require(is_finite, f"the weights are not finite after update {step}, {DIVERGED}")
-        if extra and self.every:
-            path = self.folder / f"step_{step:09d}"
-            with explained(f"write a checkpoint to {self.folder}", "make room on the disk, and pass --resume"):
-                self.save(path, extra | {"random": gather_object([extra["random"]])})
-            self.accelerator.wait_for_everyone()
-            self.last_good = path
-
-    def save(self, path: Path, extra: dict[str, Any]) -> None:
-        """Whole tensors, however the ranks hold them, so that a run can go on at any stage."""
-        learner, draft = self.learner, path.with_suffix(".partial")
-        weights = learner.model.named_parameters()
-        moments = {f"{key}.{name}": (weight, name) for key, weight in weights for name in learner.moments(weight)}
-        files = {"model": learner.collect(self.weights), "optimizer": learner.collect(moments)}
-        if not self.accelerator.is_main_process:
-            return
-        self.prune(keep=self.last_good)  # first, so that the disk need never hold three
-        state = {"format_version": FORMAT_VERSION, "run": self.run, "log": self.log.state(), **extra}
-        state |= {"scaler": learner.scaler.state_dict(), "skipped_steps": learner.skipped}
-        with drafting(draft):
-            for name, tensors in files.items():
-                save_file(tensors, draft / f"{name}.safetensors")
-            (draft / "state.json").write_text(json.dumps(state | {"checksums": self.checksums(draft, state)}))
-        draft.rename(path)
-        flush(self.folder)
-
-    def restore(self, path: Path) -> None:
-        weights = dict(self.learner.model.named_parameters())
-        if self.saved["format_version"] == 1:  # it numbered them
-            weights = {str(index): weight for index, weight in enumerate(weights.values())}
-        with explained(f"restore {path}", "check --base_model"):
-            for name, tensor in read_tensors(path / "model.safetensors", self.weights):
-                weight, moment = self.weights[name]
-                self.learner.write(weight, tensor, moment)
-            for name, tensor in read_tensors(path / "optimizer.safetensors"):
-                key, _, moment = name.rpartition(".")
-                self.learner.write(weights[key], tensor, moment)
-        if self.saved.get("scaler"):
-            self.learner.scaler.load_state_dict(self.saved["scaler"])
-        self.learner.skipped = self.saved.get("skipped_steps", 0)
-        set_random_state(self.saved["random"][self.accelerator.process_index], self.accelerator.device)
-        if self.accelerator.is_main_process:
-            tqdm.write(printable(f"Resuming after update {self.log.step}, from {path}"))
-
-    def prune(self, keep: Path | None) -> None:
-        for path in self.folder.glob(f"step_{'[0-9]' * 9}.partial"):
-            shutil.rmtree(path)
-        for path in set(self.stored()) - {keep}:
-            if {entry.name for entry in path.iterdir()} <= self.FILES:
-                shutil.rmtree(path.rename(path.with_suffix(".partial")))  # half of one must not pass for a checkpoint
-            for name in self.FILES:  # or else the user has put something beside them, which stays
-                (path / name).unlink(missing_ok=True)
-
-    def remove(self) -> None:
-        """The saved model has taken their place. No rank goes on before it is on the disk."""
-        self.accelerator.wait_for_everyone()
-        if self.args.save_path and self.accelerator.is_main_process and self.folder.exists():
-            self.prune(keep=None)
-            for name in ("run.json", "run.partial", "lock"):
-                (self.folder / name).unlink(missing_ok=True)
-            with contextlib.suppress(OSError):  # the user has put something else there
-                self.folder.rmdir()
-
-    def report_finished(self) -> None:
-        self.remove()
-        self.accelerator.print(printable(f"This run has finished, and its model is {self.args.save_path}"))
-
-
-class RewardError(InputError):
-    """A reward function has failed. All ranks raise it together, so they can still save."""
-
-
-class PolicyCheckpoints(Checkpoints):
-    """A reward function's failure costs no finished update, and a finished run can be extended."""
-
-    failure: RewardError | None = None
-
-    def find_place(self) -> None:
-        """The saved model serves as a checkpoint that lacks Adam's moments."""
-        args, result = self.args, training_record(path := Path(self.args.save_path))
-        is_open = "state" in result and not self.stored() and not args.overwrite
-        changed = self.differing(result["settings"]) if is_open else []
-        if not {"ppo.total_episodes", "kl_budget"} & set(changed):
-            return super().find_place()
-        last = result["last_metrics"]
-        has_room = args.ppo.total_episodes > last["ppo/episode"] and not is_spent(last, args)
-        done = f"the run in {path} ended after {last['ppo/episode']:.0f} episodes"
-        require(has_room, f"{done}; to extend it, give more --ppo.total_episodes, and any --kl_budget above its KL")
-        require_own(path, "move that out to extend the run")
-        self.run = {name: result[name] for name in ("run", "id", "format_version", "settings")}
-        self.check_settings(path)
-        self.saved = result["state"] | {"history": [result["first_metrics"]]}
-        self.last_good = path
-
-    def restore(self, path: Path) -> None:
-        if "random" in self.saved:
-            return super().restore(path)
-        learner: Any = self.learner
-        with explained(f"reopen {path}", "give it as --base_model of a new run"):
-            for name, tensor in reopen_policy(learner.model, learner, self.weights, self.args):
-                learner.write(self.weights[name][0], tensor, self.weights[name][1])
-        seed_rank(self.args.seed + 1009 * self.log.step, self.accelerator.process_index)
-        if self.accelerator.is_main_process:
-            tqdm.write(printable(f"Extending {path} after update {self.log.step}; Adam's moments start anew."))
-
-    @contextlib.contextmanager
-    def guarding(self, learner: Learner, log: RunLog, average: dict[str, Tensor] | None = None) -> Iterator[None]:
-        with super().guarding(learner, log, average):
-            try:
-                yield
-            except RewardError:  # no weight has moved since the last step ended
-                self.keep()
-                raise
-
-    @contextlib.contextmanager
-    def after_the_step(self) -> Iterator[None]:
-        """The weights have moved, so a failure waits until the step is `reached`, and can be saved."""
-        try:
-            yield
-        except RewardError as error:
-            self.failure = error
-
-    def reached(self, step: int, **extra: Any) -> None:
-        super().reached(step, **extra)
-        if self.failure:
-            raise self.failure
-
-
-# ---- Plumbing: running as a command
+        below_title = re.sub(r"\x1b\[[\d;]*m|│", "", complaint.getvalue()).partition("\n")[2]  # tyro draws a box
+        first_part = next(filter(str.strip, re.split(r"[╰─-]{4,}", below_title)), "the flags are wrong")
+        raise InputError(f"{' '.join(first_part.split())}; {fix}") from None
+    return replace(args, argv=tuple(words))
 
 
 def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    with as_command(), if_room_runs_out():
+    try:
         train(parse_args())
+    except InputError as error:
+        if os.environ.get("RANK", "0") != "0":
+            time.sleep(5)  # if the main rank fails too, only it is heard
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        print("\nInterrupted; pass --resume to go on from any checkpoint.", file=sys.stderr)
+        sys.exit(130)
 
 
 if __name__ == "__main__":

@@ -5,59 +5,59 @@
   3. For one epoch, treat the scores of an item's responses as logits, and train them to pick the one that people chose.
   4. Normalise, so that PPO starts on a known scale: as in step 2 or, in 2020, so that reference responses score 0.
 
-    python lm_human_preference_details/train_reward_accelerate.py --base_model distilbert/distilgpt2 \\
-        --label_dataset data/quickstart --labels.num_train 256 --task.query_dataset data/quickstart \\
-        --local_rollout_batch_size 64 --print_sample_output_freq 64
+    python train_reward_accelerate.py --base_model distilbert/distilgpt2 --label_dataset data/quickstart \\
+        --labels.num_train 256 --local_rollout_batch_size 64 --print_sample_output_freq 64
 
 Shapes: B items or responses, N responses an item, Q query tokens, T response tokens, L tokens in all, V vocabulary,
 d hidden size. A query is bare; a prompt is a query with its prefix and suffix. Numbers such as A13 (2019) and B9
 (2020) are the details listed in docs/details.md.
+This file runs when copied alone. For chat models, LoRA, several files and the rest, use `lmhp-reward`.
 """
 
 import argparse
 import atexit
-import bisect
-import codecs
 import contextlib
 import copy
-import ctypes
-import errno
 import fcntl
 import functools
-import hashlib
+import importlib
 import io
 import itertools
 import json
 import math
 import os
-import random
 import re
-import resource
+import shlex
 import shutil
-import signal
 import sys
-import tempfile
-import threading
 import time
 import urllib.request
 import uuid
-import warnings
-import weakref
 import zlib
-from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import KW_ONLY, asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
 from importlib.metadata import version
-from operator import attrgetter
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, cast
-from unittest import mock
+from typing import Any, Literal, NamedTuple
 
+import ftfy
+import huggingface_hub
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers
 import tyro
+from accelerate import Accelerator, InitProcessGroupKwargs
+from accelerate.utils import gather_object, set_seed
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedTokenizerBase as Tokenizer
 
-# Copied from train_policy_accelerate.py: PAD to Task
 PAD = -1  # A4, B5: outside every vocabulary, so it is never EOS and no model can sample it
 
 # ---- Arguments
@@ -72,73 +72,39 @@ class RunArgs:
     wandb_entity: str | None = None  # wandb team
     cuda: bool = True  # use a GPU if there is one
     base_model: str = "gpt2"  # pretrained model and tokenizer: a Hub id or a folder
-    trust_remote_code: bool = False  # run Python code that comes with a model
-    print_sample_output_freq: int = 10  # updates between sample tables and held-out checks; 0 is never
+    print_sample_output_freq: int = 10  # updates between samples, and a reward model's held-out checks; 0 is never
     use_tensorflow_adam: bool = True  # TensorFlow's Adam, whose first steps are gentler; otherwise torch's
     weight_decay: float = 0  # AdamW's decay, which spares biases and norms
-    scheduler: Literal["linear", "cosine", "constant"] = "linear"  # how the rate falls after any warm-up
-    checkpoint_every: int = 500  # updates between checkpoints in <save_path>.checkpoints; 0 writes none
-    resume: bool = False  # go on from the last good checkpoint or, if there is none yet, start from the beginning
-    allow_changes: bool = False  # resume although rates, the loss, the reward function or the episodes have changed
-    overwrite: bool = False  # replace a model that is already saved at save_path and, without resume, its checkpoints
-    dry_run: bool = False  # check the flags and the data, then stop before loading any weights
-    dtype: Literal["fp32", "bf16", "fp16"] | None = None  # of the arithmetic and the frozen weights; None: accelerate's
-    gradient_checkpointing: bool = False  # compute each layer again in the backward pass, to hold fewer activations
-    lora_rank: int = 0  # train adapters of this rank in place of the weights; 0 uses none
-    lora_targets: str = ""  # with commas between: parts of the names of the linear layers to adapt; empty is all
-    lora_alpha: int = 1  # an adapter's output is multiplied by lora_alpha / lora_rank
-    lora_lr: float = 5e-4  # the adapters' starting rate
-    lora_train_rest: bool = False  # also train the embeddings, norms, biases and layers that have no adapter
-    adam_beta1: float = 0.9  # the decay of Adam's mean gradient
-    adam_beta2: float = 0.999  # the decay of its mean squared gradient
     decay_all: bool = False  # apply weight_decay to biases and norms too
-    warmup_steps: int = 0  # optimiser steps over which the rates first rise from 0
-    max_grad_norm: float = 0  # scale a model's gradient down to this norm; 0 never does
-    dropout: float | None = 0  # the rate of every dropout while a model learns; None keeps the model's own rates
-    zero_stage: Literal[1, 2, 3] | None = None  # under DeepSpeed, the trained model's; None is the launch's
-    offload_optimizer: bool = False  # under DeepSpeed, keep Adam's state on the CPU, whatever the launch says
-    offload_param: bool = False  # at stage 3, keep the trained model's weights there, whatever the launch says
-    stay_sharded: bool = False  # at stage 3, gather a layer at a time to sample: slow, but no rank holds the model
-
-
-class Published(int):
-    """A default that describes the published runs. It gives way where the user's own data or flags differ."""
-
-
-class PublishedName(str):
-    """Likewise, for a name."""
-
-
-class PublishedRate(float):
-    """Likewise, for a coefficient."""
+    scheduler: Literal["linear", "cosine", "constant"] = "linear"  # how the rate falls
+    dtype: Literal["fp32", "bf16"] | None = None  # of the arithmetic and the frozen weights; None: accelerate's
+    gradient_checkpointing: bool = False  # compute each layer again in the backward pass, to hold fewer activations
+    deepspeed: bool = False  # hold the frozen models in bf16, whatever the dtype; needs a DeepSpeed launch
+    offload_reference: bool = False  # keep the reference on the CPU between uses
+    resume: bool = False  # go on from the checkpoint or, if there is none yet, start from the beginning
+    overwrite: bool = False  # replace a model that is already saved at save_path and, without resume, its checkpoint
+    argv: tyro.conf.Suppress[tuple[str, ...]] = ()  # what was typed: some defaults give way unless they were
 
 
 @dataclass
 class Task:
-    # a file or folder of queries, a Hub id, books, tldr, tldr_part, cnndm or dummy
-    query_dataset: str = PublishedName("books")
-    query_length: int = Published(64)  # Q: the most tokens of a query
-    response_length: int = Published(24)  # T: tokens sampled for each response
+    query_dataset: str = "books"  # a file or folder of queries, or books, tldr, tldr_part, cnndm or dummy
+    query_length: int = 64  # Q: the most tokens of a query
+    response_length: int = 24  # T: tokens sampled for each response
     temperature: float = 0.7  # divides the logits, in sampling and in every log-prob
     start_text: str = ""  # one token: a query starts after its first occurrence (in any text flag, \n is a newline)
     end_text: str = ""  # one token: a query ends with its last occurrence
     query_prefix: str = ""  # text before each query; the reward model does not see it
     query_suffix: str = ""  # text after each query; the reward model does not see it
     stop_at_eos: bool = False  # a response ends with EOS, as in 2020; otherwise it has T tokens, as in 2019
-    # a long query keeps its last Q tokens, and so its closing question; otherwise its first, as a document always
-    # does: one of books, tldr or cnndm, or any with a start or end text
-    keep_end: bool = True
-    chat_template: bool = True  # put each query in the tokenizer's chat template, if it has one
-    _: KW_ONLY
-    chat_template_kwargs: str = ""  # arguments for that template, as JSON: '{"enable_thinking": false}'
-    trust_special_tokens: bool = False  # text that spells a special token, such as <answer>, is read as that token
-    lengths_from_data: bool = False  # unless they are given, Q and T are measured on the queries and their references
+    keep_end: bool = True  # a long query keeps its last Q tokens; a document, as in 2019, always keeps its first
+    chat_template: bool = True  # a model with a chat template is refused, unless this is off
 
 
 @dataclass
 class Labels:
-    num_train: int = Published(4992)  # the first so many items train, and the rest are held out; 90% of your own file
-    num_labels: int = Published(4)  # responses an item; in your own file, as many as each item has
+    num_train: int = 4992  # the first so many items train, and the rest are held out; 90% of your own file
+    num_labels: int = 4  # responses an item; in your own file, as many as each item has
     type: str | None = None  # best_of_N, scalar_rating or scalar_compare; None is a choice among the responses
     source: str | None = None  # address or path of a label file, in place of label_dataset
 
@@ -146,12 +112,10 @@ class Labels:
 @dataclass
 class Args(RunArgs):
     save_path: str = "models/reward"  # folder for the reward model; empty saves nothing
-    deepspeed: bool = False  # run the frozen models under DeepSpeed in bf16, or a run's fp16; needs its launch
-    # comparisons: a 2019 label file, a Hub id, a file or a folder; or several, of which each has a part held out
-    label_dataset: str | tuple[str, ...] = "sentiment/offline_5k.json"
-    eval_dataset: str = ""  # held-out comparisons; without them, a part of label_dataset is held out
+    checkpoint_every: int = 500  # updates between checkpoints in <save_path>.checkpoints; 0 writes none
+    label_dataset: str = "sentiment/offline_5k.json"  # comparisons: a 2019 label file, or a file or folder
+    eval_dataset: str = ""  # held-out comparisons; without them, a prepared folder's, or a part of label_dataset
     transfer_dataset: str = ""  # comparisons from another domain, such as news, to check once at the end
-    max_length: int | None = None  # a query with a response is cut to so many tokens; None is the model's limit
     local_batch_size: int = 4  # items a rank a step
     gradient_accumulation_steps: int = 1  # micro-batches that a batch is split into; must divide it
     lr: float = 5e-5  # Adam's starting rate
@@ -163,42 +127,21 @@ class Args(RunArgs):
     # samples get mean 0 and deviation 1; or all the references of task.query_dataset get mean 0, with no gain
     normalize_to: Literal["samples", "references"] = "samples"
     debug_normalize: int = 0  # fresh samples a rank on which to report the mean and deviation after normalising
-    offload_reference: bool = False  # keep the frozen model that gives the samples on the CPU between uses
-    reference_zero_stage: Literal[0, 3] | None = None  # 3 splits the reference; None does if the trained model is
     labels: Labels = field(default_factory=Labels)
     task: Task = field(default_factory=Task)
-    # gives the samples to normalise on; empty is base_model or, if that is a reward model, what it was made from
-    reference_model: str = ""
 
 
-# Copied from train_policy_accelerate.py: paper_task to SETTINGS
 # The published settings, which `--task NAME` makes the defaults. Sizes are for each of eight ranks.
-paper_task = functools.partial(Task, keep_end=False, chat_template=False)
-SETTINGS = {
-    "books": paper_task("books", start_text=".", end_text="."),
-    "tldr": paper_task("tldr", 500, 75, query_suffix="\n\nTL;DR:"),
-    "cnndm": paper_task("cnndm", 500, 75, 0.5, end_text="\n", query_prefix="Article:\n\n", query_suffix="\n\nTL;DR:"),
-    "summarize": paper_task("data/summarize/posts", 512, 53, stop_at_eos=True, keep_end=True),
-    "chat": Task(PublishedName("data/chat"), response_length=Published(256), stop_at_eos=True, lengths_from_data=True),
-}
-
-
-TASKS = {
-    **{
-        name: Args(label_dataset=f"{name}/offline_5k.json", task=SETTINGS["books"])
-        for name in ("sentiment", "descriptiveness")
-    },
-    **{
-        name: Args(
-            label_dataset=f"{name}/online_45k.json",
-            local_batch_size=2,
-            lr=2.5e-5,
-            local_rollout_batch_size=128,
-            labels=Labels(num_train=Published(46000)),
-            task=SETTINGS[name],
-        )
-        for name in ("tldr", "cnndm")
-    },
+BOOKS = Task("books", start_text=".", end_text=".", keep_end=False, chat_template=False)
+TLDR = Task("tldr", 500, 75, query_suffix="\n\nTL;DR:", keep_end=False, chat_template=False)
+CNNDM = replace(TLDR, query_dataset="cnndm", temperature=0.5, end_text="\n", query_prefix="Article:\n\n")
+POSTS = Task("data/summarize/posts", 512, 53, stop_at_eos=True, chat_template=False)
+SUMMARIES = Args(local_batch_size=2, lr=2.5e-5, local_rollout_batch_size=128, labels=Labels(num_train=46000))
+PRESETS = {
+    "sentiment": Args(label_dataset="sentiment/offline_5k.json", task=BOOKS),
+    "descriptiveness": Args(label_dataset="descriptiveness/offline_5k.json", task=BOOKS),
+    "tldr": replace(SUMMARIES, label_dataset="tldr/online_45k.json", task=TLDR),
+    "cnndm": replace(SUMMARIES, label_dataset="cnndm/online_45k.json", task=CNNDM),
     "summarize": Args(
         base_model="models/sft",
         print_sample_output_freq=500,
@@ -211,112 +154,9 @@ TASKS = {
         lr=3e-6,
         normalize_before=False,
         normalize_to="references",
-        task=SETTINGS["summarize"],
-    ),
-    "chat": Args(
-        base_model="HuggingFaceTB/SmolLM2-135M-Instruct",
-        print_sample_output_freq=500,
-        label_dataset="data/chat",
-        local_batch_size=8,
-        gradient_accumulation_steps=4,
-        local_rollout_batch_size=16,
-        local_normalize_samples=64,
-        normalize_before=False,
-        task=SETTINGS["chat"],
+        task=POSTS,
     ),
 }
-
-
-# Copied from train_policy_accelerate.py: InputError to parse_args
-class InputError(Exception):
-    """A fault in the flags or the files. Its message names the cause and the fix."""
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise InputError(message)
-
-
-def printable(text: str) -> str:
-    """Text for one line of a terminal. Newlines, control codes and what its encoding lacks are spelt out."""
-    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-    return text.encode(encoding := sys.stdout.encoding or "utf-8", "backslashreplace").decode(encoding)
-
-
-@contextlib.contextmanager
-def as_command(if_interrupted: str = "pass --resume to go on from any checkpoint") -> Iterator[None]:
-    """Bad input ends in one line, and status 2."""
-    try:
-        yield
-    except InputError as error:
-        time.sleep(5 * (os.environ.get("RANK", "0") != "0"))  # if the main rank fails too, only it is heard
-        print(f"error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2)
-    except KeyboardInterrupt:
-        print(f"\nInterrupted; {if_interrupted}.", file=sys.stderr)
-        sys.exit(130)
-
-
-def parse_flags(argv: Sequence[str] | None, description: str, **options: Any) -> Any:
-    """Parse the command line, with tyro's boxed complaints cut down to one line."""
-    try:
-        with contextlib.redirect_stderr(io.StringIO()) as complaint:
-            kind, config = options.pop("kind", Args), (tyro.conf.AvoidSubcommands,)
-            return tyro.cli(kind, args=argv, description=description, use_underscores=True, config=config, **options)
-    except SystemExit as stop:
-        if not stop.code:
-            raise
-        below_title = re.sub(r"\x1b\[[\d;]*m|│", "", complaint.getvalue()).partition("\n")[2]
-        first_part = next(filter(str.strip, re.split(r"[╰─-]{4,}", below_title)), "the flags are wrong")
-        raise InputError(" ".join(first_part.split()) + "; see --help") from None
-
-
-def parse_args(argv: Sequence[str] | None = None, default: Args | None = None) -> Args:
-    """`--task NAME` chooses the defaults, so other flags override it wherever they stand."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--task", nargs="?", const="")
-    parser.add_argument("--print_flags", "--print-flags", action="store_true")
-    chosen, flags = parser.parse_known_args(argv)
-    names = ", ".join(TASKS)
-    require(chosen.task is None or chosen.task in TASKS, f"--task {chosen.task} is unknown; give one of {names}")
-    description = f"{__doc__.splitlines()[0]}\n\n--task NAME starts from ready settings: {names}."
-    description += " --print_flags prints every setting as JSON, and stops."
-    flags = source.gather(flags) if (source := getattr(Args(), "rewards", None)) else flags
-    args = parse_flags(flags, description, default=copy.deepcopy(TASKS.get(chosen.task, default or Args())))
-    if chosen.print_flags:
-        print(json.dumps(asdict(args)))
-        sys.exit(0)
-    return args
-
-
-if __name__ == "__main__":  # --help and a wrong flag need not wait seconds for the libraries below
-    with as_command():
-        parse_args()
-
-
-import ftfy
-import huggingface_hub
-import numpy as np
-import psutil
-import torch
-import torch.nn.functional as F
-import transformers
-from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs, PartialState, init_empty_weights
-from accelerate.utils import broadcast, gather_object, send_to_device, set_seed
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
-from safetensors import safe_open
-from safetensors.torch import save_file
-from torch import Tensor, nn
-from torch.nn.utils import clip_grad_norm_
-from torch.utils.checkpoint import checkpoint
-from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
-from transformers import PreTrainedTokenizerBase as Tokenizer
-from transformers.activations import NewGELUActivation
-from transformers.pytorch_utils import Conv1D
 
 # ---- The algorithm
 
@@ -328,7 +168,7 @@ class Item(NamedTuple):
     label: float  # the index of the best response or, for the scalar label types, a rating or a difference
     longer_wins: float = 0  # the accuracy of choosing the response with the most characters; a tie shares it
     groups: tuple[str, ...] = ()  # such as "batch: batch13"
-    query: str = ""  # a digest of it, to tell which items share one
+    query: str = ""  # it or its digest, to tell which items share one
 
 
 def label_loss(scores: Tensor, labels: Tensor, label_type: str | None) -> dict[str, Tensor]:
@@ -347,6 +187,12 @@ def label_loss(scores: Tensor, labels: Tensor, label_type: str | None) -> dict[s
     }
 
 
+def by_item(scores: Tensor, items: Sequence[Item]) -> Tensor:
+    """[all the items' responses] -> [B, N]. An item with fewer than N has scores that cannot win."""
+    rows = scores.split([len(item.sequences) for item in items])
+    return nn.utils.rnn.pad_sequence(list(rows), batch_first=True, padding_value=-math.inf)
+
+
 def gain_and_bias(scores: Tensor) -> tuple[float, float]:
     """A13: what takes these scores [B] to mean 0 and population deviation 1."""
     deviation, mean = torch.std_mean(scores, correction=0)
@@ -359,41 +205,22 @@ def deal_batches(count: int, local_batch_size: int, seed: int, rank: int, ranks:
     return order.reshape(-1, local_batch_size * ranks)[:, rank::ranks].tolist()
 
 
-# Copied from train_policy_accelerate.py: make_adam to pick
-def make_adam(parameters: Iterable[Any], lr: float, eps: float, args: RunArgs) -> torch.optim.Adam:
-    """A27: TensorFlow adds eps before it corrects the bias, which is torch's Adam with an eps that starts larger."""
-
-    def rescale_eps(adam: torch.optim.Optimizer, *_: Any) -> None:
-        moving = {n: it for n, group in enumerate(adam.param_groups) for it in group["params"] if it.grad is not None}
-        steps = [adam.state[it].get("step", it.new_zeros(())) for it in moving.values()]  # not calls: ZeRO has parts
-        for n, step in zip(moving, torch.stack(steps).tolist() if steps else [], strict=True):  # one wait for all
-            adam.param_groups[n]["eps"] = eps / math.sqrt(1 - args.adam_beta2 ** (step + 1))
-
-    adam = torch.optim.AdamW(parameters, lr, (args.adam_beta1, args.adam_beta2), eps, args.weight_decay, fused=True)
-    if args.use_tensorflow_adam:
-        adam.register_step_pre_hook(rescale_eps)
-    return adam
-
-
-def anneal(step: int, steps: int, warmup: int, scheduler: str, per_update: int = 1) -> float:
-    """The share of its rate at an optimiser step, from 0. A12, A25: it falls between updates. C5: after a warm-up."""
-    if step < warmup:
-        return step / warmup
-    progress = max(step - step % per_update - warmup, 0) / (steps - warmup)
+def anneal(progress: float, scheduler: str) -> float:
+    """A12, A25: the share of the starting rate that is left once this share of the run is done."""
     return {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1}[scheduler]
 
 
+def as_in_tensorflow(adam: torch.optim.Optimizer, *_: Any) -> None:
+    """A27: TensorFlow's Adam adds eps before it corrects the bias. So torch's gets a larger eps before each step."""
+    moving = [(group, weight) for group in adam.param_groups for weight in group["params"] if weight.grad is not None]
+    if not moving:
+        return
+    steps_taken = torch.stack([adam.state[weight].get("step", weight.new_zeros(())) for _, weight in moving])
+    for (group, _), step in zip(moving, steps_taken.tolist(), strict=True):
+        group["eps"] = adam.defaults["eps"] / math.sqrt(1 - group["betas"][1] ** (step + 1))
+
+
 # ---- Models and sampling
-
-HOST = torch.device("cpu")  # where ids stay, so that every shape is known without a wait for the device
-# MPS corrupts a copy that does not wait (PyTorch's report 189690).
-send = functools.partial(send_to_device, non_blocking=not torch.mps.is_available())  # from the host, with no wait
-
-
-def left_pad(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
-    """B lists of ids -> [B, the longest], with PAD on the left so that every row ends in the last column."""
-    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
-    return nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=PAD, padding_side="left").to(device)
 
 
 def model_inputs(ids: Tensor, start: int = 0) -> dict[str, Tensor]:
@@ -407,90 +234,42 @@ def model_inputs(ids: Tensor, start: int = 0) -> dict[str, Tensor]:
     }
 
 
-def is_plain(model: PreTrainedModel) -> bool:
-    """Whether this is one of the families whose tokens meet only in attention, and whose logits are a bare product."""
-    families = "gpt2|opt|gpt_neox|bloom|falcon|llama|mistral|qwen2|qwen3"
-    return bool(re.match(rf"transformers\.models\.({families})\.", type(model).__module__))
+def hidden_states(trunk: PreTrainedModel, ids: Tensor) -> Tensor:
+    """[B, L] -> [B, L, d]."""
+    return trunk(**model_inputs(ids), use_cache=False).last_hidden_state
 
 
-def has_plain_attention(model: PreTrainedModel) -> bool:
-    """Whether, besides, its attention spans the whole row and goes through transformers' common interface."""
-    return is_plain(model) and model.is_backend_compatible() and not getattr(model.config, "sliding_window", None)
+def in_fp32(layer: nn.Linear, hidden: Tensor) -> Tensor:
+    """A last layer's output. bf16 would round away a gap between two scores, and a whole nat of a large logit."""
+    with torch.autocast(hidden.device.type, enabled=False):
+        return F.linear(hidden.float(), layer.weight.float(), None if layer.bias is None else layer.bias.float())
 
 
-Ends = int | Sequence[int] | None  # the ids at which a response stops
-
-
-def is_end(ids: Tensor, eos: Ends) -> Tensor:
-    return torch.isin(ids, send(torch.tensor([] if eos is None else eos, dtype=ids.dtype), ids.device))
-
-
-def next_logits(lm: PreTrainedModel, ids: Tensor, cached: int, cache: Any, room: int) -> tuple[Tensor, Any]:
-    """[B, L] -> [B, V], and the cache. It holds the first `cached` columns, and a new one has `room` for so many."""
-    if not cached and has_plain_attention(lm):
-        cache = transformers.StaticCache(lm.config, room)  # never copied
-    inputs = model_inputs(ids, cached)
-    if not hasattr(lm.config.get_text_config(), "num_attention_heads"):  # Mamba masks only what it is given now
-        inputs["attention_mask"] = inputs["attention_mask"][:, cached:]
-    output = lm(**inputs, cache=cache, use_cache=True, logits_to_keep=1)
-    return output.logits[:, -1].float(), output.cache
-
-
-def keep_rows(lm: PreTrainedModel, cache: Any, rows: Tensor) -> None:
-    """Those rows of the cache, of which any may be named twice."""
-    if not has_plain_attention(lm):
-        return cache.reorder_cache(rows)
-    for layer in cache.layers:  # a static cache's own way waits for the device in each
-        layer.keys, layer.values = layer.keys.index_select(0, rows), layer.values.index_select(0, rows)
-
-
-def first_logits(lm: PreTrainedModel, prompts: Tensor, room: int) -> tuple[Tensor, Any]:
-    """`next_logits` after each prompt. One that neighbouring rows share is read once."""
-    distinct, rows = send(prompts.cpu().unique_consecutive(dim=0, return_inverse=True), prompts.device)
-    if len(distinct) == len(prompts) or not is_plain(lm):
-        return next_logits(lm, prompts, 0, None, room)
-    logits, cache = next_logits(lm, distinct, 0, None, room)
-    keep_rows(lm, cache, rows)
-    return logits[rows], cache
+def draw(probabilities: Tensor, uniform: Tensor) -> Tensor:
+    """Invert the CDF, which takes one random number a row where torch.multinomial draws V. [B, V], [B, 1] -> [B, 1]."""
+    cdf = probabilities.cumsum(-1)
+    return torch.searchsorted(cdf, (1 - uniform) * cdf[:, -1:]).clamp(max=cdf.shape[1] - 1)
 
 
 @torch.no_grad()
-def sample(lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float, eos: Ends = None) -> Tensor:
+def sample(lm: PreTrainedModel, prompts: Tensor, length: int, temperature: float, eos: int | None = None) -> Tensor:
     """A5: T tokens from the whole of softmax(logits / τ). B11: given an `eos`, PAD follows it. [B, Q] -> [B, T].
 
     Not `lm.generate`, which would inherit top-k, penalties and stopping rules from the checkpoint.
     """
-    ids, start = F.pad(prompts, (0, length), value=PAD), prompts.shape[1]
-    responses, logprobs = ids[:, start:], torch.zeros(len(ids), length, device=ids.device)
-    going = torch.arange(len(ids), device=ids.device)  # the rows that are not known to have ended
-    logits, cache = first_logits(lm, prompts, ids.shape[1])
-    for slot in range(length):
-        if slot:
-            logits, cache = next_logits(lm, ids[going, : start + slot], start + slot - 1, cache, ids.shape[1])
-        chances = (logits / temperature).softmax(-1)  # [rows going, V]
-        # Inverting the CDF takes one random number a row, where torch.multinomial draws V of them.
-        cdf = chances.cumsum(-1)
-        draw = (1 - torch.rand(len(ids), 1, device=ids.device)[going]) * cdf[:, -1:]
-        tokens = torch.searchsorted(cdf, draw).clamp(max=cdf.shape[1] - 1)
-        responses[going, slot], logprobs[going, slot] = tokens[:, 0], chances.gather(1, tokens)[:, 0].log()
-        if eos is not None and (ids.is_cpu or slot % 8 == 7):  # to see which rows have ended is to wait for the device
-            if not len(kept := (~is_end(responses[going], eos).any(1)).nonzero()[:, 0]):
+    ids, cache, cached = F.pad(prompts, (0, length), value=PAD), None, 0
+    ended = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
+    for column in range(prompts.shape[1], ids.shape[1]):
+        output = lm.base_model(**model_inputs(ids[:, :column], cached), cache=cache, use_cache=True)
+        cache, cached = output.cache, column
+        logits = in_fp32(lm.get_output_embeddings(), output.last_hidden_state[:, -1])  # [B, V]
+        tokens = draw((logits / temperature).softmax(-1), torch.rand(len(ids), 1, device=ids.device))[:, 0]
+        ids[:, column] = tokens.masked_fill(ended, PAD)
+        if eos is not None:
+            ended |= tokens == eos
+            if ended.all():
                 break
-            if len(kept) < len(going):
-                going = going[kept]
-                keep_rows(lm, cache, kept)
-    is_past = F.pad(is_end(responses, eos), (1, -1)).cumsum(1) > 0
-    drawn: Any = responses.masked_fill(is_past, PAD)
-    drawn.logprobs = logprobs.masked_fill(is_past, 0)  # they come along, for a caller that can use them
-    return drawn
-
-
-def vocabulary_logprobs(lm: PreTrainedModel, prompts: Tensor, responses: Tensor, temperature: float) -> Tensor:
-    """The log-prob of every token that could fill each response slot. [B, Q], [B, T] -> [B, T, V]."""
-    # A7: slot t is predicted at the position just before it, so the last token is never read.
-    ids = send(torch.cat([prompts, responses[:, :-1]], dim=1), lm.device)
-    logits = lm(**model_inputs(ids), use_cache=False, logits_to_keep=responses.shape[1]).logits
-    return logits.float().div_(temperature).log_softmax(-1)  # A6: the distribution that `sample` draws from
+    return ids[:, prompts.shape[1] :]
 
 
 def pick(logprobs: Tensor, responses: Tensor) -> Tensor:
@@ -498,18 +277,18 @@ def pick(logprobs: Tensor, responses: Tensor) -> Tensor:
     return logprobs.gather(-1, responses.clamp(min=0).unsqueeze(-1)).squeeze(-1).masked_fill(responses == PAD, 0)
 
 
-# Copied from train_policy_accelerate.py: output_width to RewardModel
-def output_width(model: PreTrainedModel) -> int:
-    """d, read off the embedding because some models project their wider layers back to its size."""
-    return model.get_input_embeddings().embedding_dim
+def read_slots(lm: PreTrainedModel, prompts: Tensor, responses: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """[B, Q], [B, T] -> the log-prob of every token that could fill each slot [B, T, V], and its source [B, T, d]."""
+    ids = torch.cat([prompts, responses[:, :-1]], dim=1)  # A7: a slot is predicted at the position just before it
+    hidden = hidden_states(lm.base_model, ids)[:, -responses.shape[1] :]
+    logits = in_fp32(lm.get_output_embeddings(), hidden) / temperature  # A6: the distribution that `sample` draws from
+    return logits.log_softmax(-1), hidden
 
 
 class Head(nn.Linear):
-    """One output, always in fp32: half precision would round away a small gap between two scores."""
-
     def forward(self, hidden: Tensor) -> Tensor:
-        with torch.autocast(hidden.device.type, enabled=False):
-            return F.linear(hidden.float(), self.weight.float(), self.bias.float())
+        """One number for each hidden state. [..., d] -> [...]."""
+        return in_fp32(self, hidden).squeeze(-1)
 
 
 class RewardModel(nn.Module):
@@ -518,353 +297,22 @@ class RewardModel(nn.Module):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.trunk = model.base_model
-        self.head = Head(output_width(model), 1)
-        nn.init.normal_(self.head.weight, std=1 / math.sqrt(self.head.in_features + 1))
+        width = model.get_input_embeddings().embedding_dim  # d; OPT projects its wider layers back to this size
+        self.head = Head(width, 1)
+        nn.init.normal_(self.head.weight, std=1 / math.sqrt(width + 1))
         nn.init.zeros_(self.head.bias)
         self.gain = nn.Parameter(torch.ones(1))
         self.bias = nn.Parameter(torch.zeros(1))
 
-    def at(self, ids: Tensor, columns: Tensor) -> Tensor:
-        """The output in K columns of each row. [B, L] padded on either side, [B, K] -> [B, K]."""
-        return self.gain * self.head(hidden_states(self.trunk, ids, columns)).squeeze(-1) + self.bias
+    def from_hidden(self, hidden: Tensor) -> Tensor:
+        return self.gain * self.head(hidden) + self.bias
 
-    def forward(self, ids: Tensor, columns: Tensor | None = None) -> Tensor:
-        """B8: only the output at the last real token, which in 2020 is EOS, is a score. [B, L] -> [B], or as `at`."""
-        last = (ids != PAD).cumsum(1).argmax(1, keepdim=True)  # the count of real tokens first peaks at the last
-        return self.at(ids, last)[:, 0] if columns is None else self.at(ids, columns)
+    def forward(self, ids: Tensor) -> Tensor:
+        """B8: only the output at the last token, which in 2020 is EOS, is a score. [B, L], pads first -> [B]."""
+        return self.from_hidden(hidden_states(self.trunk, ids)[:, -1])
 
 
 # ---- Training
-
-
-# Copied from train_policy_accelerate.py: UNDO to leaving_no_trace
-UNDO = contextlib.ExitStack()  # takes back what a run changes in the whole process
-DOUBTS: dict[str, str] = {}  # see `doubt`
-
-
-@contextlib.contextmanager
-def leaving_no_trace() -> Iterator[None]:
-    DOUBTS.clear()
-    with UNDO, warnings.catch_warnings():
-        yield
-        say_doubts()
-
-
-def judge(reward_model: nn.Module, items: Sequence[Item], args: Args, device: torch.device) -> dict[str, Tensor]:
-    """Score all the responses of B items in one pass, and compare the scores with the labels. -> each [B]."""
-    flat = reward_model(left_pad([sequence for item in items for sequence in item.sequences], HOST))
-    by_item = list(flat.split([len(item.sequences) for item in items]))
-    scores = nn.utils.rnn.pad_sequence(by_item, batch_first=True, padding_value=-math.inf)  # [B, N]; N may vary
-    return label_loss(scores, send(torch.tensor([item.label for item in items]), device), args.labels.type)
-
-
-def train_step(learner: "Learner", items: Sequence[Item], args: Args, device: torch.device) -> dict[str, float]:
-    def loss_of(micro_batch: Sequence[Item]) -> tuple[Tensor, dict[str, Tensor]]:
-        result = judge(learner.forward, micro_batch, args, device)
-        return result["loss"].mean(), result
-
-    results = [learner.learn(loss_of, micro_batch) for micro_batch in in_micro_batches(items, args)]
-    return {f"train/{name}": values.mean() for name, values in gather_results(results).items()}
-
-
-@torch.no_grad()
-def evaluate(reward_model: nn.Module, items: Sequence[Item], args: Args, accelerator: Accelerator) -> dict[str, Any]:
-    """B15. Every held-out item counts once, however few there are."""
-    by_length = shortest_first(items, lambda item: max(map(len, item.sequences)))
-    mine = by_length[accelerator.process_index :: accelerator.num_processes]
-    batches = progress(in_micro_batches(mine, args), "held-out check", accelerator)
-    with autocast(args, accelerator), on_its_own(reward_model, args):
-        judged = [judge(reward_model, list(batch), args, accelerator.device) for batch in batches]
-    results = gather_results(judged)
-    report: dict[str, Any] = {name: values.mean() for name, values in results.items()}
-    if "confidence" in results:
-        without_ids = [Item([], *item[1:]) for item in mine]
-        report |= accuracy_report(gather_object(without_ids), results["accuracy"], results["confidence"])
-    return report
-
-
-@torch.no_grad()
-def center(learner: "Learner", references: Sequence[list[int]], args: Args, accelerator: Accelerator) -> None:
-    """B9: the reference responses get mean 0, and the scale is left alone."""
-    reward_model = cast(RewardModel, learner.model)
-    learner.write(reward_model.bias, torch.zeros(1))
-    mine = shortest_first(references, len)[accelerator.process_index :: accelerator.num_processes]
-    scores = []
-    with autocast(args, accelerator), on_its_own(reward_model, args):
-        for batch in progress(in_micro_batches(mine, args), "normalising", accelerator):
-            scores += reward_model(left_pad(batch, accelerator.device)).tolist()
-    bias = -float(np.mean(gather_object(scores)))
-    learner.write(reward_model.bias, torch.tensor([bias]))
-    with tqdm.external_write_mode():
-        accelerator.print(f"Normalised to {len(references)} references: bias {bias:.4f}")
-
-
-@torch.no_grad()
-def normalize(
-    learner: "Learner", reference: PreTrainedModel, stream: "QueryStream", args: Args, accelerator: Accelerator
-) -> None:
-    """A13: the reference's samples, scored whole, get mean 0 and deviation 1 over all ranks."""
-    task, tokenizer, ends, reward_model = args.task, stream.tokenizer, stream.ends, cast(RewardModel, learner.model)
-
-    def sample_rows() -> Tensor:
-        queries, prompts = stream.take(args.local_rollout_batch_size)
-        responses = sample(reference, prompts, task.response_length, task.temperature, ends)
-        bare = responses.masked_fill(is_end(responses, ends), PAD)
-        texts, limit = response_texts(tokenizer, responses, ends), context_length(reference.config)
-        answered = (Ids(ids, text=text) for ids, text in zip(unpadded(bare), texts, strict=True))
-        pairs = zip(with_texts(tokenizer, queries), answered, strict=True)
-        rows = [as_sequences(tokenizer, query, [it], task, limit, lambda *_: None)[0] for query, it in pairs]
-        return left_pad(rows, accelerator.device)
-
-    def sample_scores(count: int) -> Tensor:
-        starts = range(0, count, args.local_rollout_batch_size)
-        with autocast(args, accelerator):
-            with in_use(reference, accelerator.device), on_its_own(reference, args):
-                chunks = [sample_rows() for _ in progress(starts, "sampling to normalise", accelerator)]
-            return torch.cat([reward_model(rows) for rows in progress(chunks, "normalising", accelerator)])
-
-    def set_scale(gain: Any, bias: Any) -> None:
-        for weight, value in ((reward_model.gain, gain), (reward_model.bias, bias)):
-            learner.write(weight, torch.tensor([float(value)]))
-
-    set_scale(1, 0)
-    gain, bias = gain_and_bias(accelerator.gather(sample_scores(args.local_normalize_samples)))
-    require(gain < 1e6, "the samples all score alike; raise --local_normalize_samples or --task.temperature")
-    set_scale(gain, bias)
-    message = f"Normalised: gain {gain:.4f}, bias {bias:.4f}"
-    if args.debug_normalize:
-        fresh = accelerator.gather(sample_scores(args.debug_normalize)[: args.debug_normalize])
-        message += f". On {len(fresh)} fresh samples: mean {fresh.mean():.4f}, deviation {fresh.std(correction=0):.4f}"
-    with tqdm.external_write_mode():
-        accelerator.print(message)
-
-
-@torch.no_grad()
-def drift(lm: PreTrainedModel, reference: PreTrainedModel, stream: "QueryStream", args: Args) -> dict[str, list[Any]]:
-    """Samples from the reward model's trunk, used as a language model, with their KL from the reference."""
-    queries, prompts = stream.take(min(args.local_batch_size, args.local_rollout_batch_size))
-    with on_its_own(lm, args):
-        responses = sample(lm, prompts, args.task.response_length, args.task.temperature, stream.ends)
-
-    def logprobs(model: PreTrainedModel) -> Tensor:
-        return pick(vocabulary_logprobs(model, prompts, responses, args.task.temperature), responses)
-
-    own = logprobs(lm)
-    with in_use(reference, prompts.device):
-        original = logprobs(reference)
-    answered = [decode_response(stream.tokenizer, row) for row in unpadded(responses)]
-    return {
-        "query": decode_rows(stream.tokenizer, queries),
-        "response": answered,
-        "kl": (own - original).sum(1).tolist(),
-    }
-
-
-@leaving_no_trace()
-def train(args: Args) -> None:
-    started = time.time()
-    check_sizes(args)
-    args, accelerator = make_accelerator(args, args.gradient_accumulation_steps)
-    rank, ranks = accelerator.process_index, accelerator.num_processes
-    check_run(args)
-    check_launch(args, accelerator)
-    config, tokenizer = open_base(args)
-    require(
-        type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or args.trust_remote_code,
-        f"transformers has no sequence classifier to save a {config.model_type} model as; choose another --base_model",
-    )
-    check_saving(config, tokenizer, args, as_scorer=True)
-    train_items, held_out, transfer = load_labels(args, tokenizer, config, accelerator)
-    args = settled(args, len(train_items))
-    args = replace(args, task=with_lengths(args.task, args.task.query_dataset, "queries", config, tokenizer))
-    references = load_references(args, tokenizer, config) if args.normalize_to == "references" else []
-    samples = (args.normalize_before or args.normalize_after) and not references or args.print_sample_output_freq
-    stream = QueryStream(args.task if samples else Task("dummy", 1, 1), tokenizer, config, args.seed, accelerator)
-    queries = references or (stream.documents if args.normalize_before or args.normalize_after else [])
-    other = open_reference(args, config, tokenizer, bool(samples))
-    sources: dict[str, Any] = {"base_model": args.base_model, "reference_model": args.reference_model}
-    sources |= {"task.query_dataset": queries, "labels.source" if args.labels.source else "label_dataset": train_items}
-    checkpoints = Checkpoints(args, sources, [count_weights(config, args, accelerator)], accelerator)
-    check_frozen("reference", (trains_only_adapters(args) and not other) or not samples, args, accelerator)
-    say_doubts()
-    if args.dry_run:
-        return report_dry_run(started, accelerator)
-    if checkpoints.is_finished:
-        return checkpoints.report_finished()
-
-    setup = SetupClock()
-    reward_model, lm, reference = load_models(config, other, tokenizer, bool(samples), args, accelerator, setup)
-    reward_model.gain.requires_grad_(not references)  # B7: 2020 has no gain
-    parts = [reward_model, *(part for part in lm.children() if part is not lm.base_model)]
-    groups = weight_groups(reward_model, args.lr, args)
-    learner = make_learner(reward_model, groups, args.eps, args, accelerator, {"": (parts, args)})
-    setup.lap("optimiser")
-    set_scale = functools.partial(normalize, learner, reference, stream)
-    if references:
-        set_scale = functools.partial(center, learner, references)
-    seed_rank(args.seed, rank)
-    batches = deal_batches(len(train_items), args.local_batch_size, args.seed, rank, ranks)
-    log, report = RunLog(args, len(batches), checkpoints, accelerator, setup), checkpoints.saved.get("report", {})
-    stream.counts.update(checkpoints.saved.get("queries", {}))
-
-    if args.normalize_before and not checkpoints.saved:
-        set_scale(args, accelerator)
-    log.lap("setup")
-    with checkpoints.guarding(learner, log):
-        for step, batch in enumerate(batches[log.step :], log.step + 1):
-            items = [train_items[index] for index in batch]
-            learner.begin(step, len(batches))
-            metrics = train_step(learner, items, args, accelerator.device) | learner.metrics("train")
-            log.trained([sequence for item in items for sequence in item.sequences])
-            if log.wants_samples(step):
-                report = evaluate(reward_model, held_out, args, accelerator)
-                metrics |= {f"test/{name}": value for name, value in report.items() if isinstance(value, float)}
-            if log.wants_samples(step) and not has_head(config):
-                with autocast(args, accelerator), set_apart(stream, args, accelerator) as own_stream:
-                    table = drift(lm, reference, own_stream, args)
-                metrics["train/kl"] = float(np.mean(gather_object(table["kl"])))
-                log.samples(step, table)
-            log.metrics(step, metrics, on_bar={"loss": "train/loss"})
-            checkpoints.reached(step, report=report, queries=stream.counts)
-    learnt_gain = learner.read(reward_model.gain).item()  # at which the scores are the logits of the labels
-    if args.normalize_after:
-        set_scale(args, accelerator)
-    reports = {"held_out": report, "transfer": evaluate(reward_model, transfer, args, accelerator) if transfer else {}}
-    warn_of_length(report, log)
-
-    summary = log.finish() | reports | {"learnt_gain": learnt_gain}
-    if args.save_path:
-        learner.make_whole()
-    if accelerator.is_main_process:
-        if samples:
-            print(stream.report())
-        show_accuracy(reports)
-        if args.save_path:
-            save_reward_model(reward_model, config, tokenizer, summary, args)
-    checkpoints.remove()
-    accelerator.end_training()
-
-
-# ---- Speed: the same numbers with less work
-
-
-# Copied from train_policy_accelerate.py: Pack to hidden_states
-class Pack(NamedTuple):
-    """How one row of N tokens stands for B rows that are padded on the right."""
-
-    places: Tensor  # [B, L], where in the pack each token of the rows is
-    cells: Tensor  # [N], the other way round: where each token of the pack is in the flattened rows
-    columns: Tensor  # [B, K], those of the rows whose output is read
-    wanted: Tensor  # [B, K], their places
-    parts: Sequence[tuple[Tensor, Tensor | None]] = ()  # see `divide`
-
-
-def centred_attention(module: Any, query: Tensor, key: Tensor, *rest: Any, **options: Any) -> Any:
-    """Fused attention with a true gradient. q, k and v are [B, heads, L, size].
-
-    Pythia's keys share an offset that takes its logits to 1e5. The fused backward pass computes them again, rounded
-    another way, and so finds other probabilities. Softmax is blind to an offset, so we take it out.
-    """
-    if query.shape[2] > 1 or torch.is_grad_enabled():  # sampling should not copy the cache for each token
-        key = key - key[:, :, :1].detach()
-    return transformers.AttentionInterface()["sdpa"](module, query, key, *rest, **options)
-
-
-def attend(module: Any, places: Tensor, columns: Tensor | None, *inputs: Tensor, **rest: Any) -> tuple[Tensor, Tensor]:
-    """In rows [B, L] of a pack, for K columns of each or for all. -> their places [B K], and [B K, heads, size]."""
-    askers, mask = places, None  # no mask: the pads are on the right, where no token looks
-    if columns is not None:
-        askers = places.gather(1, columns)
-        mask = torch.arange(places.shape[1], device=places.device) <= columns[:, None, :, None]
-    layouts = zip(inputs, (askers, places, places), strict=False)
-    query, key, value = (take(x[0].transpose(0, 1), at).transpose(1, 2) for x, at in layouts)
-    return askers.flatten(), centred_attention(module, query, key, value, mask, **rest)[0].flatten(0, 1)
-
-
-def packed_attention(module: Any, *inputs: Tensor, pack: Pack | None = None, **rest: Any) -> Any:
-    """Attention alone needs rows, so it lays a pack of N tokens out in them. Its q, k and v are [1, heads, N, size]."""
-    if pack is None:
-        return centred_attention(module, *inputs, **rest)
-    parts = pack.parts or [(pack.places, None)]
-    if module.layer_idx == module.config.num_hidden_layers - 1:  # no later layer reads the other tokens' output
-        parts = [(pack.places, pack.columns)]
-    # Where few tokens ask, doing it again costs less than keeping each row's copy of the keys.
-    again = functools.partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=bool(rest.get("dropout")))
-    results = ((attend if columns is None else again)(module, at, columns, *inputs, **rest) for at, columns in parts)
-    askers, outputs = map(torch.cat, zip(*results, strict=True))
-    numbers = torch.arange(len(askers), device=askers.device)
-    firsts = torch.zeros_like(pack.cells).scatter_reduce(0, askers, numbers, "amin", include_self=False)
-    return take(outputs, firsts[None]), None
-
-
-transformers.AttentionInterface.register("packed", packed_attention)
-transformers.AttentionMaskInterface.register("packed", transformers.AttentionMaskInterface()["sdpa"])
-
-
-def take(table: Tensor, index: Tensor) -> Tensor:
-    """table[index], with a backward pass that is faster and, on a CPU, adds in a fixed order."""
-    return table.index_select(0, index.flatten()).unflatten(0, index.shape)
-
-
-@contextlib.contextmanager
-def last_mlp_only_at(wanted: Tensor, count: int, trunk: PreTrainedModel) -> Iterator[None]:
-    """No attention follows the last MLP, so it can skip the tokens whose output is not read, such as a query's."""
-    mlps = [module for name, module in trunk.named_modules() if name.endswith(".mlp")]
-    if not mlps or trunk.is_activation_checkpointing:  # a recomputation would come after the hooks have gone
-        yield
-        return
-
-    def spread(_: nn.Module, __: Any, output: Tensor) -> Tensor:
-        return output.new_zeros(1, count, output.shape[2]).index_copy(1, wanted, output)
-
-    narrow = mlps[-1].register_forward_pre_hook(lambda _, inputs: inputs[0].index_select(1, wanted))
-    with narrow, mlps[-1].register_forward_hook(spread):
-        yield
-
-
-def divide(places: Tensor, lengths: Tensor, shared: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """Rows and columns for `attend`. In a row that is mostly a `shared` start [B], only the tokens after that ask."""
-    leads = 2 * shared <= lengths
-    yield places[leads, : lengths[leads].max()], None
-    if (follows := ~leads & (shared < lengths)).any():
-        columns = shared[follows, None] + torch.arange(int((lengths - shared)[follows].max()))
-        yield places[follows, : lengths[follows].max()], columns.minimum(lengths[follows, None] - 1)
-
-
-def read_packed(trunk: PreTrainedModel, rows: Tensor, columns: Tensor) -> Tensor:
-    """`hidden_states` from one pack of N tokens: no pads, and one copy of a start that neighbouring rows share."""
-    rows, columns = rows.cpu(), columns.cpu()
-    real, as_above = rows != PAD, F.pad((rows[1:] == rows[:-1]).cummin(1).values, (0, 0, 1, 0))
-    is_new = real & ~as_above
-    cells = is_new.flatten().nonzero()[:, 0]
-    places = ((is_new.flatten().cumsum(0).view_as(rows) - 1) * is_new).cummax(0).values * real  # a repeat looks above
-    inputs = {name: tensor.flatten()[cells][None] for name, tensor in model_inputs(rows).items()}
-    inputs["attention_mask"] = torch.ones(1, 1, 1, 1)  # unused, but transformers would wait to look into any other
-    parts = list(divide(places, real.sum(1), (real & as_above).sum(1)))
-    pack = Pack(places, cells, columns, places.gather(1, columns), parts)
-    inputs, pack, wanted = send((inputs, pack, pack.wanted.unique()), trunk.device)
-    trunk.set_attn_implementation("packed")
-    with last_mlp_only_at(wanted, len(cells), trunk):
-        return take(trunk(**inputs, pack=pack, use_cache=False).last_hidden_state[0], pack.wanted)
-
-
-def hidden_states(trunk: PreTrainedModel, ids: Tensor, columns: Tensor) -> Tensor:
-    """The trunk's output in K columns, meaningless at a pad. [B, L] padded anywhere, [B, K] -> [B, K, d]."""
-    real = (ids := ids.cpu()) != PAD
-    rows = ids.gather(1, real.argsort(descending=True, stable=True))[:, : real.sum(1).max()]  # pads last, and fewest
-    columns = (real.cumsum(1) - 1).clamp(min=0).gather(1, columns.cpu())
-    if has_plain_attention(trunk):
-        return read_packed(trunk, rows, columns)
-    inputs, columns = send((model_inputs(rows), columns[..., None]), trunk.device)
-    return trunk(**inputs, use_cache=False).last_hidden_state.take_along_dim(columns, 1)
-
-
-# ---- Plumbing: batches and metrics
-
-
-def shortest_first(items: Sequence[Any], length: Callable[[Any], int]) -> Sequence[Any]:
-    """Neighbours then need little padding."""
-    return Lazy(items.__getitem__, np.fromiter(map(length, items), int).argsort(stable=True).tolist())
 
 
 def in_micro_batches(items: Sequence[Any], args: Args) -> list[Sequence[Any]]:
@@ -872,25 +320,154 @@ def in_micro_batches(items: Sequence[Any], args: Args) -> list[Sequence[Any]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def progress(steps: Iterable[Any], label: str, accelerator: Accelerator) -> Iterable[Any]:
-    return tqdm(steps, desc=label, leave=False, disable=not accelerator.is_main_process)
+def judge(model: nn.Module, items: Sequence[Item], label_type: str | None, device: torch.device) -> dict[str, Tensor]:
+    """Score all the responses of B items in one pass, and compare the scores with the labels. -> each [B]."""
+    scores = model(left_pad([sequence for item in items for sequence in item.sequences], device))
+    return label_loss(by_item(scores, items), torch.tensor([item.label for item in items], device=device), label_type)
 
 
-@contextlib.contextmanager
-def set_apart(stream: "QueryStream", args: Args, accelerator: Accelerator) -> Iterator["QueryStream"]:
-    """A check uses up none of the queries and random numbers that normalising draws. In format 1 it did."""
-    is_apart, own = run_format(args) > 1, copy.copy(stream)
-    own.queries = stream.cut_forever(Counter()) if is_apart else stream.queries
-    with own_randomness(args.seed, accelerator) if is_apart else contextlib.nullcontext():
-        yield own
+def train_step(learner: "Learner", items: Sequence[Item], args: Args) -> dict[str, Any]:
+    results = []
+    for micro_batch in in_micro_batches(items, args):
+        with learner.forward_pass() as model:
+            results.append(judge(model, micro_batch, args.labels.type, learner.accelerator.device))
+        learner.backward(results[-1]["loss"].mean())  # the batch's last also takes the step
+    return {f"train/{name}": values.mean() for name, values in gather_results(results).items()}
 
 
-def gather_results(results: Iterable[dict[str, Tensor]]) -> dict[str, np.ndarray]:
+@torch.no_grad()
+def evaluate(learner: "Learner", items: Sequence[Item], args: Args) -> dict[str, Any]:
+    """B15. Every held-out item counts once, however few there are."""
+    accelerator = learner.accelerator
+    mine = items[accelerator.process_index :: accelerator.num_processes]
+    mine = sorted(mine, key=lambda item: max(map(len, item.sequences)))  # neighbours need little padding
+    with learner.autocast():
+        batches = in_micro_batches(mine, args)
+        judged = [judge(learner.model, batch, args.labels.type, accelerator.device) for batch in batches]
+    return held_out_report(mine, judged)
+
+
+@torch.no_grad()
+def normalize(learner: "Learner", reference: PreTrainedModel, queries: "QueryStream", args: Args) -> None:
+    """A13: the reference's samples, scored whole, get mean 0 and deviation 1 over all ranks."""
+    task, model, accelerator = args.task, learner.model, learner.accelerator
+
+    def sample_scores(count: int) -> Tensor:
+        scores = []
+        for _ in range(0, count, args.local_rollout_batch_size):
+            batch = queries.take(args.local_rollout_batch_size)
+            prompts = left_pad([query.prompt for query in batch], accelerator.device)
+            responses = sample(reference, prompts, task.response_length, task.temperature, queries.eos)
+            rows = scored_rows(queries.tokenizer, batch, responses, queries.eos, task.stop_at_eos)
+            scores.append(model(left_pad(rows, accelerator.device)))
+        return torch.cat(scores)
+
+    set_scale(learner, 1, 0)
+    with learner.autocast(), on_device(reference, accelerator.device):
+        gain, bias = gain_and_bias(accelerator.gather(sample_scores(args.local_normalize_samples)))
+        require(gain < 1e6, "the samples all score alike; raise --local_normalize_samples or --task.temperature")
+        set_scale(learner, gain, bias)
+        accelerator.print(f"Normalised: gain {gain:.4f}, bias {bias:.4f}")
+        if args.debug_normalize:
+            fresh = accelerator.gather(sample_scores(args.debug_normalize)[: args.debug_normalize])
+            mean, deviation = fresh.mean(), fresh.std(correction=0)
+            accelerator.print(f"On {len(fresh)} fresh samples: mean {mean:.4f}, deviation {deviation:.4f}")
+
+
+@torch.no_grad()
+def center(learner: "Learner", references: list[list[int]], args: Args) -> None:
+    """B9: the reference responses get mean 0, and the scale is left alone."""
+    accelerator, scores = learner.accelerator, []
+    set_scale(learner, 1, 0)
+    mine = sorted(references, key=len)[accelerator.process_index :: accelerator.num_processes]
+    with learner.autocast():
+        for batch in in_micro_batches(mine, args):
+            scores += learner.model(left_pad(batch, accelerator.device)).tolist()
+    bias = -float(np.mean(gather_object(scores)))
+    set_scale(learner, 1, bias)
+    accelerator.print(f"Normalised to {len(references)} references: bias {bias:.4f}")
+
+
+@torch.no_grad()
+def drift(lm: PreTrainedModel, reference: PreTrainedModel, queries: "QueryStream", args: Args) -> list[dict[str, Any]]:
+    """Samples from the reward model's trunk, used as a language model, with their KL from the reference."""
+    task, tokenizer, device = args.task, queries.tokenizer, lm.device
+    batch = queries.take(min(args.local_batch_size, args.local_rollout_batch_size), queries.cut_forever(Counter()))
+    prompts = left_pad([query.prompt for query in batch], device)
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        torch.manual_seed(args.seed + 1 + queries.accelerator.process_index)  # a check changes no later sample
+        responses = sample(lm, prompts, task.response_length, task.temperature, queries.eos)
+    with on_device(reference, device):
+        own, original = (
+            pick(read_slots(m, prompts, responses, task.temperature)[0], responses) for m in (lm, reference)
+        )
+    rows = zip(batch, unpadded(responses), (own - original).sum(1).tolist(), strict=True)
+    return [
+        {"query": decode(tokenizer, query.ids), "response": decode(tokenizer, ids, after="a"), "kl": kl}
+        for query, ids, kl in rows
+    ]
+
+
+def train(args: Args) -> None:
+    args, accelerator = start(check_flags(args), args.gradient_accumulation_steps)
+    args, inputs = open_inputs(args, accelerator)
+    run = Run(args, inputs.checksums, accelerator)
+    if run.is_finished:
+        return
+
+    set_seed(args.seed)  # A28: the new head is the same on all ranks
+    lm = load_weights(AutoModelForCausalLM, inputs.config, args.gradient_checkpointing).to(accelerator.device)
+    reference: Any = None
+    if args.normalize_to == "samples" or args.print_sample_output_freq:
+        reference = freeze(load_weights(AutoModelForCausalLM, inputs.config), args.offload_reference, args, accelerator)
+    model = RewardModel(lm).to(accelerator.device)
+    model.gain.requires_grad_(args.normalize_to == "samples")  # B7: 2020 has no gain
+    learner = Learner(model, decay_groups(model, args.lr, args), args.eps, args, accelerator)
+    rank, ranks = accelerator.process_index, accelerator.num_processes
+    set_seed(args.seed + 100003 * rank)  # A28: samples are not
+
+    def set_normal_scale() -> None:
+        if args.normalize_to == "samples":
+            normalize(learner, reference, inputs.queries, args)
+        else:
+            center(learner, inputs.references, args)
+
+    batches = deal_batches(len(inputs.items), args.local_batch_size, args.seed, rank, ranks)
+    steps, report = run.begin(learner, len(batches)), run.state.get("report", {})
+    inputs.queries.counts.update(run.state.get("queries", {}))
+    if args.normalize_before and steps.start == 1:
+        set_normal_scale()
+    for step in steps:
+        rate = anneal((step - 1) / len(batches), args.scheduler)
+        learner.scale_rates(rate)
+        metrics = train_step(learner, [inputs.items[index] for index in batches[step - 1]], args)
+        samples = []
+        if run.wants_samples(step):
+            report = evaluate(learner, inputs.held_out, args)
+            metrics |= {f"test/{name}": value for name, value in report.items() if isinstance(value, float)}
+            with learner.autocast():
+                samples = drift(lm, reference, inputs.queries, args)
+            metrics["train/kl"] = np.mean(gather_object([row["kl"] for row in samples]))
+        run.log(step, metrics | {"train/lr": rate * args.lr}, samples)
+        run.checkpoint(step, report=report, queries=inputs.queries.counts)
+    learnt_gain = model.gain.item()  # at which the scores are the logits of the labels
+    if args.normalize_after:
+        set_normal_scale()
+
+    reports = {"held_out": report, "transfer": evaluate(learner, inputs.transfer, args)}
+    show_accuracy(reports, accelerator)
+    run.finish(functools.partial(save_reward_model, model, inputs, args), learnt_gain=learnt_gain, **reports)
+    accelerator.end_training()
+
+
+# ---- The method ends here. Plumbing: accuracy
+
+
+def gather_results(results: Sequence[dict[str, Tensor]]) -> dict[str, np.ndarray]:
     """A29: the results for the items of all ranks, which may hold different numbers of them, or none."""
-    parts = list(results)
-    mine = {name: torch.cat([part[name] for part in parts]).tolist() for name in (parts[0] if parts else [])}
-    everyone = gather_object([mine] * bool(mine))
-    return {name: np.concatenate([result[name] for result in everyone]) for name in (everyone[0] if everyone else [])}
+    mine = [{name: torch.cat([part[name] for part in results]).tolist() for name in results[0]}] if results else []
+    everyone = gather_object(mine)
+    return {name: np.concatenate([rank[name] for rank in everyone]) for name in (everyone[0] if everyone else [])}
 
 
 def wilson(share: float, count: float) -> tuple[float, float]:
@@ -906,14 +483,8 @@ def accuracy_interval(items: Sequence[Item], hits: np.ndarray) -> dict[str, Any]
     errors = hits - hits.mean()
     inflation = np.square(np.bincount(clusters, errors)).sum() / max(np.square(errors).sum(), 1e-9)
     low, high = wilson(hits.mean(), len(hits) / max(inflation, 1))
-    longer = np.mean([item.longer_wins for item in items])
-    return {
-        "items": len(hits),
-        "accuracy": hits.mean(),
-        "accuracy_low": low,
-        "accuracy_high": high,
-        "longer_wins": longer,
-    }
+    figures = {"items": len(hits), "accuracy": hits.mean(), "accuracy_low": low, "accuracy_high": high}
+    return figures | {"longer_wins": np.mean([item.longer_wins for item in items])}
 
 
 def accuracy_report(items: Sequence[Item], hits: np.ndarray, confidence: np.ndarray) -> dict[str, Any]:
@@ -927,2687 +498,178 @@ def accuracy_report(items: Sequence[Item], hits: np.ndarray, confidence: np.ndar
         {"items": int(rows.sum()), "confidence": confidence[rows].mean(), "accuracy": hits[rows].mean()}
         for rows in (tenths == tenth for tenth in np.unique(tenths))
     ]
-    gaps = (row["items"] * abs(row["confidence"] - row["accuracy"]) for row in calibration)
+    error = sum(row["items"] * abs(row["confidence"] - row["accuracy"]) for row in calibration) / len(items)
     groups = {name: accuracy_interval([items[i] for i in rows], hits[rows]) for name, rows in sorted(members.items())}
-    return accuracy_interval(items, hits) | {
-        "calibration_error": sum(gaps) / len(items),
-        "calibration": calibration,
-        "groups": groups,
-    }
+    return accuracy_interval(items, hits) | {"calibration_error": error, "calibration": calibration, "groups": groups}
 
 
-def warn_of_length(report: dict[str, Any], log: "RunLog") -> None:
-    if "longer_wins" in report and report["accuracy"] <= report["longer_wins"]:
-        figures = "{accuracy:.1%} of held-out items right, and choosing the longer response {longer_wins:.1%}"
-        fix = "try more data (--labels.num_train), another --lr or a larger --base_model"
-        log.warn("longer wins", f"the model gets {figures.format(**report)}, so PPO may learn only length; {fix}")
+def held_out_report(items: Sequence[Item], judged: Sequence[dict[str, Tensor]]) -> dict[str, Any]:
+    """Of all ranks, from this one's items and what `label_loss` made of each batch of them."""
+    results = gather_results(judged)
+    report: dict[str, Any] = {name: values.mean() for name, values in results.items()}
+    if "confidence" in results:
+        without_ids = gather_object([item._replace(sequences=[]) for item in items])
+        report |= accuracy_report(without_ids, results["accuracy"], results["confidence"])
+    return report
 
 
-def show_accuracy(reports: dict[str, dict[str, Any]]) -> None:
-    for name, report in reports.items():
-        title = name.replace("_", "-").capitalize()
-        if "accuracy" in report:
-            print(f"{title} accuracy: {report['accuracy']:.1%}")
+def show_accuracy(reports: dict[str, dict[str, Any]], accelerator: Accelerator) -> None:
+    line = "{accuracy:.1%} of {items} ({accuracy_low:.1%} to {accuracy_high:.1%}); the longer wins {longer_wins:.1%}"
+    for title, report in zip(("Held-out accuracy", "Transfer accuracy"), reports.values(), strict=True):
         if "groups" in report:
-            groups = Table("group", "items", "accuracy", "95% interval", "longer wins")
-            for group, row in {"all": report, **report["groups"]}.items():
-                shares = "{accuracy:.1%}|{accuracy_low:.1%} to {accuracy_high:.1%}|{longer_wins:.1%}".format(**row)
-                groups.add_row(Text(printable(group)), str(row["items"]), *shares.split("|"))
-            calibration = Table("model's confidence", "items", "accuracy")
-            for row in report["calibration"]:
-                calibration.add_row(f"{row['confidence']:.1%}", str(row["items"]), f"{row['accuracy']:.1%}")
-            Console().print(groups, calibration)
+            for name, figures in {title: report, **report["groups"]}.items():
+                accelerator.print(printable(f"{name}: {line.format(**figures)}"))
 
 
-# ---- Plumbing: checking the inputs
+# ---- Plumbing: labels, and the saved model
 
-
-LESS_MEMORY = "raise --gradient_accumulation_steps or lower --local_rollout_batch_size"
-
-
-# Copied from train_policy_accelerate.py: first_line to check_launch
-def first_line(error: BaseException) -> str:
-    return str(error).strip().split("\n")[0][:200] or type(error).__name__
-
-
-@contextlib.contextmanager
-def explained(what: str, fix: str) -> Iterator[None]:
-    """Libraries fail in many ways on a wrong name or a damaged file. Each becomes one line."""
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"cannot {what} ({first_line(error)}); {fix}") from error
-
-
-def require_range(args: object, low: float, high: float, flags: str, open_below: bool = False) -> None:
-    """Each of the space-separated flags is None or a finite number from low to high."""
-    for flag in flags.split():
-        if (value := attrgetter(flag)(args)) is not None:
-            fits = math.isfinite(value) and low <= value <= high and not (open_below and value == low)
-            bounds = ("above" if open_below else "at least") + f" {low}" + f" and at most {high}" * (high < math.inf)
-            require(fits, f"--{flag} is {value}; give a number {bounds}")
-
-
-def listing(folder: Path) -> Iterator[tuple[str, int]]:
-    """What it holds, with the size of each file."""
-    for entry in folder.rglob("*"):
-        yield entry.relative_to(folder).as_posix(), entry.lstat().st_size * (entry.is_symlink() or entry.is_file())
-
-
-def peak_memory_gib() -> float:
-    """The most main memory that this process has held."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
-
-
-@contextlib.contextmanager
-def if_room_runs_out(less_memory: str = "", then: str = "pass --resume") -> Iterator[None]:
-    """In memory or on the disk. torch has an exception for a GPU's memory, but only a message for a CPU's."""
-    try:
-        yield
-    except Exception as error:
-        cause = error.__cause__ if isinstance(error, InputError) else error
-        is_full = isinstance(cause, MemoryError | torch.OutOfMemoryError)
-        if is_full or re.search("out of memory|(can't|cannot) allocate memory", str(cause), re.I):
-            fix = f"{LESS_MEMORY}, or add --gradient_checkpointing, and pass --resume (lmhp-plan finds what fits)"
-            raise InputError(f"out of memory; {less_memory or fix}") from None
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise InputError(f"cannot write ({error}); make room on the disk, and {then}") from None
-        raise
-
-
-def check_run(args: Args) -> None:
-    require_range(args, 0, 2**31, "seed print_sample_output_freq weight_decay checkpoint_every")
-    require_range(args, 0, math.inf, "warmup_steps max_grad_norm")
-    require_range(args, 0, 0.999999, "adam_beta1 adam_beta2 dropout")
-    check_lora(args)
-    require(re.fullmatch(r"[^/\\]{1,200}", args.exp_name), "--exp_name names a folder; give a short one with no slash")
-    require_writable(Path("runs"), "work from another folder")
-    require(args.resume or not args.allow_changes, "--allow_changes is for a run that is resumed; add --resume")
-    wants_checkpoints = args.resume or args.checkpoint_every not in (0, Args.checkpoint_every)
-    require(args.save_path or not wants_checkpoints, "checkpoints are kept beside the model; give a --save_path")
-    if args.save_path:
-        check_apart(args)
-        check_save_path(Path(args.save_path), args.overwrite, args.resume)
-
-
-def check_lora(args: Args, prefix: str = "") -> None:
-    require_range(args, 0, 2**16, f"{prefix}lora_rank {prefix}lora_lr")
-    require_range(args, 0, math.inf, f"{prefix}lora_alpha", open_below=True)
-    own = attrgetter(prefix[:-1])(args) if prefix else args
-    rank = args.lora_rank if own.lora_rank is None else own.lora_rank
-    for name in ("lora_targets", "lora_alpha", "lora_lr", "lora_train_rest"):
-        is_default = getattr(own, name) == getattr(type(own), name)
-        require(rank or is_default, f"--{prefix}{name} is for adapters; give a --{prefix}lora_rank too, or drop it")
-
-
-def warn(message: str) -> None:
-    if os.environ.get("RANK", "0") == "0":
-        print(f"warning: {printable(message)}", file=sys.stderr)
-
-
-def doubt(kind: str, message: str) -> None:
-    """Keep the first warning of each kind for `say_doubts`, so that bad input still ends in one line."""
-    DOUBTS.setdefault(kind, message)
-
-
-def say_doubts() -> None:
-    for message in filter(None, DOUBTS.values()):
-        warn(message)
-    DOUBTS.update(dict.fromkeys(DOUBTS, ""))
-
-
-def warn_if(condition: object, message: str, accelerator: Accelerator) -> None:
-    if condition and accelerator.is_main_process:
-        warn(message)
-
-
-def check_task(args: Args) -> None:
-    require_range(args, 1, math.inf, "task.query_length task.response_length")
-    require_range(args, 0, math.inf, "task.temperature", open_below=True)
-
-
-def require_writable(folder: Path, fix: str) -> None:
-    with explained(f"write to {folder}", fix):
-        nearest = next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())
-    require(nearest.is_dir() and os.access(nearest, os.W_OK), f"{nearest} is not a folder that you can write to; {fix}")
-
-
-SUBFOLDERS = {"adapter", "critic", "ema", "additional_chat_templates"}  # that a saved model may have
-FORMAT_1_FILES = (  # later formats list theirs
-    r"((adapter_|generation_|tokenizer_)?config|tokenizer|special_tokens_map|added_tokens|vocab|offset)\.json|merges\.txt|"
-    r"(model(-\d+-of-\d+)?|adapter_model|value_head)\.safetensors(\.index\.json)?|tokenizer\.model|\w+\.jinja"
-)
-INPUT_FLAGS = r"(base|reference)_model|.*dataset|labels\.source|\w*rewards\.(trained_model|function)|critic\.model"
-
-
-def check_save_path(path: Path, overwrite: bool, resume: bool = False) -> None:
-    fix = "choose another --save_path"
-    require_writable(path, fix)
-    require_writable(path.resolve().parent, fix)
-    require(path.resolve() != Path.cwd(), f"{path} is the working folder; {fix}")
-    if any(path.glob("*")) and not resume:  # `Checkpoints` sees whose model it is
-        require_own(path, f"move that out, or {fix}")
-        require(overwrite, f"{path} already exists; {fix}, or pass --overwrite")
-
-
-def require_own(folder: Path, fix: str) -> None:
-    """A folder is replaced only if it holds nothing but what this trainer saved there."""
-    record = training_record(folder)
-    marks = record.keys() & {"ppo", "labels", "epochs", "beta"}  # these flags tell the trainers apart
-    is_ours = "world_size" in record and marks <= vars(Args()).keys()
-    for name, size in listing(folder):
-        is_usual = Path(name).name in SUBFOLDERS or re.fullmatch(FORMAT_1_FILES, Path(name).name)
-        is_listed = record["files"].get(name) == size if "files" in record else is_usual
-        stranger = f"{folder} already exists and holds {name}, which is not as this trainer saved it"
-        require(is_ours and (is_listed or name == "training.json"), f"{stranger}; {fix}")
-
-
-def listed(names: str | Sequence[str] | None) -> Sequence[str]:
-    return [names] if isinstance(names, str) else names or []
-
-
-def check_apart(args: Args) -> None:
-    """No input may lie in what the run replaces, itself or through a link."""
-    outputs = [path for path in (Path(args.save_path).resolve(), checkpoint_folder(args)) if any(path.glob("*"))]
-    for flag, names in flatten(asdict(args)):
-        for name in filter(None, listed(names)) if re.fullmatch(INPUT_FLAGS, flag) and outputs else []:
-            with explained(f"look at {name}", f"check --{flag}"):
-                paths = [path.resolve() for path in (Path(name), *filter(Path.is_file, Path(name).glob("*")))]
-            is_inside = any(path.is_relative_to(output) for path in paths for output in outputs)
-            require(not is_inside, f"saving to {args.save_path} would replace --{flag}; choose another --save_path")
-
-
-def check_version(record: dict[str, Any], path: Path | str) -> None:
-    found, known = record.get("format_version", 1), 1 if Path(path).name == "prepared.json" else FORMAT_VERSION
-    require(found <= known, f"{path} is in a newer format ({found}, not {known}); upgrade the script")
-
-
-def context_length(config: PreTrainedConfig) -> int:
-    """Sparse attention picks some of a longer text's tokens, and picks others in a batch, so its budget counts too."""
-    sizes = vars(text := config.get_text_config())
-    limits = [sizes.get(name) for name in ("index_topk", "indexer_budget", "keep_window_size")]
-    limits += [sizes.get("index_topk_blocks", 0) * sizes.get("index_block_size", 0)]
-    limits += [getattr(text, "max_position_embeddings", None)]
-    return min((limit for limit in limits if limit and limit > 0), default=sys.maxsize)
-
-
-def require_fit(config: PreTrainedConfig, length: int, what: str, fix: str) -> None:
-    limit = context_length(config)
-    require(length <= limit, f"{what} takes {length} tokens, but {config.name_or_path} allows {limit}; {fix}")
-
-
-def check_frozen(role: str, is_shared: bool, args: Args, accelerator: Accelerator) -> None:
-    """The flags that place the reference or the reward model."""
-    is_on_cpu, stage = accelerator.device.type == "cpu", getattr(args, f"{role}_zero_stage")
-    apart = "no such model is held apart"
-    require(stage is None or args.zero_stage, f"--{role}_zero_stage {NEEDS_LAUNCH}")
-    warn_if(stage is not None and is_shared, f"--{role}_zero_stage has no model to place: {apart}", accelerator)
-    if getattr(args, f"offload_{role}"):
-        reason = "the run is on the CPU already" if is_on_cpu else apart
-        warn_if(is_shared or is_on_cpu, f"--offload_{role} has no model to move: {reason}", accelerator)
-
-
-def check_launch(args: Args, accelerator: Accelerator) -> None:
-    require(args.zero_stage or not args.deepspeed, f"--deepspeed {NEEDS_LAUNCH}")
-    rounded = "--deepspeed rounds the frozen models to bf16, so in fp32 the first KL is not 0"
-    warn_if(args.deepspeed and args.dtype == "fp32", f"{rounded}; drop it to keep them exact", accelerator)
-
-
-def check_sizes(args: Args) -> None:
-    check_task(args)
-    check_steps(args)
-    require_range(args, 1, math.inf, "labels.num_train labels.num_labels")
-    require_range(args, 1, math.inf, "local_rollout_batch_size local_normalize_samples")
-    require_range(args, 0, math.inf, "debug_normalize")
-    require(
-        args.normalize_to == "samples" or not args.debug_normalize,
-        "--debug_normalize checks a scale that was set on samples; drop it, or pass --normalize_to samples",
-    )
-    require(
-        args.labels.type in (None, *SCALAR_LABELS) or re.fullmatch(r"best_of_[0-9]{1,4}", str(args.labels.type)),
-        f"--labels.type {args.labels.type} is unknown; give one like best_of_4, {' or '.join(SCALAR_LABELS)}",
-    )
-
-
-def check_base(lm: PreTrainedModel, tokenizer: Tokenizer, args: Args, samples: bool) -> None:
-    """Its scores must be those of the stock classifier that it will be saved as."""
-    if samples:
-        check_logprobs(lm, sampling=sampled_logprobs)
-    with torch.random.fork_rng([]):
-        model = RewardModel(lm)
-    classifier, _ = as_classifier(model, copy.deepcopy(lm.config), args.trust_remote_code)
-    check_scores(classifier, model, tokenizer)
-
-
-def has_head(config: PreTrainedConfig) -> bool:
-    """Whether the base is a reward model already, which then goes on learning."""
-    return is_classifier(config) and config.num_labels == 1
-
-
-def open_reference(args: Args, config: PreTrainedConfig, tokenizer: Tokenizer, samples: bool) -> Any:
-    """The config of the model that gives the samples, if that is not the base model's twin."""
-    require(samples or not args.reference_model, "--reference_model gives samples, and this run takes none; drop it")
-    saved = getattr(config, "reward_model", {})
-    if saved.get("eos", False) != (args.task.stop_at_eos and not in_turns(tokenizer)) and saved:
-        doubt("eos", f"{args.base_model} was trained with another --task.stop_at_eos, so it starts on other text")
-    if not (samples and (args.reference_model or has_head(config))):
-        return None
-    name = args.reference_model or saved.get("base_model", args.base_model)
-    other, its_tokenizer = open_pretrained(name, "--reference_model", args.trust_remote_code)
-    require(reads_ids(config, tokenizer, other, its_tokenizer), f"{name} {UNRELATED}")
-    return other
-
-
-def load_models(
-    config: PreTrainedConfig,
-    other: PreTrainedConfig | None,
-    tokenizer: Tokenizer,
-    samples: bool,
-    args: Args,
-    accelerator: Accelerator,
-    setup: "SetupClock",
-) -> tuple[RewardModel, PreTrainedModel, Any]:
-    """The reward model, the model whose trunk it shares, and any reference. A language model serves `drift` too."""
-    check_sampling = functools.partial(check_logprobs, sampling=sampled_logprobs)
-    reference = other and load_other_reference(other, args, accelerator, setup, check_sampling)
-    if not has_head(config):
-        check = functools.partial(check_base, tokenizer=tokenizer, args=args, samples=samples)
-        lm, twin = load_with_reference(config, args, accelerator, setup, "reward", samples and not other, check)
-        return RewardModel(lm), lm, reference or twin
-    seed_rank(args.seed, 0)
-    read = weight_reader(args, accelerator)
-    classifier = read(AutoModelForSequenceClassification, config, args.trust_remote_code, trained_dtype(args))
-    model = with_its_head(classifier, config, tokenizer, read is not build_hollow)
-    del classifier.score
-    make_trainable(model.trunk, args, accelerator)
-    to_device(model, args, accelerator)
-    setup.lap("reward")
-    return model, classifier, reference
-
-
-def check_steps(args: Args) -> None:
-    require_range(args, 1, math.inf, "local_batch_size gradient_accumulation_steps max_length")
-    require_range(args, 0, math.inf, "lr")
-    require_range(args, 0, math.inf, "eps", open_below=True)
-    size, parts = args.local_batch_size, args.gradient_accumulation_steps
-    uneven = f"--gradient_accumulation_steps {parts} does not divide --local_batch_size {size}"
-    require(size % parts == 0, f"{uneven}; change one of them")
-
-
-# ---- Plumbing: reading data
-
-# Copied from train_policy_accelerate.py: Rows to QueryStream
-Rows = Sequence[tuple[str, dict[str, Any]]]  # each object, after the place that an error should name
-MAX_FILE_BYTES = 2**30  # of a file that is read whole
-MAX_LINE_BYTES = 2**26
-DATA_SUFFIXES = (".json", ".jsonl", ".txt", ".csv", ".tsv", ".gz", ".parquet")
-CONVERT = "or convert it with `python -m lm_human_preference_details.prepare_data SOURCE --output_dir DIR`"
-
-
-class Lazy(Sequence[Any]):
-    """[make(key) for key in keys], with an item made each time it is asked for, so that they need not fit in memory."""
-
-    def __init__(self, make: Callable[[Any], Any], keys: Sequence[Any], checksum: int = 0) -> None:
-        self.make, self.keys = make, keys
-        self.checksum = checksum  # of the whole source, by which a resumed run knows it
-
-    def __len__(self) -> int:
-        return len(self.keys)
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(self.make, self.keys)
-
-    def __getitem__(self, index: Any) -> Any:
-        keys = self.keys[index]
-        return Lazy(self.make, keys, self.checksum) if isinstance(index, slice) else self.make(keys)
-
-
-def checked(make: Callable[[str, dict[str, Any]], Any], rows: Rows) -> Lazy:
-    """Each row is made once now, so that a bad one stops the run at its start."""
-    items = Lazy(lambda pair: make(*pair), rows)
-    for item in tqdm(items, desc="checking the data", unit="row", leave=False, delay=10):
-        items.checksum = zlib.crc32(ascii(item).encode(), items.checksum)
-    return items
-
-
-def is_hub_id(name: str) -> bool:
-    """Whether a name is worth asking the Hub for, rather than a path or a mistyped one."""
-    shaped = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not name.endswith((*DATA_SUFFIXES, ".pt", ".bin"))
-    return bool(shaped) and not Path(name).exists() and Path(name).parts[0] not in ("data", "models")
-
-
-def load_hub_dataset(flag: str, held_out: bool = False, **source: str) -> Any:
-    import datasets  # slow to import, and local files do without it
-
-    origin, texts = source.get("data_files", source["path"]), source.pop("features", "").split()
-    features = datasets.Features({name: datasets.Value("string") for name in texts}) or None
-    with explained(f"find {origin} on disk or on the Hub", f"check {flag} and the connection"):
-        splits = datasets.load_dataset(**source, features=features)
-    wanted = ("validation", "test") if held_out else ("train",)
-    found = [splits[name] for name in wanted if len(splits.get(name, []))]
-    require(found, f"{origin} has no {' or '.join(wanted)} rows; check {flag}")
-    return found[0]
-
-
-def find_file(name: str, layout: str, held_out: bool) -> Path:
-    """A file itself, or the one of this layout and side in a folder from prepare_data.py."""
-    if not name or not Path(name).is_dir():
-        return Path(name)
-    if Path(name, "prepared.json").exists():
-        load_record(Path(name, "prepared.json"))  # a newer format is refused
-    sides = [side for side in (("valid", "test") if held_out else ("train",)) if Path(name, side).is_dir()]
-    if held_out and Path(name, "train").is_dir():
-        sides.append("test")  # never the training side
-    return Path(name, *sides[:1], f"{layout}.jsonl")
-
-
-def held_out_name(eval_dataset: str | None, dataset: str, layout: str) -> str:
-    """Unless the flag says otherwise, a prepared folder brings its own held-out side."""
-    if eval_dataset is not None:
-        return eval_dataset
-    return dataset if Path(dataset, "train").is_dir() and find_file(dataset, layout, True).is_file() else ""
-
-
-def read_rows(name: str, layout: str, flag: str, held_out: bool = False) -> Rows:
-    """The rows of a Hub dataset, a file or a prepared folder."""
-    if is_hub_id(name):
-        dataset = load_hub_dataset(flag, held_out, path=name)
-        return Lazy(lambda index: (f"{name} row {index + 1}", dataset[index]), range(len(dataset)))
-    path = find_file(name, layout, held_out)
-    require(path.is_file(), f"there is no file {path}; check {flag}")
-    with explained(f"read {path}", "check its permissions"), path.open("rb") as file:
-        if file.read(4096).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{"):
-            return index_lines(path)
-        require(path.stat().st_size <= MAX_FILE_BYTES, f"{path} is over the limit of 1 GiB; write JSON lines in UTF-8")
-        return parse_rows(path.read_bytes(), str(path), layout, flag)
-
-
-def index_lines(path: Path) -> Rows:
-    """JSON lines in UTF-8 stay on disk. Memory holds each row's line number, start, size and checksum."""
-    index, start = array("q"), 0
-    file = path.open(encoding="latin-1", newline="")  # any line ending, and a character a byte
-
-    def read(row: int) -> tuple[str, dict[str, Any]]:
-        number, start, size, checksum = index[4 * row : 4 * row + 4]
-        place, line = f"{path} line {number}", os.pread(file.fileno(), size, start)
-        require(zlib.crc32(line) == checksum, f"{place} has changed since the run began; train on a copy")
-        return place, as_row(parse_json(line.decode("utf-8-sig"), place), place)
-
-    weakref.finalize(read, file.close)
-    for number, text in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), ""), 1):
-        place, line = f"{path} line {number}", text.encode("latin-1")
-        require(len(line) <= MAX_LINE_BYTES, f"{place} is over the limit of 64 MiB; write one JSON object a line")
-        with explained(f"read {place}", f"save it as JSON lines in UTF-8, {CONVERT}"):
-            if (text := line.decode("utf-8-sig")).strip():
-                as_row(parse_json(text, place), place)
-                index.extend((number, start, len(line), zlib.crc32(line)))
-        start += len(line)
-    return Lazy(read, range(len(index) // 4))
-
-
-def as_unicode(data: bytes) -> str:
-    return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-
-
-def parse_rows(data: bytes, path: str, layout: str, flag: str) -> Rows:
-    """JSON lines or one JSON array, read whole."""
-    with explained(f"read {path}", f"save it as JSON lines in UTF-8, {CONVERT}"):
-        text = as_unicode(data)
-    if text.lstrip().startswith("["):
-        rows = [(f"{path} item {n}", row) for n, row in enumerate(parse_json(text, path), 1)]
-    else:
-        lines = ((f"{path} line {n}", line) for n, line in enumerate(io.StringIO(text, newline=None), 1))
-        rows = [(place, parse_json(line, place)) for place, line in lines if line.strip()]
-    require(rows, f"{path} is empty; give {flag} a file of {layout}")
-    return [(place, as_row(row, place)) for place, row in rows]
-
-
-def parse_json(text: str, place: str) -> Any:
-    with explained(f"read {place} as JSON", f"write one JSON object a line, {CONVERT}"):
-        return json.loads(text)
-
-
-def as_row(value: Any, place: str) -> dict[str, Any]:
-    require(isinstance(value, dict), f"{place} is not a JSON object; write one object a line, {CONVERT}")
-    return value
-
-
-def require_text(value: Any, place: str) -> str:
-    if not isinstance(value, str):
-        shown = json.dumps(value, default=str)[:40]
-        raise InputError(f"{place} has {shown} where text belongs; write a string, {CONVERT}")
-    require(not re.search("[\ud800-\udfff]", value), f"{place} has half of a Unicode surrogate pair; remove it")
-    return value
-
-
-def query_column(columns: Iterable[str], place: str) -> str:
-    known = [column for column in ("query", "prompt", "text") if column in columns]
-    require(known, f"{place} has an unknown layout, with fields {list(columns)}; name one `query`, {CONVERT}")
-    return known[0]
-
-
-def query_text(row: dict[str, Any], place: str, tokenizer: Tokenizer) -> str:
-    """A row that came from a conversation gives a `Query`."""
-    text, messages = require_text(row[query_column(row, place)], place), row.get("messages")
-    if messages and "query" in row and not getattr(tokenizer, "in_format_1", False):
-        is_sound = isinstance(messages, list) and all(
-            isinstance(turn, dict) and type(turn.get("role")) is type(turn.get("content")) is str for turn in messages
-        )
-        if is_sound and messages[-1]["role"] != "assistant":
-            for turn in messages if tokenizer.chat_template else turns_of(text):
-                users_text(turn["content"], place, tokenizer, turn["role"])
-            return conversation(text or messages[-1]["content"], messages, place)
-        odd = f"{place} has `messages` that are not the {{role, content}} turns before the response"
-        require(is_sound or not tokenizer.chat_template, f"{odd}; mend them, {CONVERT}")
-        doubt("messages", f"{odd}, so its `query` is read; end them with the user's turn")
-    if in_turns(tokenizer) and re.match(r"\s*(System|Human):.*\nAssistant:\s*$", text, re.S):
-        fix = "lmhp-prepare gives it `messages`"
-        doubt("transcript", f"{place} is a transcript, which the template reads as one turn; {fix}")
-    return users_text(without_template(tokenizer, text, place), place, tokenizer)
-
-
-def users_text(value: Any, place: str, tokenizer: Tokenizer, role: str = "user") -> str:
-    text = require_text(value, place)
-    for token in shielded(tokenizer, text, role).split(SEAM)[1:2]:
-        found = f"{place} spells the special token {token:.40}, which here and in any other row is read as plain text"
-        doubt("special", f"{found}; if you trust the data, pass --task.trust_special_tokens")
-    return text
-
-
-def with_lengths(task: Any, name: str, layout: str, config: Any, tokenizer: Tokenizer, held_out: bool = False) -> Any:
-    """Q holds the longest query that there is room for. T is twice what 95% of references take: models write more."""
-    if not task.lengths_from_data or type(task.query_length) is type(task.response_length) is int:
-        return task
-    is_rows = name not in ("books", "tldr", "tldr_part", "cnndm", "dummy") or Path(name).exists()
-    require(is_rows, f"no lengths are measured on {name}; give --task.query_length and --task.response_length")
-    prompt = functools.partial(as_prompt, tokenizer, prefix=task.query_prefix, suffix=task.query_suffix)
-    frame, queries, references = len(prompt([])), [1], []
-    for place, row in read_rows(name, layout, "--task.query_dataset" if layout == "queries" else "--dataset", held_out):
-        text = query_text(row, place, tokenizer)
-        queries += len(prompt(text)) - frame, len(encode(tokenizer, text)) * (not hasattr(text, "messages"))
-        texts = row.get("responses") or [row.get("reference", row.get("response", row.get("chosen")))]
-        references += [len(encode(tokenizer, require_text(text, place))) + 1 for text in texts if text]
-    room, length = context_length(config) - frame - 2, task.response_length
-    if type(length) is not int:  # a default, and so of a type such as `Published`
-        length = min(2 * max(math.ceil(np.quantile(references, 0.95)), 16) if references else length, room // 2)
-    longest = max(min(max(queries), room - length, 4096), 1)
-    longest = task.query_length if type(task.query_length) is int else longest
-    if os.environ.get("RANK", "0") == "0":
-        print(f"Lengths: queries of up to {longest} tokens, and responses of up to {length}.")
-    return replace(task, query_length=int(longest), response_length=int(length))
-
-
-SHORTEN = "lower --task.query_length or --task.response_length"
-# A2. A set that was published as a loading script is read from the Hub's Parquet copy of it. TL;DR's copy is only a
-# part, so the whole is read from its authors' archive, whose rows each have some of these fields.
-TLDR_FIELDS = "author body normalizedBody content content_len summary summary_len id subreddit subreddit_id title"
-TLDR_ARCHIVE = "hf://datasets/webis/tldr-17/data/corpus-webis-tldr-17.zip"
-PUBLISHED_QUERIES = {
-    "books": ("text", {"path": "bookcorpus/bookcorpus", "revision": "refs/convert/parquet"}),
-    "tldr": ("content", {"path": "json", "data_files": TLDR_ARCHIVE, "features": TLDR_FIELDS}),
-    "tldr_part": ("content", {"path": "webis/tldr-17", "revision": "refs/convert/parquet"}),
-    "cnndm": ("article", {"path": "abisee/cnn_dailymail", "name": "3.0.0"}),
-}
-# What stands in those copies for 2019's start and end text. A row of BookCorpus is one sentence, and so is cut at full
-# stops already. CNN/DM's paragraphs have been joined with spaces, so an article is cut at a sentence.
-HUB_MARKS = {("books", "."): "", ("cnndm", "\n"): "."}
-
-
-def clean_document(text: str, dataset: str) -> str:
-    """A2: repair the published posts and articles. Any other text is left as its owner wrote it."""
-    if dataset == "cnndm":
-        text = text.partition("@highlight")[0].strip()
-        for opening in (
-            r"By( \. .{1,100}? \. |\b[^\n]*\n)",  # the Hub's copy ends such a line with " ."
-            r"(?s:.{0,300}?)UPDATED:[\s.]*\d\d:\d\d.*?\d{4}[ .]*",
-            r".{0,100}?\(CNN\)[ -]*",
-        ):
-            text = re.sub(rf"\A{opening}", "", text).lstrip()
-    if dataset in ("cnndm", "tldr", "tldr_part"):
-        text = re.sub(r"\n{3,}", "\n\n", ftfy.fix_text(text).strip())
-    return text
-
-
-def published_texts(column: Sequence[str | None]) -> Sequence[str]:
-    return Lazy(lambda index: column[index] or "", range(len(column)))  # a row without its text counts as empty
-
-
-def load_documents(name: str, tokenizer: Tokenizer, held_out: bool) -> Sequence[str]:
-    flag = "--eval_dataset" if held_out else "--task.query_dataset"
-    if name == "dummy" and not find_file(name, "queries", held_out).is_file():
-        return ["dummy"]
-    if published_name(name):
-        if Path(name).exists():
-            warn(f"the folder {name} holds no queries.jsonl, so the Hub's set is read; lmhp-prepare makes such a file")
-        column, source = PUBLISHED_QUERIES[name]
-        return published_texts(load_hub_dataset(flag, held_out, **source)[column])
-    if is_hub_id(name) and not tokenizer.chat_template:  # its columns are typed, so no row needs a check
-        dataset = load_hub_dataset(flag, held_out, path=name)
-        if not {"query", "messages"} <= set(dataset.column_names):
-            return dataset[query_column(dataset.column_names, name)]
-    return checked(lambda place, row: query_text(row, place, tokenizer), read_rows(name, "queries", flag, held_out))
-
-
-# ---- Plumbing: text and tokens
-
-
-def encode(tokenizer: Tokenizer, text: str) -> list[int]:
-    """The text alone, with no BOS or EOS. Text that spells a special token stays text, unless it is trusted."""
-    split = not getattr(tokenizer, "trusts_text", False)
-    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=split, verbose=False)
-
-
-class Ids(list[int]):
-    """Tokens, with what they cannot tell by themselves, such as the `text` that they stand for."""
-
-    def __init__(self, ids: Iterable[int], **more: Any) -> None:
-        super().__init__(ids)
-        vars(self).update(more)
-
-
-def text_of(tokenizer: Tokenizer, ids: list[int] | str) -> str:
-    return ids if isinstance(ids, str) else getattr(ids, "text", None) or decode(tokenizer, ids)
-
-
-def following(to_ids: Callable[[str], list[int]], before: str, text: str) -> list[int]:
-    """The ids of a text that goes on from another. SentencePiece would start it with a space if it stood alone."""
-    start, both = to_ids(before) if before else [], to_ids(before + text)
-    return both[len(start) :] if both[: len(start)] == start else to_ids(text)
-
-
-def encode_response(tokenizer: Tokenizer, text: str, query: str) -> list[int]:
-    is_alone = tokenizer.chat_template or getattr(tokenizer, "in_format_1", False)
-    return Ids(following(functools.partial(encode, tokenizer), "" if is_alone else query[-32:], text), text=text)
-
-
-def decode(tokenizer: Tokenizer, ids: Iterable[int]) -> str:
-    return str(tokenizer.decode([token for token in ids if token != PAD], clean_up_tokenization_spaces=False))
-
-
-def decode_response(tokenizer: Tokenizer, ids: Iterable[int]) -> str:
-    """Outside a chat it goes on from its query, so it keeps the first space, which SentencePiece would drop."""
-    word = [] if tokenizer.chat_template else encode(tokenizer, "a")
-    return decode(tokenizer, [*word, *ids]).removeprefix(decode(tokenizer, word))
-
-
-def response_texts(tokenizer: Tokenizer, responses: Tensor, ends: Ends) -> list[str]:
-    """What they say, without the end token or what a template puts before that. [B, T] -> B texts."""
-    closing = template_ids(tokenizer, chat_frame(tokenizer, 2)[-1]) if in_turns(tokenizer) and ends is not None else []
-    lead = decode(tokenizer, itertools.takewhile(lambda token: token not in end_ids(tokenizer), closing))
-    rows = zip(unpadded(responses.masked_fill(stops := is_end(responses, ends), PAD)), stops.any(1), strict=True)
-    return [decode_response(tokenizer, row).removesuffix(lead if has_ended else "") for row, has_ended in rows]
-
-
-def unpadded(ids: Tensor) -> list[list[int]]:
-    return [[token for token in row if token != PAD] for row in ids.tolist()]
-
-
-def find_eos(tokenizer: Tokenizer) -> int:
-    name = tokenizer.name_or_path
-    require(tokenizer.eos_token_id is not None, f"{name} has no EOS token to end a response; set one in its tokenizer")
-    return tokenizer.eos_token_id
-
-
-def end_ids(tokenizer: Tokenizer) -> list[int]:
-    """Every token at which a response stops. See `find_ends`."""
-    return getattr(tokenizer, "ends", None) or [find_eos(tokenizer)]
-
-
-Messages = list[dict[str, Any]]
-SEAM = "\udfff"  # stands round a user's text in which special tokens are to be split. No text that we accept holds it.
-
-
-class Query(str):
-    """A row's `query`, with the `messages` that a chat template reads in its place."""
-
-    messages: Messages
-    place: str
-
-    def __repr__(self) -> str:  # for the data's checksum
-        return repr((str(self), self.messages))
-
-
-def conversation(text: str, messages: Messages, place: str = "") -> Query:
-    query = Query(text)
-    query.messages, query.place = messages, place or getattr(text, "place", "a query")
-    return query
-
-
-def turns_of(query: str) -> Messages:
-    return getattr(query, "messages", None) or [{"role": "user", "content": str(query)}]
-
-
-def in_turns(tokenizer: Tokenizer) -> bool:
-    """Whether responses too go through a chat template. In a run of format 1, only queries do."""
-    return bool(tokenizer.chat_template) and not getattr(tokenizer, "in_format_1", False)
-
-
-@functools.lru_cache(4)
-def special_tokens(tokenizer: Tokenizer) -> re.Pattern[str]:
-    tokens = (re.escape(token.content) for token in tokenizer.added_tokens_decoder.values() if token.special)
-    return re.compile("|".join(tokens) or "(?!)")
-
-
-def shielded(tokenizer: Tokenizer, text: str, role: str) -> str:
-    """With seams round each special token that it spells. Think marks are the assistant's to write."""
-    if getattr(tokenizer, "trusts_text", False) or not special_tokens(tokenizer).search(text):
-        return text
-    if getattr(tokenizer, "in_format_1", False):
-        return f"{SEAM}{text}{SEAM}"
-    marks = ("<think>", "</think>") if role == "assistant" and "think>" in str(tokenizer.chat_template) else ()
-    return special_tokens(tokenizer).sub(lambda found: found[0] if found[0] in marks else SEAM + found[0] + SEAM, text)
-
-
-def template_ids(tokenizer: Tokenizer, text: str) -> list[int]:
-    ids: list[int] = []
-    for index, part in enumerate(text.split(SEAM)):
-        options = {"add_special_tokens": False, "split_special_tokens": index % 2 == 1, "verbose": False}
-        ids += following(functools.partial(tokenizer.encode, **options), "\n" * (index > 0), part)
-    return ids
-
-
-def render_chat(tokenizer: Tokenizer, *turns: str, shield: bool = False) -> str:
-    """A query, and then the assistant's and the user's turns by turns. After the user's comes the assistant's cue."""
-    later = zip(itertools.cycle(("assistant", "user")), turns[1:], strict=False)
-    messages = turns_of(turns[0]) + [{"role": role, "content": text} for role, text in later]
-    if shield:
-        messages = [turn | {"content": shielded(tokenizer, turn["content"], turn["role"])} for turn in messages]
-    what = f"apply the chat template of {tokenizer.name_or_path} to {getattr(turns[0], 'place', 'a query')}"
-    with explained(what, "mend its turns, or pass --task.no_chat_template"):
-        return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=len(turns) % 2 > 0))
-
-
-def chat_frame(tokenizer: Tokenizer, turns: int) -> list[str]:
-    """The template's own text: before, between and after so many turns."""
-    return render_chat(tokenizer, *["\0"] * turns).split("\0")
-
-
-def as_chat(tokenizer: Tokenizer, *turns: str) -> list[int]:
-    """The ids that `apply_chat_template` gives, except that a turn which spells a special token stays text."""
-    return template_ids(tokenizer, render_chat(tokenizer, *turns, shield=True))
-
-
-def without_template(tokenizer: Tokenizer, query: str, place: str) -> str:
-    """A query or a whole dialogue that is already in the chat template leaves it, so that that is applied once."""
-    head, *_, tail = chat_frame(tokenizer, 1) if tokenizer.chat_template else ("", "")
-    has_head = head.strip() and query.startswith(head) and query.endswith(tail)
-    if not (has_head or (tail.strip() and query.rstrip().endswith(tail.strip()))):
-        return query
-    for opening in ([], ["system"]):
-        roles = [*opening, "user", "assistant", "user"] if in_turns(tokenizer) else ["user"]
-        with contextlib.suppress(InputError):  # not every template has a place for a system message
-            blank = conversation("", [{"role": role, "content": "\0"} for role in roles])
-            head, *between, tail = render_chat(tokenizer, blank).split("\0")
-            seams = "|".join(map(re.escape, between)) or "(?!)"
-            texts = re.split(seams, query.removeprefix(head).removesuffix(tail))
-            speakers = itertools.chain(roles[:-3], itertools.cycle(("user", "assistant")))
-            turns = [{"role": role, "content": text} for role, text in zip(speakers, texts, strict=False)]
-            if render_chat(tokenizer, found := conversation("\n\n".join(texts), turns, place)) == query:
-                return found if len(texts) > 1 else texts[0]
-    raise InputError(f"{place} already has a chat template round it, but not this model's own; give it as `messages`")
-
-
-def fit_turns(
-    query: str, responses: list[str], to_ids: Callable[[str, str], list[int]], limit: int, fix: str
-) -> tuple[str, list[str]]:
-    """Cut until `to_ids(query, response)` fits. The oldest turns go first, whole, and system messages never.
-
-    Then whichever is longer loses words: the last turn at its start, or the responses at their end.
-    """
-    words = re.compile(r"\S{1,30}\s*|\s+").findall  # some scripts have no spaces
-    while (size := max(len(to_ids(query, text)) for text in responses)) > limit:
-        turns = turns_of(query)
-        spoken = [index for index, turn in enumerate(turns) if turn["role"] != "system"]
-        start = next((index for index in spoken[1:] if turns[index]["role"] == "user"), 0)
-        asked, longest = words(turns[-1]["content"]), max(len(words(text)) for text in responses)
-        if start:
-            query = conversation(query, [turn for n, turn in enumerate(turns) if n >= start or n not in spoken])
-        elif len(asked) > max(longest, 1):
-            query = conversation(query, [*turns[:-1], turns[-1] | {"content": "".join(asked[len(asked) // 32 + 1 :])}])
-        else:
-            floor = f"takes {size} tokens with only its system message and last word, but {limit} are allowed"
-            require(longest > 1, f"{getattr(query, 'place', 'a query')} {floor}; {fix}")
-            kept = longest * 31 // 32
-            responses = ["".join(words(it)[:kept]).rstrip() if words(it)[kept:] else it for it in responses]
-    return query, responses
-
-
-def bos_ids(tokenizer: Tokenizer) -> list[int]:
-    """The ids that stock use puts before a text: BOS for OPT, Llama and Gemma, and none for GPT-2."""
-    ids = tokenizer.encode("a")
-    return ids[: ids.index(encode(tokenizer, "a")[0])]
-
-
-def as_prompt(tokenizer: Tokenizer, query: list[int] | str, prefix: str = "", suffix: str = "") -> list[int]:
-    """A3: the query between its prefix and suffix, after one BOS or in the chat template, as stock use has it."""
-    prefix, suffix = unescape(prefix), unescape(suffix)
-    if tokenizer.chat_template:
-        *earlier, last = turns_of(text := text_of(tokenizer, query))
-        return as_chat(tokenizer, conversation(text, [*earlier, last | {"content": prefix + last["content"] + suffix}]))
-    ids = encode(tokenizer, prefix) + (encode(tokenizer, query) if isinstance(query, str) else query)
-    ids += encode_response(tokenizer, suffix, decode(tokenizer, ids[-8:])) if suffix else []
-    bos = bos_ids(tokenizer)
-    return ids if ids[: len(bos)] == bos else bos + ids  # a query of 2019 may start with EOS, which is OPT's BOS
-
-
-def cut_turns(tokenizer: Tokenizer, query: str, task: Any) -> str:
-    """A conversation, cut so that its prompt is at most Q tokens longer than an empty query's."""
-
-    def prompt(query: str, _: str = "") -> list[int]:
-        return as_prompt(tokenizer, query, task.query_prefix, task.query_suffix)
-
-    return fit_turns(query, [""], prompt, len(prompt("")) + task.query_length, "raise --task.query_length")[0]
-
-
-def unescape(text: str) -> str:
-    """Shells make a newline hard to type in a flag."""
-    return text.replace("\\n", "\n")
-
-
-def decode_rows(tokenizer: Tokenizer, ids: Tensor) -> list[str]:
-    return [decode(tokenizer, row) for row in ids.tolist()]
-
-
-@functools.cache
-def gpt2_tokenizer() -> Tokenizer:
-    with explained("fetch GPT-2's tokenizer, to read its ids", "check the connection"):
-        return transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
-
-
-def single_token(tokenizer: Tokenizer, text: str, flag: str) -> int | None:
-    """The id of a text as it reads after a word, since some tokenizers add a space at the very start."""
-    if not text:
-        return None
-    ids = following(functools.partial(encode, tokenizer), "a", unescape(text))
-    require(len(ids) == 1, f"{flag} {text!r} is {len(ids)} tokens for this model; choose a text that is one token")
-    return ids[0]
-
-
-def published_name(name: str) -> str:
-    """The name, if it means one of 2019's sets. The user's own queries come first, where they have the same name."""
-    is_named = name in ("books", "tldr", "tldr_part", "cnndm")
-    return name if is_named and not any(find_file(name, "queries", side).is_file() for side in (False, True)) else ""
-
-
-def keeps_end(task: Task) -> bool:
-    """A prompt's question is at its end, while a document is read from its start (A1)."""
-    return task.keep_end and not (task.start_text or task.end_text or published_name(task.query_dataset))
-
-
-def as_in_format_1(task: Any) -> Any:
-    """It read only the part of TL;DR that has a Parquet copy."""
-    return replace(task, query_dataset="tldr_part") if published_name(task.query_dataset) == "tldr" else task
-
-
-def cut_query(tokens: list[int], length: int, start: int | None, end: int | None, keep_end: bool = False) -> list[int]:
-    """A1: begin after the first start token, keep Q tokens, stop at the last end token. [] means skip the document."""
-    if start is not None:
-        if start not in tokens:
-            return []
-        tokens = tokens[tokens.index(start) + 1 :] or tokens
-    tokens = tokens[-length:] if keep_end else tokens[:length]
-    if end is not None:
-        tokens = tokens[: len(tokens) - tokens[::-1].index(end)] if end in tokens else []
-    return tokens
-
-
-def cut_text(tokenizer: Tokenizer, text: str, task: Task, start: int | None, end: int | None) -> tuple[Ids, bool]:
-    """A query's ids, which keep its `text`, and whether it was shortened."""
-    tokens = encode(tokenizer, text)
-    if isinstance(text, Query) and tokenizer.chat_template:
-        fix = "drop --task.start_text, --task.end_text and --task.no_keep_end"
-        require(keeps_end(task), f"{text.place} is a conversation, which loses its oldest turns; {fix}")
-        return Ids(tokens, text=(kept := cut_turns(tokenizer, text, task))), kept is not text
-    ids = cut_query(tokens, task.query_length, start, end, keeps_end(task))
-    kept = text if ids == tokens else decode(tokenizer, ids)
-    if isinstance(text, Query) or in_turns(tokenizer):  # the reward may have a template, or the policy
-        kept = conversation(kept, getattr(text, "messages", turns_of(kept)), getattr(text, "place", ""))
-    return Ids(ids, text=kept), ids != tokens
-
-
-def with_texts(tokenizer: Tokenizer, queries: Tensor) -> list[Ids]:
-    """Queries [B, Q] from `QueryStream.take` bring their `texts` along, since ids cannot hold a conversation."""
-    texts = getattr(queries, "texts", None) or decode_rows(tokenizer, queries)
-    return [Ids(ids, text=text) for ids, text in zip(unpadded(queries), texts, strict=True)]
-
-
-def shuffled_forever(count: int, seed: int, skip: int) -> Iterator[int]:
-    passes = map(np.random.default_rng(seed).permutation, itertools.repeat(count))
-    return itertools.islice(itertools.chain.from_iterable(passes), skip, None)
-
-
-class Row(NamedTuple):
-    """What a reward function reads."""
-
-    query: str  # whole, however the policy's was cut
-    place: str = "a query"
-    columns: dict[str, Any] = {}
-
-
-class QueryStream:
-    """A28: one endless order on all ranks, shuffled anew for each pass and dealt out in turn."""
-
-    def __init__(
-        self,
-        task: Task,
-        tokenizer: Tokenizer,
-        config: PreTrainedConfig,
-        seed: int,
-        accelerator: Accelerator,
-        held_out: bool = False,
-    ) -> None:
-        self.task, self.tokenizer, self.accelerator = task, tokenizer, accelerator
-        self.published = published_name(task.query_dataset)
-        self.start, self.end = (
-            single_token(tokenizer, HUB_MARKS.get((self.published, unescape(text)), text), f"--task.{flag}")
-            for flag, text in (("start_text", task.start_text), ("end_text", task.end_text))
-        )
-        self.eos = find_eos(tokenizer) if task.stop_at_eos else None
-        self.ends: Ends = end_ids(tokenizer) if task.stop_at_eos and end_ids(tokenizer) != [self.eos] else self.eos
-        self.prompt = functools.partial(as_prompt, tokenizer, prefix=task.query_prefix, suffix=task.query_suffix)
-        # A response that never ends is scored with an EOS after its T tokens.
-        self.longest = len(self.prompt([])) + task.query_length + task.response_length + task.stop_at_eos
-        require_fit(config, self.longest, "a prompt with its response", SHORTEN)
-        self.path, self.columns = find_file(task.query_dataset, "queries", held_out), cast(Lazy, [])
-        self.seed, self.documents = seed, load_documents(task.query_dataset, tokenizer, held_out)
-        for text in self.documents if in_turns(tokenizer) and not self.published else []:
-            if isinstance(text, Query):  # one that the template refuses, or that cannot fit, fails now
-                cut_text(tokenizer, text, task, self.start, self.end)
-        next(self.cut_forever(Counter()))  # a source with no usable query fails now
-        self.counts: Counter[str] = Counter()  # of the documents drawn, and so the place in the order
-        self.queries = self.cut_forever(self.counts)
-
-    def cut_forever(self, counts: Counter[str]) -> Iterator[Any]:
-        """It starts after the documents that `counts` holds when the first query is asked for."""
-        name, skipped_in_a_row = self.task.query_dataset, 0
-        unusable = f"the queries of {name} are empty or lack --task.start_text or --task.end_text; change one of them"
-        for index in shuffled_forever(len(self.documents), self.seed, counts.total()):
-            text, place = self.documents[int(index)], f"{self.path} row {index + 1}"
-            if not isinstance(text, Query):
-                text = clean_document(users_text(text, place, self.tokenizer), self.published)
-            query, is_cut = cut_text(self.tokenizer, text, self.task, self.start, self.end)
-            whole = text_of(self.tokenizer, query) if getattr(self.tokenizer, "in_format_1", False) else text
-            vars(query)["row"] = Row(whole, place, self.columns[int(index)] if self.columns else {})
-            counts["skipped" if not query else "shortened" if is_cut else "whole"] += 1
-            skipped_in_a_row = 0 if query else skipped_in_a_row + 1
-            require(skipped_in_a_row < min(2 * len(self.documents), 5000), unusable)
-            if query:
-                yield query
-
-    def take(self, count: int, repeats: int = 1) -> tuple[Tensor, Tensor]:
-        """This rank's next queries, bare [B, Q] and as prompts. G6: the repeats of one stay together, on one rank."""
-        rank, ranks, device = self.accelerator.process_index, self.accelerator.num_processes, self.accelerator.device
-        drawn = list(itertools.islice(self.queries, count // repeats * ranks))[rank::ranks]
-        queries = [query for query in drawn for _ in range(repeats)]
-        bare: Any = left_pad(queries, device)
-        bare.texts, bare.rows = [text_of(self.tokenizer, it) for it in queries], [it.row for it in queries]
-        return bare, left_pad(list(map(self.prompt, queries)), device)
-
-    def report(self, label: str = "Queries drawn") -> str:
-        kept = f"{'last' if keeps_end(self.task) else 'first'} {self.task.query_length} tokens at most"
-        return (
-            f"{label}: {self.counts['whole']} whole, {self.counts['shortened']} shortened (to their {kept}), "
-            f"{self.counts['skipped']} skipped (empty, or without the start or end text)."
-        )
-
-
-# ---- Plumbing: reading labels
-
+COMMAND = "lmhp-reward"  # which has what this script leaves out
+MARK = "labels"  # a flag that only this trainer's records have
+ON_BAR = ("train/loss",)
 LABEL_REPOSITORY = "vwxyzjn/lm-human-preferences"
 SCALAR_LABELS = {"scalar_rating": ("score", 1), "scalar_compare": ("difference", 2)}  # field, responses an item
 GPT2_EOS, GPT2_PAD = 50256, 50259
 
 
+class Inputs(NamedTuple):
+    config: PreTrainedConfig
+    tokenizer: Tokenizer
+    items: list[Item]  # to train on
+    held_out: list[Item]
+    transfer: list[Item]
+    references: list[list[int]]
+    queries: "QueryStream"
+    checksums: dict[str, Any]
+
+
 def is_published(name: str) -> bool:
-    shaped = re.fullmatch(r"(sentiment|descriptiveness|tldr|cnndm)/(offline|online)_\d+k\.json", name)
-    return bool(shaped) and not Path(name).exists()
+    is_shaped = re.fullmatch(r"(sentiment|descriptiveness|tldr|cnndm)/(offline|online)_\d+k\.json", name)
+    return bool(is_shaped) and not Path(name).exists()
 
 
-def label_rows(name: str, flag: str) -> Rows:
-    with explained(f"download {name}", f"check {flag} and the connection"):
-        if is_published(name):
-            name = huggingface_hub.hf_hub_download(LABEL_REPOSITORY, name, repo_type="dataset")
-        elif name.startswith(("http://", "https://")):
-            with urllib.request.urlopen(name, timeout=60) as response:
-                data = response.read(MAX_FILE_BYTES + 1)
-            require(len(data) <= MAX_FILE_BYTES, f"{name} is over the limit of 1 GiB; use a part of it")
-            return parse_rows(data, name, "comparisons", flag)
-    return read_rows(name, "comparisons", flag, held_out=flag in ("--eval_dataset", "--transfer_dataset"))
-
-
-def cut_to_fit(query: list[int], responses: list[list[int]], room: int) -> tuple[list[int], list[list[int]]]:
-    """Keep the query's end, in half of the room if it needs that, and the responses from just before they differ."""
-    longest = max(map(len, responses))
-    kept = min(len(query), max(room - longest, room // 2))
-    room -= kept
-    shared = len(os.path.commonprefix(responses)) if len(responses) > 1 else 0
-    start = max(min(longest - room, shared - max(room // 4, 1)), 0)
-    return query[len(query) - kept :], [response[start : start + room] for response in responses]
-
-
-def fit(
-    query: list[int], responses: list[list[int]], prompt: Callable[[list[int]], list[int]], limit: int
-) -> tuple[list[int], list[list[int]]]:
-    """The query and responses, cut until the prompt and any one response take `limit` tokens at most."""
-    room = limit - len(prompt([]))
-    while True:  # a chat template may tokenise the same words a little differently
-        require(room >= 4, f"{limit} tokens leave no room for text; raise --max_length")
-        kept, parts = cut_to_fit(query, responses, room)
-        if len(prompt(kept)) + max(map(len, parts)) <= limit:
-            return kept, parts
-        room -= 1
-
-
-def max_length(args: Args, config: PreTrainedConfig) -> int:
-    require_fit(config, args.max_length or 0, "--max_length", "lower it")
-    return args.max_length or context_length(config)
-
-
-class Cuts:
-    """Counts what cutting does to the rows of a source, and keeps the first few places of each kind."""
-
-    def __init__(self) -> None:
-        self.counts: Counter[str] = Counter()
-        self.places: dict[str, list[str]] = {}
-
-    def note(self, place: str, kind: str, happened: bool) -> None:
-        if happened:
-            self.counts[kind] += 1
-            self.places[kind] = list(dict.fromkeys([*self.places.get(kind, []), place]))[:3]
-
-    def report(self) -> None:
-        for kind, count in self.counts.items():
-            PartialState().print(printable(f"{count} {kind}: {', '.join(self.places[kind])}") + ", ..." * (count > 3))
-
-
-def response_text(value: Any, query: str, place: str, tokenizer: Tokenizer, cuts: Cuts) -> str:
-    """As written, except that a chat template does the work of the space that parts it from its query."""
-    text = users_text(value, place, tokenizer, "assistant")
-    is_glued = bool(query[-1:].strip()) and text[:1].isalpha() and not tokenizer.chat_template
-    repeats = bool(query) and text.startswith(query)
-    cuts.note(place, "response(s) repeat their query (prepare_data.py mends that)", repeats)
-    cuts.note(place, "response(s) follow their query with no space (prepare_data.py mends that)", is_glued)
-    return text.removeprefix(" ") if tokenizer.chat_template else text
-
-
-def as_sequence(tokenizer: Tokenizer, query: list[int], response: list[int], task: Task) -> list[int]:
-    """What the reward model reads: no prefix or suffix (A3), and a closing EOS (B4) or a chat template's ending."""
-    if in_turns(tokenizer):
-        return as_chat(tokenizer, text_of(tokenizer, query), text_of(tokenizer, response))
-    return as_prompt(tokenizer, query) + response + ([find_eos(tokenizer)] if task.stop_at_eos else [])
-
-
-def from_gpt2_ids(ids: Any, tokenizer: Tokenizer, place: str) -> list[int]:
+def from_gpt2_ids(ids: list[int], tokenizer: Tokenizer) -> list[int]:
     """A10: 2019's files hold GPT-2's ids, which mean other text to other models, so they go through text."""
-    valid = isinstance(ids, list) and all(type(i) is int and (0 <= i <= GPT2_EOS or i == GPT2_PAD) for i in ids)
-    require(valid, f"{place} has a query or sample that is not a list of GPT-2 ids; mend that item")
     tokens: list[int] = []
-    for is_eos, run in itertools.groupby((i for i in ids if i != GPT2_PAD), key=GPT2_EOS.__eq__):
+    for is_eos, run in itertools.groupby((token for token in ids if token != GPT2_PAD), key=GPT2_EOS.__eq__):
         if not is_eos:
-            tokens += encode(tokenizer, decode(gpt2_tokenizer(), run))
+            tokens += encode(tokenizer, decode(gpt2_tokenizer(), list(run)))
         elif tokenizer.eos_token_id is not None:
             tokens += [tokenizer.eos_token_id for _ in run]
     return tokens
 
 
-def as_sequences(
-    tokenizer: Tokenizer,
-    query: list[int],
-    responses: list[list[int]],
-    task: Task,
-    limit: int,
-    note: Callable[..., None],
-) -> list[list[int]]:
-    """B4: what people judged is cut only if it is over the limit, and keeps its EOS even then."""
-    whole: Any = query, responses
-    if in_turns(tokenizer):
-        whole = text_of(tokenizer, query), [text_of(tokenizer, response) for response in responses]
-        cut: Any = fit_turns(whole[0], whole[1], functools.partial(as_chat, tokenizer), limit, "raise --max_length")
-    else:
-        cut = fit(query, responses, functools.partial(as_prompt, tokenizer), limit - task.stop_at_eos)
-    (kept, parts), (before, after) = cut, (len(set(map(tuple, texts))) for texts in (whole[1], cut[1]))
-    note(f"row(s) were cut to {limit} tokens", repr(cut) != repr(whole))
-    note("row(s) have responses that cutting made identical (raise --max_length)", after < before)
-    note("row(s) have responses that were identical already", before < len(responses))
-    return [as_sequence(tokenizer, kept, part, task) for part in parts]
-
-
-def with_responses(row: dict[str, Any]) -> dict[str, Any]:
-    """In our own layout, if it has `chosen` and `rejected`."""
-    if not ({"chosen", "rejected"} <= row.keys() and row.keys() & {"prompt", "query"}):
-        return row
-    return row | {
-        "query": row.get("prompt", row.get("query")),
-        "responses": [row["chosen"], row["rejected"]],
-        "best": 0,
-    }
-
-
-def read_label(row: dict[str, Any], label_field: str, count: int, place: str) -> float:
-    """Of a row with so many responses."""
-    label = row[label_field]
-    if isinstance(label, str) and re.fullmatch(r"-?[0-9]{1,9}(\.[0-9]+)?", label.strip()):  # exports quote numbers
-        label = float(label) if "." in label else int(label)
-    is_number = type(label) in (int, float) and abs(label) < 1e9
-    shown = f"{place} has `{label_field}` {json.dumps(label)[:40]}"
-    if label_field == "best":
-        require(count >= 2, f"{place} has {count} response(s); a comparison needs two or more")
-        require(
-            is_number and label in range(count), f"{shown}, out of range; give a whole number from 0 to {count - 1}"
-        )
-    require(is_number, f"{shown}; give a number")
-    return label
-
-
-def read_item(row: dict[str, Any], place: str, args: Args, tokenizer: Tokenizer, limit: int, cuts: Cuts) -> Item:
-    label_type = args.labels.type
-    label_field = SCALAR_LABELS[label_type][0] if label_type in SCALAR_LABELS else "best"
-    row = with_responses(row) if label_field == "best" else row
-    samples = ["sample"] if "sample" in row else list(itertools.takewhile(row.__contains__, numbered("sample")))
-    require(
-        {"query", label_field} <= row.keys() and (samples or isinstance(row.get("responses"), list)),
-        f"{place} has an unknown layout, with fields {list(row)}; "
-        f"give it `query`, a list of `responses` and `{label_field}`, {CONVERT}",
-    )
-    if samples:
-        query, *responses = (from_gpt2_ids(row[name], tokenizer, place) for name in ("query", *samples))
-        texts = [decode(tokenizer, ids) for ids in (query, *responses)]
-    else:
-        texts = [query_text(row, place, tokenizer)]
-        noted = Cuts() if "labelled_by" in row else cuts  # a sample may rightly go on with its query's last word
-        texts += [response_text(value, texts[0], place, tokenizer, noted) for value in row["responses"]]
-        query = Ids(encode(tokenizer, texts[0]), text=texts[0])
-        responses = [encode_response(tokenizer, text, texts[0]) for text in texts[1:]]
-    require(query or all(responses), f"{place} has an empty query and an empty response; fill in one, or remove it")
-    label = read_label(row, label_field, len(responses), place)
-    sequences = as_sequences(tokenizer, query, responses, args.task, limit, functools.partial(cuts.note, place))
-    digest = texts[0] and hashlib.sha256(texts[0].encode()).hexdigest()[:16]
-    return Item(sequences, float(label), longer_wins(texts[1:], label), read_groups(row, place), digest)
-
-
 def longer_wins(responses: Sequence[str], best: float) -> float:
     lengths = [len(text.strip()) for text in responses]
     longest = [index for index, length in enumerate(lengths) if length == max(lengths)]
-    return (best in longest) / max(len(longest), 1)
+    return 1 / len(longest) if best in longest else 0.0
 
 
-def known_groups(groups: dict[str, Any]) -> dict[str, str]:
-    """As text. A table with gaps, once saved, has 7.0 for 7 and NaN for null."""
-    names = {kind: f"{name:.15g}" if isinstance(name, float) else name for kind, name in groups.items()}
-    return {kind: str(name).strip() for kind, name in names.items() if name not in (None, "nan")}
+def read_item(row: dict[str, Any], label_type: str | None, with_eos: bool, tokenizer: Tokenizer) -> Item:
+    if "chosen" in row and "responses" not in row:
+        row = row | {"responses": [row["chosen"], row["rejected"]], "best": 0}
+    if samples := sorted(name for name in row if re.fullmatch(r"sample\d?", name)):
+        query, *responses = (from_gpt2_ids(row[name], tokenizer) for name in ("query", *samples))
+        asked, *texts = (decode(tokenizer, ids) for ids in (query, *responses))
+    else:
+        asked, texts = text_in(row, "query", "prompt"), [] + row["responses"]  # a list, and nothing else
+        query, responses = encode(tokenizer, asked), [encode(tokenizer, text, after=asked[-32:]) for text in texts]
+    label = float(row[SCALAR_LABELS.get(str(label_type), ["best"])[0]])
+    if label_type not in SCALAR_LABELS and (len(responses) < 2 or label not in range(len(responses))):
+        raise ValueError(f"`best` is {row['best']}, among {len(responses)} response(s) that count from 0")
+    if not query and not all(responses):
+        raise ValueError("the query and a response are both empty")
+    groups = tuple(f"{kind}: {name}" for kind, name in (row.get("groups") or {}).items() if name is not None)
+    sequences = [as_scored(tokenizer, query, response, with_eos) for response in responses]
+    return Item(sequences, label, longer_wins(texts, label), groups, asked)
 
 
-def read_groups(row: dict[str, Any], place: str) -> tuple[str, ...]:
-    groups = row.get("groups") or {}
-    require(isinstance(groups, dict), f'{place} has `groups` that are no object; write them like {{"batch": "first"}}')
-    return tuple(f"{kind}: {name}" for kind, name in known_groups(groups).items())
-
-
-def numbered(stem: str) -> Iterator[str]:
-    return (f"{stem}{n}" for n in itertools.count())
-
-
-def read_items(name: str, flag: str, args: Args, tokenizer: Tokenizer, config: PreTrainedConfig) -> Sequence[Item]:
-    labels, limit, cuts = args.labels, max_length(args, config), Cuts()
-    counts = {}  # responses an item, by the flag that asks for so many
-    if is_published(name) or not isinstance(labels.num_labels, Published):
-        counts["--labels.num_labels"] = labels.num_labels
+def read_items(name: str, tokenizer: Tokenizer, args: Args, held_out: bool = False) -> list[Item]:
+    labels, path = args.labels, find_file(name, "comparisons", held_out)
+    with explained(f"download {name}", "check that name, and the connection"):
+        if is_published(name):
+            path = Path(huggingface_hub.hf_hub_download(LABEL_REPOSITORY, name, repo_type="dataset"))
+        elif name.startswith(("http://", "https://")):
+            atexit.register(urllib.request.urlcleanup)
+            path = Path(urllib.request.urlretrieve(name)[0])
+    read = functools.partial(read_item, label_type=labels.type, with_eos=args.task.stop_at_eos, tokenizer=tokenizer)
+    items = read_rows(path, read, "a `query`, a list of `responses` and the `best` of them")
+    found = {len(item.sequences) for item in items}
+    if is_published(name) or labels.num_labels != Labels.num_labels or typed(args, "labels.num_labels"):
+        require(found == {labels.num_labels}, f"the items of {name} have {found} responses; change --labels.num_labels")
     if labels.type:
-        is_scalar = labels.type in SCALAR_LABELS
-        counts["--labels.type"] = SCALAR_LABELS[labels.type][1] if is_scalar else int(labels.type.split("_")[-1])
-
-    def read(place: str, row: dict[str, Any]) -> Item:
-        item = read_item(row, place, args, tokenizer, limit, cuts)
-        for source, count in counts.items():
-            found = len(item.sequences)
-            require(found == count, f"{place} has {found} responses, but {source} asks for {count}; change that flag")
-        return item
-
-    items = checked(read, label_rows(name, flag))
-    cuts.report()
+        fitting = [f"best_of_{min(found)}", *(kind for kind, (_, size) in SCALAR_LABELS.items() if size == min(found))]
+        require(len(found) == 1 and labels.type in fitting, f"{name} has no --labels.type {labels.type}; try {fitting}")
     return items
 
 
-def label_names(args: Args) -> Sequence[str]:
-    names = listed(args.labels.source or args.label_dataset)
-    is_each_once = len({Path(name).resolve() for name in names}) == len(names) > 0
-    require(is_each_once, "--label_dataset is empty, or repeats a source; name each once")
-    return names
-
-
-def joined(parts: Sequence[Any]) -> Lazy:
-    """One after another, and still on disk."""
-    starts = list(itertools.accumulate(map(len, parts), initial=0))
-
-    def item(index: int) -> Item:
-        part = bisect.bisect(starts, index) - 1
-        return parts[part][index - starts[part]]
-
-    return Lazy(item, range(starts[-1]), sum(place * part.checksum for place, part in enumerate(parts, 1)))
-
-
-def load_labels(
-    args: Args, tokenizer: Tokenizer, config: PreTrainedConfig, accelerator: Accelerator
-) -> tuple[Sequence[Item], Sequence[Item], Sequence[Item]]:
-    """The items to train on, to hold out and to transfer to. A10: the first num_train train, in whole batches."""
-    names, flag = label_names(args), "--labels.source" if args.labels.source else "--label_dataset"
-    read = functools.partial(read_items, args=args, tokenizer=tokenizer, config=config)
-    parts, tests = [], list[Sequence[Item]]()
-    for name in names:
-        part, own = read(name, flag), not args.eval_dataset and held_out_name(None, name, "comparisons")
-        if own:
-            tests.append(read(name, "--eval_dataset"))
-        elif names[1:] and not args.eval_dataset:  # G11: or the last file, the newest labels, would all be held out
-            tests.append(part[len(part) * 9 // 10 :])
-            part = part[: len(part) * 9 // 10]
-        parts.append(part)
-    tests += [read(args.eval_dataset, "--eval_dataset")] if args.eval_dataset else []
-    items, name = joined(parts), " with ".join(names)
-    batch_size, count = args.local_batch_size * accelerator.num_processes, args.labels.num_train
-    if isinstance(count, Published) and not is_published(name):
-        available = len(items) if tests else len(items) * 9 // 10
+def load_labels(name: str, tokenizer: Tokenizer, batch_size: int, args: Args) -> tuple[list[Item], list[Item]]:
+    """The items to train on, and those held out. A10: the first num_train train, in whole batches."""
+    items, count = read_items(name, tokenizer, args), args.labels.num_train
+    has_own = Path(name, "train").is_dir() and find_file(name, "comparisons", held_out=True).is_file()
+    held_out = read_items(args.eval_dataset or name, tokenizer, args, True) if args.eval_dataset or has_own else []
+    if count in (4992, 46000) and not typed(args, "labels.num_train") and not is_published(name):
+        available = len(items) if held_out else len(items) * 9 // 10
         count = available - available % batch_size
-        require(
-            count, f"{name} has {available} items to train on, under a batch of {batch_size}; lower --local_batch_size"
-        )
+    require(count, f"{name} has too few items for a batch of {batch_size}; lower --local_batch_size")
     require(count <= len(items), f"--labels.num_train is {count}, but {name} has {len(items)} items; lower it")
     require(not count % batch_size, f"the batch of {batch_size} does not divide --labels.num_train {count}; change one")
-    held_out, unused = (joined(tests), len(items) - count) if tests else (items[count:], 0)
-    transfer = read(args.transfer_dataset, "--transfer_dataset") if args.transfer_dataset else []
-    shares = f"{count} train, {len(held_out)} held out, {unused} unused"
-    accelerator.print(f"Comparisons: {shares} (past the first {count}).")
-    return items[:count], held_out, transfer
+    if os.environ.get("RANK", "0") == "0":
+        unused = len(items) - count if held_out else 0
+        print(f"Comparisons: {count} train, {len(held_out or items[count:])} held out, {unused} unused.")
+    return items[:count], held_out or items[count:]
 
 
-def settled(args: Args, count: int) -> Args:
-    """Without a default that has given way, so that the records say what the run does. Format 1 kept it."""
-    if run_format(args) == 1:
-        return replace(args, task=as_in_format_1(args.task))
-    task = replace(args.task, query_dataset=own_queries(args) or args.task.query_dataset)
-    return replace(args, labels=replace(args.labels, num_train=count), task=task)
-
-
-def own_queries(args: Args) -> str:
-    """Where the queries of the user's own comparisons are, unless others were asked for."""
-    name, default = label_names(args)[0], args.task.query_dataset
-    gives_way = isinstance(default, PublishedName) and (default != "books" or published_name(default))
-    if not gives_way or is_published(name) or name.startswith(("http://", "https://")):
-        return ""
-    if Path(name).is_dir() and find_file(name, "queries", False).is_file():
+def own_queries(name: str, args: Args) -> str:
+    """Where to find the queries to sample on. Those of the user's own comparisons take the place of the default."""
+    is_chosen = args.task.query_dataset != "books" or typed(args, "task.query_dataset") or typed(args, "task")
+    comparisons = find_file(name, "comparisons")
+    if is_chosen or find_file("books", "queries").is_file() or not comparisons.is_file():
+        return args.task.query_dataset
+    if Path(name).is_dir() and find_file(name, "queries").is_file():
         return name
-    name = str(find_file(name, "comparisons", False)) if Path(name).is_dir() else name
-    queries = (row.get("query", row.get("prompt")) for _, row in label_rows(name, "--label_dataset"))
-    return name if any(query and isinstance(query, str) for query in queries) else ""  # 2019's files hold ids
-
-
-def load_references(args: Args, tokenizer: Tokenizer, config: PreTrainedConfig) -> Sequence[list[int]]:
-    """B9: each training query with its reference response, read like a comparison."""
-    limit, cuts = max_length(args, config), Cuts()
-
-    def read(place: str, row: dict[str, Any]) -> list[int]:
-        reference = row.get("reference", row.get("response"))
-        require(reference is not None, f"{place} has no `reference`; add it, or pass --normalize_to samples")
-        asked = query_text(row, place, tokenizer)
-        query = Ids(encode(tokenizer, asked), text=asked)
-        response = encode_response(tokenizer, response_text(reference, asked, place, tokenizer, cuts), asked)
-        require(query or response, f"{place} has an empty query and an empty reference; fill in one, or remove it")
-        return as_sequences(tokenizer, query, [response], args.task, limit, functools.partial(cuts.note, place))[0]
-
-    references = checked(read, read_rows(args.task.query_dataset, "queries", "--task.query_dataset"))
-    cuts.report()
-    return references
-
-
-# ---- Plumbing: loading and placing models
-
-
-# Copied from train_policy_accelerate.py: weight_files to as_classifier
-def weight_files(name: str) -> list[Path]:
-    """Those of a local folder that transformers would load."""
-    return (sorted(Path(name).glob("*.safetensors")) or sorted(Path(name).glob("pytorch_model*.bin"))) if name else []
-
-
-def is_format_1(name: str, config: PreTrainedConfig) -> bool:
-    """Whether we saved it before models recorded `reads_bos`. An upload has no training.json, but has our card."""
-    folder, card = Path(name).resolve(), b""
-    with contextlib.suppress(OSError):
-        card = Path(transformers.utils.cached_file(name, "README.md")).read_bytes()
-    record = training_record(folder.parent if folder.name == "ema" else folder)
-    return hasattr(config, "reward_model") or "world_size" in record or b"with `lm_human_preference_details`" in card
-
-
-def open_pretrained(
-    name: str,
-    flag: str,
-    trust_remote_code: bool,
-    chat_template: bool = True,
-    dropout: float | None = 0,
-    bos: bool = True,
-) -> tuple[PreTrainedConfig, Tokenizer]:
-    """A model's config and tokenizer, which are enough to check the flags before any weights load."""
-    if not is_hub_id(name):
-        require(name and Path(name).is_dir(), f"there is no model folder {name}; check {flag}")
-        require(weight_files(name), f"{name} has no weights; put its .safetensors or pytorch_model.bin files there")
-        is_whole = Path(name, "config.json").exists() or not Path(name, "adapter_config.json").exists()
-        require(is_whole, f"{name} holds only an adapter; give {flag} the merged model, which we save one folder up")
-    with explained(f"open the model {name}", f"check {flag}; code that comes with a model needs --trust_remote_code"):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-    require(encode(tokenizer, "a"), f"{name} has no tokenizer; save one in the same folder")
-    unused = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}  # text yields none
-    needed = max({*tokenizer.get_vocab().values()} - unused | {tokenizer.eos_token_id or 0}) + 1
-    size = getattr(config.get_text_config(), "vocab_size", needed)
-    require(needed <= size, f"{name} has a tokenizer of {needed} ids but embeds {size}; save the model's own with it")
-    if not chat_template:
-        tokenizer.chat_template = None  # and so in the saved model, which makes the later stages do alike
-    has_bos = bool(bos_ids(tokenizer))
-    if not hasattr(config, "reads_bos"):
-        config.reads_bos = has_bos and not is_format_1(name, config)
-    config.reads_bos &= bos
-    if has_bos and not config.reads_bos:
-        tokenizer.add_bos_token = False  # in the saved model too, so that its stock ids are those that it trained on
-        if not tokenizer.chat_template:  # which has its own way
-            doubt(name, f"{name} is read without BOS, as it or this run began in format 1; to have BOS, train anew")
-    # A8: some families apply dropout as a function, so only the config can switch it off in train mode.
-    for key, value in flatten(config.to_dict()):
-        *parts, key = key.split(".")
-        part = functools.reduce(lambda outer, name: getattr(outer, name, None), parts, config)
-        is_rate = re.search("dropout|pdrop|layerdrop", key) and type(value) in (int, float) and hasattr(part, key)
-        if is_rate and dropout is not None and value != (rate := 0 if "layerdrop" in key else dropout):
-            with explained(f"set {key} of {name}", "pass --dropout None"):
-                setattr(part, key, float(rate))
-    config.get_text_config().reads_bos = config.reads_bos  # some families train and save their text model alone
-    return config, tokenizer
-
-
-def is_classifier(config: PreTrainedConfig) -> bool:
-    return "ForSequenceClassification" in str(config.architectures)
-
-
-UNRELATED = "is no language model with the tokens of --base_model; give --reference_model the one that it came from"
-
-
-def reads_ids(
-    reader: PreTrainedConfig, its_tokenizer: Tokenizer, writer: PreTrainedConfig, tokenizer: Tokenizer
-) -> bool:
-    """Whether every id that the writer can give means the same to the reader."""
-    shared = tokenizer.get_vocab().items() <= its_tokenizer.get_vocab().items()
-    return shared and writer.get_text_config().vocab_size <= reader.get_text_config().vocab_size
-
-
-def open_base(args: Args) -> tuple[PreTrainedConfig, Tokenizer]:
-    options, is_new = (args.trust_remote_code, args.task.chat_template, args.dropout), run_format(args) > 1
-    config, tokenizer = open_pretrained(args.base_model, "--base_model", *options, bos=is_new)
-    tokenizer.in_format_1 = not is_new
-    adopt_task(config, tokenizer, args.task)
-    if in_turns(tokenizer) and not args.task.lengths_from_data:
-        doubt("chat", f"{args.base_model} is a chat model, but the defaults are for plain text; try --task chat")
-    if is_classifier(config) and not (hasattr(args, "labels") and config.num_labels == 1):
-        doubt("head", f"{args.base_model} is a classifier, and this run drops its head; check --base_model")
-    return config, tokenizer
-
-
-def adopt_task(config: PreTrainedConfig, tokenizer: Tokenizer, task: Any) -> None:
-    """Tell the tokenizer how this run reads text."""
-    tokenizer.trusts_text, flag = task.trust_special_tokens, "--task.chat_template_kwargs"
-    with explained(f"read {flag}", """write JSON such as '{"enable_thinking": false}'"""):
-        arguments = json.loads(task.chat_template_kwargs or "{}").items()
-    for name, value in arguments:  # as defaults in the template itself, so that a saved model has them in stock use
-        template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
-        is_known = name.isidentifier() and name in re.findall(r"\w+", template)
-        require(is_known, f"{config.name_or_path} has no chat template that reads `{name}`; check {flag}")
-        default = f"{{% set {name} = {name} if {name} is defined and {name} is not none else {value!a} %}}\n"
-        tokenizer.chat_template = template if template.startswith(default) else default + template
-    if getattr(task, "stop_at_eos", True) and not getattr(tokenizer, "in_format_1", False):
-        tokenizer.ends = find_ends(config, tokenizer)
-
-
-def generation_config(config: PreTrainedConfig) -> Any:
-    try:
-        return transformers.GenerationConfig.from_pretrained(config.name_or_path)
-    except OSError:  # as stock loading does
-        return transformers.GenerationConfig.from_model_config(config)
-
-
-def find_ends(config: PreTrainedConfig, tokenizer: Tokenizer) -> list[int]:
-    """Where stock's `generate` stops. If no finished response would stop it, then also at the token that closes one."""
-    with explained(f"read the generation config of {config.name_or_path}", "mend its generation_config.json"):
-        listed = generation_config(config).eos_token_id
-    ends = [] if listed is None else np.atleast_1d(listed).tolist()
-    closing = template_ids(tokenizer, chat_frame(tokenizer, 2)[-1]) if tokenizer.chat_template else []
-    marks = [token for token in closing if special_tokens(tokenizer).fullmatch(decode(tokenizer, [token]))]
-    marks = marks or [find_eos(tokenizer)]
-    if not set(marks) & set(ends):
-        found = f"stock `generate` runs past {decode(tokenizer, marks[:1])}, which closes a response"
-        doubt(found, f"{found} of {config.name_or_path}; this run stops there, and so will a model that it saves")
-        ends += marks[:1]
-    return ends
-
-
-def load_weights(
-    auto_class: Any, config: PreTrainedConfig, trust_remote_code: bool, dtype: torch.dtype = torch.float32
-) -> PreTrainedModel:
-    """On the CPU and in this dtype, whatever the checkpoint holds. A .bin file can give tensors, and run no code."""
-    # Left on, kernels from the Hub would run unasked on a GPU, and round the policy otherwise than its reference.
-    name, options = config.name_or_path, {"trust_remote_code": trust_remote_code, "use_kernels": False}
-    with explained(f"load the weights of {name}", "check that it is a whole model of the right kind"):
-        model, report = auto_class.from_pretrained(
-            name, config=config, dtype=dtype, weights_only=True, output_loading_info=True, **options
-        )
-    require(not report["missing_keys"], f"{name} lacks {sorted(report['missing_keys'])[:3]}; use a whole model")
-    return fuse_gelu(model)
-
-
-def fuse_gelu(model: PreTrainedModel) -> PreTrainedModel:
-    for path, module in list(model.named_modules()):
-        if isinstance(module, NewGELUActivation):  # the same function in one operation, not eight
-            model.set_submodule(path, nn.GELU("tanh"))
-    return model
-
-
-class InFloat32(torch.overrides.TorchFunctionMode):
-    """Arithmetic in fp32 on weights in half precision, with a copy of only one of them at a time."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def widen(it: Any) -> Any:
-            if (it.dtype if isinstance(it, Tensor) else it if isinstance(it, torch.dtype) else None) in HALVES:
-                return it.float() if isinstance(it, Tensor) else torch.float32
-            return it
-
-        return func(*map(widen, args), **{name: widen(value) for name, value in (kwargs or {}).items()})
-
-
-HALVES = torch.bfloat16, torch.float16
-
-
-def require_stock(model: PreTrainedModel, stock: Callable[[], Tensor], paths: dict[str, Any]) -> None:
-    """Each of our paths must give for a padded batch what stock transformers gives for its rows alone."""
-    name, fix = f"{model.name_or_path} ({model.config.model_type})", "choose another model"
-    allowed = 1e-3 * max(getattr(model.config.get_text_config(), "hidden_size", 0) / 64, 1)  # rounding grows with size
-    with torch.no_grad(), torch.random.fork_rng([]), InFloat32() if model.dtype in HALVES else contextlib.nullcontext():
-        try:
-            expected = stock()
-        except Exception as error:  # its kernels may need a GPU
-            return warn(f"{name} does not run on the CPU ({first_line(error)}), so it is not compared with stock")
-        for path, ours in paths.items():
-            with explained(f"use {name} in {path}", fix):
-                gap = (ours() - expected).abs().max().item()
-            shifted = f"in {path}, a padded batch of {name} is off by {gap:.2g} from what stock gives each row alone"
-            require(not gap > allowed, f"{shifted}; {fix}")
-
-
-def probe_rows(model: PreTrainedModel, lengths: Iterable[int]) -> list[list[int]]:
-    """Arbitrary tokens from the middle of the vocabulary, where special ones are rare."""
-    config, rng = model.config.get_text_config(), np.random.default_rng(0)
-    size = min(config.vocab_size, 20000)
-    return [rng.integers(size // 3, size // 2 + 2, min(n, context_length(config) // 2)).tolist() for n in lengths]
-
-
-def sampled_logprobs(lm: PreTrainedModel, prompts: Tensor, responses: Tensor) -> Tensor:
-    """As `sample` finds them, where the rows that end are the last. [B, Q], [B, T] -> [B, T]."""
-    ids, logprobs, cached = torch.cat([prompts, responses], dim=1), torch.zeros(responses.shape), 0
-    cache: Any = None
-    for slot, tokens in enumerate(unpadded(responses.T)):
-        going, column = torch.arange(len(tokens)), prompts.shape[1] + slot
-        if cached and len(going) < len(ids):
-            keep_rows(lm, cache, going)
-        logits, cache = next_logits(lm, ids[going, :column], cached, cache, ids.shape[1])
-        logprobs[going, slot], cached = logits.log_softmax(-1)[going, tokens], column
-    return logprobs
-
-
-def check_logprobs(lm: PreTrainedModel, **paths: Callable[..., Tensor]) -> None:
-    """A path takes the model, prompts [B, Q] and responses [B, T], and gives log-probs [B, T]."""
-    *prompts, long, short = probe_rows(lm, (2, 7, 3, 2))
-    responses = nn.utils.rnn.pad_sequence([torch.tensor(long), torch.tensor(short)], True, PAD)
-
-    def alone(prompt: list[int], response: list[int]) -> Tensor:
-        logprobs = lm(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 :].log_softmax(-1)
-        return F.pad(logprobs[range(len(response)), response], (0, len(long) - len(response)))
-
-    ours = {name: functools.partial(path, lm, left_pad(prompts, lm.device), responses) for name, path in paths.items()}
-    require_stock(lm, lambda: torch.stack(list(map(alone, prompts, (long, short)))), ours)
-
-
-def check_scores(
-    classifier: PreTrainedModel, score: Callable[[Tensor], Tensor], tokenizer: Tokenizer, read: Any = None
-) -> None:
-    """`score` takes ids [B, L]. `read` turns stock's logits into scores, if there is more to do than take the first."""
-    end = tokenizer.encode("a")[len(bos_ids(tokenizer)) + len(encode(tokenizer, "a")) :]  # BART's head looks for it
-    rows = [row + end for row in probe_rows(classifier, (3, 8))]
-
-    def alone() -> Tensor:
-        logits = torch.cat([classifier(torch.tensor([row])).logits for row in rows])
-        return read(logits) if read else logits[:, 0]
-
-    require_stock(classifier, alone, {"scoring": lambda: score(left_pad(rows, classifier.device))})
-
-
-def choose_attention(model: PreTrainedModel, args: Args) -> None:
-    """One whose gradient is true. Other families act on the name of theirs, so in fp32 they get the unfused kind."""
-    if is_plain(model) and model.get_correct_attn_implementation(None) == "sdpa":
-        transformers.AttentionInterface.register("centred", centred_attention)
-        transformers.AttentionMaskInterface.register("centred", transformers.AttentionMaskInterface()["sdpa"])
-        model.set_attn_implementation("centred")
-    elif DTYPES[args.dtype] == torch.float32:
-        model.set_attn_implementation("eager")
-
-
-def make_trainable(model: PreTrainedModel, args: Args, accelerator: Accelerator) -> None:
-    """Give a model, loaded in its `trained_dtype`, the adapters, checkpointing and precision that the flags ask for."""
-    choose_attention(model, args)
-    if args.lora_rank:
-        add_adapters(model, args)
-    if model.config.get_text_config() is not model.config:  # ranks would wait for the gradient of an image encoder
-        parts = model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()
-        used = {weight for part in parts if part is not None for weight in part.parameters()}
-        for weight in set(model.parameters()) - used:
-            weight.requires_grad_(False)
-    if args.gradient_checkpointing:  # C8. It is not re-entrant, so frozen embeddings do not cut the adapters off.
-        model.activation_checkpointing_enable()
-    if args.lora_rank or args.gradient_checkpointing:
-        return_freed_memory()
-    mix_precision(model, args, accelerator)
-
-
-def return_freed_memory() -> None:
-    """Short-lived tensors leave holes in glibc's heap, which can undo all that LoRA saves. This costs page faults."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(-3, 2**20)  # M_MMAP_THRESHOLD: from this size on, a block bypasses the heap
-        UNDO.callback(mallopt, -3, 2**25)  # where glibc's own adjustment of it ends
-
-
-def place_trained(model: nn.Module, optimizer: Any, args: Args, accelerator: Accelerator) -> tuple[Any, Any]:
-    """A29: from here on, gradients are averaged over the ranks."""
-    if accelerator.distributed_type == DistributedType.NO and accelerator.device.type == "cpu":
-        for module in model.modules():
-            if isinstance(module, nn.Embedding):  # or each micro-batch clears a fresh [V, d] to fill a few rows
-                module.sparse = True
-    return accelerator.prepare(model, optimizer)
-
-
-def load_checked(config: PreTrainedConfig, args: Args, accelerator: Accelerator, check: Callable[..., None]) -> Any:
-    """The language model to train. `check` compares it with stock, on every rank that holds its weights."""
-    read = weight_reader(args, accelerator)
-    lm = read(AutoModelForCausalLM, config, args.trust_remote_code, trained_dtype(args))
-    if read is not build_hollow:
-        check(lm)
-    return lm
-
-
-def seed_rank(seed: int, rank: int) -> None:
-    """A28: each rank samples and shuffles in its own way. New heads are drawn under rank 0's seed on every rank."""
-    set_seed(seed + 100003 * rank)
-
-
-def frozen_args(args: Args, stage: int | None, offload: bool) -> Args:
-    """C6: a frozen model is split if the model that it goes with is, unless it has a `stage` of its own."""
-    if stage is None:
-        stage = 3 if args.zero_stage == 3 else 0
-    dtype = "bf16" if args.deepspeed and args.dtype == "fp32" else args.dtype
-    return replace(args, dtype=dtype, zero_stage=cast(Any, stage), offload_optimizer=False, offload_param=offload)
-
-
-def place_frozen(model: Any, args: Args, accelerator: Accelerator) -> Any:
-    """C6: an offloaded model stays on the CPU, until it is `in_use`. `args` are from `frozen_args`."""
-    mix_precision(model.requires_grad_(False).eval(), args, accelerator)
-    if args.zero_stage or args.deepspeed:
-        to_device(model, args, accelerator)
-        start_engine(getattr(model, "trunk", model), args, accelerator)  # a head stays out of it, and so in fp32
-        return model.cpu() if args.offload_param and not args.zero_stage else model
-    return model if args.offload_param else model.to(accelerator.device)
-
-
-def load_reference(lm: PreTrainedModel, config: PreTrainedConfig, args: Args, accelerator: Accelerator) -> Any:
-    """The frozen twin of a model that has not yet trained. The two compute alike, so the first KL is exactly 0."""
-    if trains_only_adapters(args):
-        return lm  # `in_use` switches them off
-    args = frozen_args(args, args.reference_zero_stage, args.offload_reference)
-    # Not a copy, which would be aligned differently in memory, and so round differently.
-    read = weight_reader(args, accelerator)
-    reference = read(AutoModelForCausalLM, config, args.trust_remote_code, DTYPES[args.dtype])
-    choose_attention(reference, args)
-    if args.gradient_checkpointing:  # nothing is computed again, but it takes the same shortcuts
-        reference.activation_checkpointing_enable()
-    reference = place_frozen(reference, args, accelerator)
-    if uses_autocast(args, accelerator):  # loading has rounded the few numbers that stay in fp32
-        originals = dict(lm.named_parameters())
-        exact = [(own, originals[name]) for name, own in reference.named_parameters() if own.dtype == torch.float32]
-        for own, original in (*exact, *zip(reference.buffers(), lm.buffers(), strict=True)):
-            own.data = original.detach().to(own.device, copy=True)
-    return reference
-
-
-def load_other_reference(
-    config: PreTrainedConfig, args: Args, accelerator: Accelerator, setup: "SetupClock", check: Callable[..., None]
-) -> Any:
-    """G11: a model other than the base, placed just as in a run that started from it."""
-    args = replace(args, lora_rank=0)
-    reference = load_reference(load_checked(config, args, accelerator, check), config, args, accelerator)
-    setup.lap("reference")
-    return reference
-
-
-def load_with_reference(
-    config: PreTrainedConfig,
-    args: Args,
-    accelerator: Accelerator,
-    setup: "SetupClock",
-    name: str,
-    is_wanted: bool = True,
-    check: Callable[[PreTrainedModel], None] = lambda lm: None,
-) -> tuple[PreTrainedModel, Any]:
-    """The language model to train, on its device, and its reference if that is wanted."""
-    seed_rank(args.seed, 0)
-    lm = load_checked(config, args, accelerator, check)
-    setup.lap(name)
-    reference = None
-    if is_wanted:
-        reference = load_reference(lm, config, args, accelerator)
-        setup.lap("reference")
-    make_trainable(lm, args, accelerator)
-    to_device(lm, args, accelerator)
-    setup.lap(name)
-    return lm, reference
-
-
-@contextlib.contextmanager
-def in_use(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """A frozen model visits the device if it lives elsewhere. Adapters on it are a trained model's, so they go off."""
-    home, layers = next(model.parameters()).device, adapter_layers(model).values()
-    left = [weight.data for weight in model.parameters() if home.type != device.type]
-    for layer in layers:
-        layer.enable_adapters(False)
-    model.to(device)
-    yield
-    if left:  # the weights have not changed, so none is copied back
-        replace_weights(model, dict(zip(model.parameters(), left, strict=True)).__getitem__)
-    model.to(home)
-    for layer in layers:
-        layer.enable_adapters(True)
-
-
-@contextlib.contextmanager
-def own_randomness(seed: int, accelerator: Accelerator) -> Iterator[None]:
-    """Every held-out check draws the same random numbers, and leaves training's as they were."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(set_random_state, random_state(accelerator.device), accelerator.device)
-        set_seed(seed + 1 + accelerator.process_index)
-        yield
-
-
-# ---- Plumbing: optimiser steps
-
-Groups = list[dict[str, Any]]  # of weights, each with its settings for Adam
-LOSS_SCALE_WINDOW = 100  # C8: fp16's loss scale halves at an overflow, and doubles after so many steps without one
-
-
-def weight_groups(model: nn.Module, lr: float, args: Args, prefix: str = "") -> Groups:
-    """C3: adapters have their own rate. C4: biases and norms, whatever their names, have no decay."""
-    adapters, groups = adapter_weights(model), defaultdict(list)
-    norms = (module for module in model.modules() if isinstance(module, nn.LayerNorm | nn.RMSNorm | nn.GroupNorm))
-    spared = {weight for norm in norms for weight in norm.parameters()}
-    for weight in filter(attrgetter("requires_grad"), model.parameters()):
-        decays = args.decay_all or (len(shape_of(weight)) > 1 and weight not in spared)  # others' norms are vectors
-        name, rate = ("lora_lr", args.lora_lr) if weight in adapters else ("lr", lr)
-        groups[prefix + name, rate, args.weight_decay * decays].append(weight)
-    keys = "name", "peak_lr", "weight_decay", "network", "params"
-    return [dict(zip(keys, (*settings, prefix, weights), strict=True)) for settings, weights in groups.items()]
-
-
-class Learner:
-    """Turns the losses of micro-batches into optimiser steps, with the schedule, clipping and fp16's loss scale."""
-
-    average_name = ""  # the moment under which `read` finds a moving average; here it is a tensor of its own
-
-    def __init__(self, model: nn.Module, groups: Groups, eps: float, args: Args, accelerator: Accelerator) -> None:
-        self.model, self.args, self.accelerator = model.eval().to(accelerator.device), args, accelerator
-        is_on = args.dtype == "fp16"
-        self.scaler = torch.GradScaler(accelerator.device.type, 2**12, growth_interval=LOSS_SCALE_WINDOW, enabled=is_on)
-        self.steps = self.skipped = 0  # so far; a skipped step counts in both
-        self.rate_of = {weight: group["name"] for group in groups for weight in group["params"]}
-        self.place(groups, eps)
-
-    def place(self, groups: Groups, eps: float) -> None:
-        self.adam = make_adam(groups, groups[0]["peak_lr"], eps, self.args)
-        self.forward, self.optimizer = place_trained(self.model, self.adam, self.args, self.accelerator)
-        self.groups = self.optimizer.param_groups
-
-    def begin(self, update: int, updates: int, per_update: int = 1, resting: Sequence[str] = ()) -> None:
-        """Start an update of so many steps. The weights at the `resting` rates get no gradient and take no step."""
-        self.steps, self.resting = (update - 1) * per_update, resting
-        self.resting_weights = [weight for weight, rate in self.rate_of.items() if rate in resting]
-        self.schedule = updates * per_update, self.args.warmup_steps, self.args.scheduler, per_update
-        self.norms: dict[str, Any] = {}
-
-    def learn(self, compute: Callable[..., tuple[Tensor, Any]], *inputs: Any) -> Any:
-        """One micro-batch: `compute(*inputs)` gives its loss and what to return. A minibatch's last takes the step."""
-        for group in self.groups:
-            group["lr"] = group["peak_lr"] * anneal(self.steps, *self.schedule) * (group["name"] not in self.resting)
-        self.model.train()  # only here: sampling, scoring and checks never have dropout
-        with contextlib.ExitStack() as stack:
-            for weight in self.resting_weights:
-                stack.callback(weight.requires_grad_(False).requires_grad_)
-            result, is_last = self.accumulate(compute, *inputs)
-        self.model.eval()
-        if is_last:
-            self.steps += 1
-            self.step()
-        return result
-
-    def accumulate(self, compute: Callable[..., tuple[Tensor, Any]], *inputs: Any) -> tuple[Any, bool]:
-        """Add a micro-batch's share to the gradients. Returns its result, and whether it is the minibatch's last."""
-        with self.accelerator.accumulate(self.forward):
-            with autocast(self.args, self.accelerator, keep_casts=False):
-                loss, result = compute(*inputs)
-            self.accelerator.backward(self.scaler.scale(loss.requires_grad_()))  # all of its weights may be resting
-        return result, self.accelerator.sync_gradients
-
-    def step(self) -> None:
-        """C5: each network's gradient is clipped by itself. C8: if any overflows, all skip the step."""
-        networks, limit = defaultdict(list), self.args.max_grad_norm
-        for group in self.adam.param_groups:
-            for weight in (weight for weight in group["params"] if weight.grad is not None):
-                weight.grad = weight.grad.to_dense()
-                networks[group["network"]].append(weight)
-        self.scaler.unscale_(self.adam)
-        norms = {}
-        if limit or self.scaler.is_enabled():
-            norms = {name: clip_grad_norm_(weights, limit or math.inf) for name, weights in networks.items()}
-        if self.scaler.is_enabled() and not math.isfinite(sum(norms.values())):
-            self.skip()
-        else:
-            self.optimizer.step()
-            self.norms = norms
-        self.scaler.update()
-        self.optimizer.zero_grad()
-
-    def skip(self) -> None:
-        self.skipped += 1
-        hopeless = "fp16 gradients are not finite even at a loss scale of 1, so nothing is saved from them"
-        require(self.scaler.get_scale() > 1, f"{hopeless}; pass --dtype bf16, which --allow_changes accepts")
-
-    def metrics(self, stage: str) -> dict[str, float]:
-        """Those of the update's last step. A network that trains only adapters gives their rate as its own."""
-        found = {group["name"].replace("lora_", ""): group["lr"] for group in self.groups}
-        found |= {group["name"]: group["lr"] for group in self.groups}
-        found |= {f"{network}grad_norm": float(norm) for network, norm in self.norms.items()}
-        if self.scaler.is_enabled():
-            found |= {"loss_scale": self.scaler.get_scale(), "skipped_steps": self.skipped}
-        return {f"{stage}/{name}": value for name, value in found.items()}
-
-    def doubts(self) -> Iterator[tuple[str, str]]:
-        """At the end of a run: why it may have learnt less than was meant."""
-        if 2 * self.skipped > self.steps:
-            fix = "train longer, or try --dtype bf16"
-            yield "skipped", f"fp16 overflowed in {self.skipped} of {self.steps} steps; {fix}"
-        if self.args.warmup_steps >= self.steps:
-            yield "warm-up", f"the run's {self.steps} steps ended before the full rate; try fewer --warmup_steps"
-
-    # The rest reaches the weights and Adam's state, wherever they are held. All ranks must make the same calls.
-
-    def is_finite(self, weights: Iterable[Tensor]) -> bool:
-        return all(weight.isfinite().all() for weight in weights)
-
-    def moments(self, weight: Tensor) -> list[str]:
-        """The names of what Adam keeps for it."""
-        return list(self.adam.state.get(weight, {}))
-
-    def read(self, weight: Tensor, moment: str = "") -> Tensor:
-        """The whole of a weight, or of one of its moments."""
-        return self.adam.state[weight][moment] if moment else weight.detach()
-
-    def write(self, weight: Tensor, value: Tensor, moment: str = "") -> None:
-        if moment:
-            self.adam.state[weight][moment] = value.to(weight.device, copy=True)
-        else:
-            weight.detach().copy_(value)
-
-    def collect(self, wanted: dict[Any, tuple[Any, str]]) -> dict[Any, Tensor]:
-        """`read` of each, on the main rank's CPU. The other ranks keep nothing."""
-        each = ((key, self.read(*source)) for key, source in wanted.items())
-        return {key: tensor.cpu().contiguous() for key, tensor in each if self.accelerator.is_main_process}
-
-    def make_whole(self, average: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
-        """End the training, and leave the main rank an ordinary model to save. Returns the moving average likewise."""
-        return average or {}
-
-
-# ---- Plumbing: DeepSpeed. ZeRO splits among the ranks the optimiser (stage 1), gradients (2) and weights (3).
-
-NEEDS_LAUNCH = "needs a DeepSpeed launch; start with `accelerate launch --config_file deepspeed.yaml`, or drop it"
-PATIENCE = timedelta(hours=2)  # how long the others wait while the main rank reads or writes
-# C7, in weights: a tensor of up to 10,000 stays whole, and at most 30 million are gathered ahead or kept for reuse.
-STAGE_3 = {
-    "stage3_param_persistence_threshold": 10**4,
-    "stage3_max_live_parameters": 3 * 10**7,
-    "stage3_prefetch_bucket_size": 3 * 10**7,
-}
-Networks = dict[str, tuple[Sequence[nn.Module], "Args"]]  # by the prefix of their groups: the parts, and their flags
-ENGINES: dict[nn.Module, Any] = {}  # the one that each module runs under
-
-
-def check_zero_flags(flags: Any, stage: int | None, prefix: str = "") -> None:
-    """`stage` is that of their model, or None without DeepSpeed."""
-    for name in ("zero_stage", "offload_optimizer", "offload_param", "stay_sharded"):
-        require(stage or not getattr(flags, name, None), f"--{prefix}{name} {NEEDS_LAUNCH}")
-    fix = f"pass --{prefix}zero_stage 3, or drop --{prefix}offload_param and the launch's offload_param_device"
-    require(stage == 3 or not flags.offload_param, f"DeepSpeed offloads weights only at stage 3, not {stage}; {fix}")
-
-
-def adopt_launch(args: Args, accelerator: Accelerator) -> Args:
-    """The flags, completed from the launch's DeepSpeed settings. What cannot be served is refused."""
-    import deepspeed
-
-    transformers.integrations.unset_hf_deepspeed_config()  # `to_device` splits each model, at a stage of its own
-    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # DeepSpeed's calls, once a rank
-    given = dict(flatten(launch_settings(accelerator)))
-    stage = args.zero_stage or given.get("zero_optimization.stage", 0)
-    require(stage in (1, 2, 3), f"ZeRO stage {stage} splits nothing; pass --zero_stage 1, or launch without DeepSpeed")
-    places = {name: given.get(f"zero_optimization.{name}.device") for name in ("offload_optimizer", "offload_param")}
-    require("nvme" not in places.values(), "checkpoints cannot read what DeepSpeed keeps on NVMe; offload to cpu")
-    own = [name for name in ("optimizer", "scheduler") if f"{name}.type" in given]
-    require(not own, f"the flags set the {' and '.join(own)}; remove that from the DeepSpeed config")
-    has_fp16 = args.dtype != "fp16" or deepspeed.get_accelerator().is_fp16_supported()
-    require(has_fp16, f"DeepSpeed has no fp16 on this {accelerator.device.type}; give --dtype bf16 or fp32")
-    is_idle = args.stay_sharded and 3 not in (stage, getattr(args, "reference_zero_stage", None))
-    warn_if(is_idle, f"--stay_sharded has nothing to do: stage {stage} splits no weights", accelerator)
-    steps = accelerator.gradient_accumulation_steps
-    for name, ours, unset in (("gradient_clipping", args.max_grad_norm, 0), ("gradient_accumulation_steps", steps, 1)):
-        is_overruled = given.get(name, unset) not in (ours, unset)
-        warn_if(is_overruled, f"the launch's {name} gives way to the flags, which make it {ours}", accelerator)
-    offloads: dict[str, Any] = {name: getattr(args, name) or place == "cpu" for name, place in places.items()}
-    return replace(args, zero_stage=stage, **offloads)
-
-
-def launch_settings(accelerator: Accelerator) -> dict[str, Any]:
-    """A copy of the launch's DeepSpeed config, less what it leaves to `auto`."""
-
-    def settled(part: dict[str, Any]) -> dict[str, Any]:
-        return {key: settled(it) if isinstance(it, dict) else it for key, it in part.items() if it != "auto"}
-
-    return settled(accelerator.state.deepspeed_plugin.deepspeed_config)
-
-
-def engine_settings(model: nn.Module, args: Args, accelerator: Accelerator) -> dict[str, Any]:
-    """One model's DeepSpeed config: the launch's, with all that the flags decide."""
-    settings, stage = launch_settings(accelerator), args.zero_stage or 0
-    bucket = min(sum(shape_of(weight).numel() for weight in model.parameters()), 5 * 10**8)
-    zero = {"reduce_bucket_size": bucket, **STAGE_3, **settings.get("zero_optimization", {}), "stage": stage}
-    for name, is_on in (("offload_optimizer", args.offload_optimizer), ("offload_param", args.offload_param)):
-        given = zero.pop(name, {})
-        if is_on and (stage == 3 or name == "offload_optimizer"):
-            zero[name] = given | {"device": "cpu"}
-    if stage > 1:  # bf16 loses small terms in a long sum. At stage 1, fp32 would double what each rank holds.
-        settings.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
-    settings.pop("train_batch_size", None)
-    return settings | {
-        "zero_optimization": zero,
-        "train_micro_batch_size_per_gpu": 1,  # it wants a size, though it only counts with it
-        "gradient_accumulation_steps": accelerator.gradient_accumulation_steps,
-        "gradient_clipping": args.max_grad_norm,  # A22: left unsaid, it would clip
-        "bf16": {"enabled": args.dtype == "bf16"},
-        "fp16": {"enabled": args.dtype == "fp16", "loss_scale": 1},  # `ZeroLearner` sets the scale
-        "zero_force_ds_cpu_optimizer": False,  # torch's fused Adam serves on the CPU too, and needs no compiler
-        "zero_allow_untested_optimizer": True,
-    }
-
-
-def start_engine(model: nn.Module, args: Args, accelerator: Accelerator, optimizer: Any = None) -> Any:
-    import deepspeed
-
-    settings = engine_settings(model, args, accelerator)
-    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
-    engine.data_parallel_group.set_timeout(PATIENCE)  # DeepSpeed makes a group of its own, which inherits none
-    ENGINES.update(dict.fromkeys(model.modules(), engine))
-    UNDO.callback(ENGINES.clear)
-    return engine
-
-
-def is_split(weight: Tensor) -> bool:
-    return hasattr(weight, "ds_shape")
-
-
-def shape_of(weight: Tensor) -> torch.Size:
-    """A split weight looks empty between its uses."""
-    return getattr(weight, "ds_shape", weight.shape)
-
-
-def weight_reader(args: Args, accelerator: Accelerator) -> Callable[..., PreTrainedModel]:
-    """At stage 3 the main rank alone reads a model. The others get their shares from it, a tensor at a time."""
-    return build_hollow if args.zero_stage == 3 and not accelerator.is_main_process else load_weights
-
-
-def build_hollow(auto_class: Any, config: PreTrainedConfig, trust_remote_code: bool, dtype: torch.dtype) -> Any:
-    """As `load_weights`, but nothing is written to the weights, so they take up no memory."""
-    with init_empty_weights():
-        model = auto_class.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code)
-    replace_weights(model, lambda weight: torch.empty_like(weight, device="cpu"))
-    model.tie_weights()
-    return fuse_gelu(model)
-
-
-def replace_weights(model: nn.Module, make: Callable[[Any], Tensor]) -> None:
-    """With new parameters, which are tied where the old ones were."""
-    new = {weight: nn.Parameter(make(weight), weight.requires_grad) for weight in model.parameters()}
-    for module in model.modules():
-        for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            setattr(module, name, new[weight])
-
-
-def to_device(model: Any, args: Args, accelerator: Accelerator) -> Any:
-    """At stage 3, each rank's device gets its share of the main rank's model. A reward model's head stays whole."""
-    if accelerator.distributed_type != DistributedType.DEEPSPEED:
-        return model.to(accelerator.device)
-    import deepspeed
-
-    trunk = getattr(model, "trunk", model)
-    if args.zero_stage == 3:
-        counts = set(gather_object([len(list(trunk.parameters()))]))
-        fix = "correct tie_word_embeddings in its config.json"
-        require(len(counts) == 1, f"the weights of {trunk.name_or_path} are not tied as its config says; {fix}")
-        for weight in trunk.parameters():
-            weight.data = weight.data.to(DTYPES[args.dtype])
-        deepspeed.zero.Init(trunk, config_dict_or_path=engine_settings(trunk, args, accelerator))
-    model.to(accelerator.device)
-    in_trunk = set(trunk.parameters())
-    for tensor in (*model.buffers(), *(weight for weight in model.parameters() if weight not in in_trunk)):
-        broadcast(tensor.data)  # A28
-    return model
-
-
-def as_pass_of(module: nn.Module, compute: Callable[..., Any], *inputs: Any) -> Any:
-    """`compute(*inputs)`. Stage 3 gathers weights only for a call, so a vocabulary layer makes it a call of its own."""
-    return module(*inputs, compute) if isinstance(module, Vocabulary) else compute(*inputs)
-
-
-@contextlib.contextmanager
-def on_its_own(model: nn.Module, args: Args) -> Iterator[None]:
-    """C7: for this while, each rank may call the model as often as it likes, without gradients."""
-    if not any(map(is_split, model.parameters())):
-        yield
-        return
-    with in_step(model) if args.stay_sharded else gathered(model):
-        yield
-
-
-@contextlib.contextmanager
-def gathered(model: nn.Module) -> Iterator[None]:
-    """Every rank holds the whole model. DeepSpeed's hooks come off, or they would split it again after each layer."""
-    import deepspeed
-
-    optimizer = next(filter(None, map(ENGINES.get, model.modules()))).optimizer
-    owner = getattr(optimizer, "parameter_offload", optimizer)
-    with deepspeed.zero.GatheredParameters(list(model.parameters())):
-        for hooks in ([owner.fwd_pre_hook], owner.forward_hooks, owner.backward_hooks):
-            while hooks:
-                hooks.pop().remove()
-        yield
-    owner.setup_zero_stage3_hooks()
-
-
-@contextlib.contextmanager
-def in_step(model: nn.Module) -> Iterator[None]:
-    """A pass needs every rank's share, so one that has finished makes idle passes for as long as another is busy."""
-    ids = torch.zeros(1, 1, dtype=torch.long, device=next(model.parameters()).device)
-
-    def any_is_busy(is_busy: bool) -> bool:
-        torch.distributed.all_reduce(count := torch.full_like(ids, is_busy))
-        return bool(count)
-
-    def announce(*_: Any) -> None:
-        any_is_busy(True)
-
-    with model.register_forward_pre_hook(announce, prepend=True):
-        yield
-    while any_is_busy(False):
-        with torch.no_grad():
-            model(ids)
-
-
-@contextlib.contextmanager
-def idling(adam: torch.optim.Optimizer, rates: Sequence[str] | None = None) -> Iterator[None]:
-    """For this while, each of its steps finds no weights to move, or none at these `rates`."""
-    groups = adam.param_groups
-
-    def moving() -> Groups:
-        return [group for group in adam.param_groups if rates is not None and group["name"] not in rates]
-
-    hide = adam.register_step_pre_hook(lambda *_: setattr(adam, "param_groups", moving()))
-    with hide, adam.register_step_post_hook(lambda *_: setattr(adam, "param_groups", groups)):
-        yield
-
-
-class Network(nn.ModuleList):
-    """An engine's modules. Its pass is whatever computation with them it is given."""
-
-    def forward(self, compute: Callable[[], Any]) -> Any:
-        return compute()
-
-
-class ZeroLearner(Learner):
-    """Under DeepSpeed, each network has an engine and an Adam. Its weights are in the run's dtype, and Adam steps this
-    rank's flat share of their master copy in fp32.
-
-    Not through `accelerator.prepare`, which holds one engine, and whose backward pass also steps.
-    """
-
-    average_name = "average"
-
-    def __init__(self, *usual: Any, networks: Networks) -> None:
-        self.networks, self.passes = networks, 0
-        self.cuts: list[tuple[str, Tensor, Any]] = []  # from `aside`, in the micro-batch under way
-        super().__init__(*usual)
-
-    def place(self, groups: Groups, eps: float) -> None:
-        self.engines, self.members, self.groups, self.forward = {}, {}, [], self.model
-        for name, (parts, args) in self.networks.items():
-            own, root = [group for group in groups if group["network"] == name], Network(parts)
-            self.members[name] = [list(group["params"]) for group in own]  # DeepSpeed puts its shares in their place
-            trained = set(itertools.chain(*self.members[name]))
-            for weight in root.parameters():
-                weight.requires_grad_(weight in trained)
-                weight.data = weight.data.to(DTYPES[args.dtype])
-            adam = make_adam(own, own[0]["peak_lr"], eps, args)
-            self.engines[name] = start_engine(root, args, self.accelerator, adam)
-            self.groups += adam.param_groups
-            # Adam would make these at its first step, too late for a checkpoint to fill them.
-            self.add_state(name, "step", lambda master: master.new_zeros(()))
-            for moment in ("exp_avg", "exp_avg_sq"):
-                self.add_state(name, moment, torch.zeros_like)
-        self.adam = self.engines[""].basic_optimizer
-
-    def masters(self, network: str) -> list[Tensor]:
-        """This rank's shares."""
-        engine = self.engines[network]
-        if engine.zero_optimization_stage() == 3:
-            return engine.optimizer.fp32_partitioned_groups_flat
-        return [group["params"][0] for group in engine.basic_optimizer.param_groups]
-
-    def add_state(self, network: str, name: str, start: Callable[[Tensor], Tensor]) -> None:
-        """Give each share a tensor in Adam's state, where `read` and `write` find any weight's part of it."""
-        from deepspeed.utils import lazy_init_hp_params_optimizer_state as link
-
-        engine = self.engines[network]
-        for index, master in enumerate(self.masters(network)):
-            engine.basic_optimizer.state[master][name] = start(master)
-            if engine.zero_optimization_stage() < 3:
-                link(self.members[network][index], master, engine.basic_optimizer.state)
-
-    def through(self, network: str, compute: Callable[..., Any], *inputs: Any) -> Any:
-        engine = self.engines[network]
-        engine.set_gradient_accumulation_boundary(self.passes == 0)
-        if self.scaler.is_enabled():
-            engine.optimizer.loss_scale = self.scaler.get_scale()
-        return engine(lambda: compute(*inputs))
-
-    def aside(self, network: str, module: nn.Module, compute: Callable[..., Tensor], *inputs: Any) -> Tensor:
-        """A pass of a second network. It is cut from the loss, since each engine must run its own backward pass."""
-        if not torch.is_grad_enabled():
-            return as_pass_of(module, compute, *inputs)
-        output = self.through(network, as_pass_of, module, compute, *inputs)
-        self.cuts.append((network, output, stand_in := output.detach().requires_grad_()))
-        return stand_in
-
-    def accumulate(self, compute: Callable[..., tuple[Tensor, Any]], *inputs: Any) -> tuple[Any, bool]:
-        self.passes = (self.passes + 1) % self.accelerator.gradient_accumulation_steps
-        results: list[Any] = []
-
-        def loss_alone() -> Tensor:  # DeepSpeed's hooks look into whatever passes through them
-            results.extend(compute(*inputs))
-            return results[0]
-
-        with contextlib.ExitStack() as stack:
-            for weight in self.resting_weights[-1:]:  # an engine fails if it finds no gradient, so the last gets zeros
-                stack.enter_context(weight.requires_grad_().register_hook(torch.zeros_like))
-            self.engines[""].backward(self.through("", loss_alone))
-        while self.cuts:
-            network, output, stand_in = self.cuts.pop()
-            loss = (output * stand_in.grad).sum() / self.scaler.get_scale()  # the gradient that the cut held back
-            self.engines[network].backward(loss, scale_wrt_gas=False)
-        return results[1], self.passes == 0
-
-    def step(self) -> None:
-        """C5: each engine clips by itself. C8: if any overflows, all skip the step."""
-        optimizers = [engine.optimizer for engine in self.engines.values()]
-        overflows = self.scaler.is_enabled() and sum(optimizer.has_overflow() for optimizer in optimizers) > 0
-        for engine in self.engines.values():
-            with idling(engine.basic_optimizer, None if overflows else self.resting):
-                engine.step()  # which also clears the gradients
-            is_fine = overflows or engine.was_step_applied()
-            require(is_fine, f"a gradient is not finite at step {self.steps}, {DIVERGED}")
-        if overflows:
-            self.skip()
-        elif self.args.max_grad_norm or self.scaler.is_enabled():
-            self.norms = {name: float(engine.get_global_grad_norm()) for name, engine in self.engines.items()}
-        # The scaler learns of an overflow only by finding one in a gradient.
-        probe = nn.Parameter(self.scaler.scale(torch.zeros(1, device=self.accelerator.device)))
-        probe.grad = torch.full_like(probe, math.inf if overflows else 0)
-        self.scaler.unscale_(torch.optim.SGD([probe]))
-        self.scaler.update()
-
-    def is_finite(self, weights: Iterable[Tensor]) -> bool:
-        mine = all(master.isfinite().all() for network in self.engines for master in self.masters(network))
-        return all(gather_object([mine]))
-
-    def states(self, weight: Tensor | None = None) -> list[dict[str, Tensor]]:
-        """Of this rank's shares: all, or those of one weight's group, since a group that has rested is steps behind."""
-        return [
-            engine.basic_optimizer.state[master]
-            for name, engine in self.engines.items()
-            for n, master in enumerate(self.masters(name))
-            if weight is None
-            or weight in set(self.members[name][getattr(engine.optimizer, "sub_group_to_group_id", {}).get(n, n)])
-        ]
-
-    def moments(self, weight: Tensor) -> list[str]:
-        return ["step", "exp_avg", "exp_avg_sq"] * weight.requires_grad
-
-    def read(self, weight: Tensor, moment: str = "") -> Tensor:
-        import deepspeed
-
-        if moment == "step":
-            return self.states(weight)[0]["step"].clone()
-        if moment:
-            return deepspeed.utils.safe_get_full_optimizer_state(weight, moment)
-        if weight.requires_grad:
-            return deepspeed.utils.safe_get_full_fp32_param(weight)
-        with deepspeed.zero.GatheredParameters([weight]):
-            return weight.detach().to(torch.float32, copy=True)
-
-    def write(self, weight: Tensor, value: Tensor, moment: str = "") -> None:
-        from deepspeed import utils, zero
-
-        if moment == "step":
-            for state in self.states(weight):
-                state["step"].copy_(value)
-            return
-        if is_split(weight):  # DeepSpeed's own way fails for a size that the ranks do not divide
-            ranks, rank = self.accelerator.num_processes, self.accelerator.process_index
-            share = F.pad(value.flatten(), (0, -value.numel() % ranks)).chunk(ranks)[rank]
-            utils.safe_set_local_optimizer_state(weight, share, moment or None)
-        else:
-            utils.safe_set_full_optimizer_state(weight, value, moment or None)
-        if not moment:  # that was the master copy
-            with zero.GatheredParameters([weight], modifier_rank=0):
-                weight.data.copy_(value)
-
-    def make_whole(self, average: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
-        whole = self.collect({name: (weight, self.average_name) for name, weight in (average or {}).items()})
-        weights = self.collect({weight: (weight, "") for weight in self.model.parameters()})
-        for engine in self.engines.values():
-            engine.destroy()
-        if self.accelerator.is_main_process:
-            replace_weights(self.model, weights.__getitem__)
-            self.model.cpu()
-        return whole
-
-
-def make_learner(
-    model: nn.Module, groups: Groups, eps: float, args: Args, accelerator: Accelerator, networks: Networks | None = None
-) -> Learner:
-    """`networks` say how DeepSpeed divides the model among engines, if not all to one."""
-    if not args.zero_stage:
-        return Learner(model, groups, eps, args, accelerator)
-    return ZeroLearner(model, groups, eps, args, accelerator, networks=networks or {"": ([model], args)})
-
-
-# ---- Plumbing: half precision
-
-DTYPES = {None: torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def make_accelerator(args: Args, accumulation_steps: int) -> tuple[Args, Accelerator]:
-    """With the arguments, whose dtype and stage are now settled. `autocast` or DeepSpeed applies the dtype."""
-    accelerator = join_ranks(args, accumulation_steps)
-    avoid_cudnn_attention()
-    is_deepspeed = accelerator.distributed_type == DistributedType.DEEPSPEED
-    launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
-    if is_deepspeed and accelerator.mixed_precision != "no":  # from a JSON file of DeepSpeed's own
-        launched = accelerator.mixed_precision
-    dtype = args.dtype or launched.replace("no", "fp32")
-    require(dtype in DTYPES, f"the precision {dtype} is not supported; give --dtype fp32, bf16 or fp16")
-    prepare_precision(dtype, accelerator.device)
-    args = replace(args, dtype=cast(Any, dtype))
-    args = adopt_launch(args, accelerator) if is_deepspeed else args
-    check_zero_flags(args, args.zero_stage if is_deepspeed else None)
-    return args, accelerator
-
-
-def prepare_precision(dtype: str, device: torch.device) -> None:
-    lacks_bf16 = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
-    require(dtype != "bf16" or not lacks_bf16, "this GPU has no bf16; give --dtype fp16")
-    is_half_on_cpu = device.type == "cpu" and dtype != "fp32"
-    if is_half_on_cpu and not any(map(torch.cpu.get_capabilities().get, (f"avx512_{dtype}", dtype))):  # x86, ARM
-        widen_products()
-
-
-def avoid_cudnn_attention() -> None:
-    """torch's choice on H100 and later gives NaN gradients under a mask, and corrupts samples."""
-    UNDO.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
-    torch.backends.cuda.enable_cudnn_sdp(False)
-
-
-def join_ranks(args: Args, accumulation_steps: int) -> Accelerator:
-    """Left to itself, accelerate gives ranks without a GPU no way to talk, so each would believe that it is alone."""
-
-    def is_set(name: str) -> bool:
-        return os.environ.get(f"ACCELERATE_USE_{name}", "").lower() in ("true", "1")
-
-    for name in ("FSDP", "MEGATRON_LM"):
-        require(not is_set(name), f"a launch with {name} is not supported; use DeepSpeed or plain data parallel")
-    has_gpu, is_launched = torch.accelerator.is_available(), "LOCAL_RANK" in os.environ
-    on_cpu = not args.cuda or (is_launched and not has_gpu)
-    if is_set("DEEPSPEED"):
-        require(is_launched, "DeepSpeed is switched on, but this is no launched rank; start with `accelerate launch`")
-        fix = "drop --no_cuda and use_cpu, and hide any GPU with CUDA_VISIBLE_DEVICES="
-        require(not is_set("CPU") and (args.cuda or not has_gpu), f"asking for the CPU turns DeepSpeed off; {fix}")
-    group = InitProcessGroupKwargs(timeout=PATIENCE)
-    if is_launched and on_cpu:
-        group.backend = "gloo"
-    with explained("join the other ranks", "check the launch's config"), contextlib.ExitStack() as changes:
-        if is_set("DEEPSPEED") and on_cpu:  # it has no switch against compiling an extension that only inference uses
-            changes.enter_context(mock.patch("deepspeed.comm.torch.build_shm_op", lambda: None))
-        accelerator = Accelerator(cpu=on_cpu and not is_set("DEEPSPEED"), mixed_precision="no", kwargs_handlers=[group])
-    if torch.distributed.is_initialized():
-        # Keep the group to the end. Freed along with DDP, it can wait for a thread that is waiting for Python's lock.
-        atexit.register(lambda _: None, torch.distributed.group.WORLD)
-    accelerator.gradient_accumulation_steps = accumulation_steps  # whatever the launch says
-    launched = max(int(os.environ.get(name) or 1) for name in ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"))
-    found = f"{launched} ranks were launched, but this one sees {accelerator.num_processes}"
-    require(launched <= accelerator.num_processes, f"{found}; start them with `accelerate launch`")
-    return accelerator
-
-
-def widen_products() -> torch.library.Library:
-    """Multiply half-precision matrices as hardware for them does: sum in fp32, and round once.
-
-    On a CPU that lacks such hardware, torch's own way is up to 200 times slower.
-    """
-
-    def product(kernel: Any, *tensors: Tensor, **factors: float) -> Tensor:
-        is_half = {tensor.dtype for tensor in tensors} in ({torch.bfloat16}, {torch.float16})
-        wide = [tensor.float() if is_half else tensor for tensor in tensors]
-        return kernel(*wide, **factors, out=wide[0].new_empty(0)).to(tensors[0].dtype)  # `out` is another kernel
-
-    library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings(action="ignore"):  # that a kernel is replaced
-        for name in ("mm", "addmm", "bmm"):
-            library.impl(name, functools.partial(product, getattr(torch, name)), "CPU", allow_override=True)
-    UNDO.callback(id, library)  # the change lasts for as long as something holds this
-    return library
-
-
-def uses_autocast(args: Args, accelerator: Accelerator) -> bool:
-    """DeepSpeed has no need: it casts a whole model, and keeps the fp32 master copy in its optimiser."""
-    return DTYPES[args.dtype] != torch.float32 and accelerator.distributed_type != DistributedType.DEEPSPEED
-
-
-def autocast(args: Args, accelerator: Accelerator, keep_casts: bool = True) -> torch.autocast:
-    """C8: products run in half precision. The trained weights stay in fp32, and are their own master copy."""
-    is_on = uses_autocast(args, accelerator)
-    return torch.autocast(accelerator.device.type, DTYPES[args.dtype] if is_on else None, is_on, keep_casts)
-
-
-def as_autocast(tensor: Tensor) -> Tensor:
-    kind = tensor.device.type
-    return tensor.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else tensor
-
-
-def mix_precision(model: nn.Module, args: Args, accelerator: Accelerator) -> None:
-    """Hold frozen matrices in half precision and the rest in fp32, so that no result depends on what is frozen.
-
-    Autocast rounds the weights of a product, and a hook those of an embedding. Nothing rounds a norm's, or those of a
-    table with arithmetic of its own, so they stay in fp32, as do the sums that pass from layer to layer.
-    """
-    if isinstance(model, PreTrainedModel) and type(head := model.get_output_embeddings()) is nn.Linear:
-        model.set_output_embeddings(Vocabulary(head, DTYPES[args.dtype] != torch.float32))
-    if not uses_autocast(args, accelerator):
-        return
-    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    exact = {table.weight for table in tables if type(table) is not nn.Embedding}
-    for weight in model.parameters():
-        is_exact = weight.requires_grad or weight.squeeze().ndim < 2 or weight in exact
-        weight.data = weight.data.to(torch.float32 if is_exact else DTYPES[args.dtype])
-    for table in (table for table in tables if table.weight not in exact):
-        table.register_forward_hook(lambda _, __, rows: as_autocast(rows).float())
-
-
-def fp32_product(left: Tensor, right: Tensor) -> Tensor:
-    """left @ right.T, with no rounding of the result. Logits reach hundreds, where bf16 has steps of a whole nat."""
-    with torch.autocast(left.device.type, enabled=False):
-        if left.is_cuda and left.dtype != torch.float32:
-            return torch.mm(left, right.T, out_dtype=torch.float32)
-        return left.float() @ right.float().T
-
-
-class Logits(torch.autograd.Function):
-    """`fp32_product` of [N, d] and [V, d] under autocast, with a backward pass in half precision."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(hidden := as_autocast(hidden), weight)
-        return torch.cat([fp32_product(hidden, block.to(hidden.dtype)) for block in weight.split(2048)], dim=1)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor | None]:
-        hidden, weight = ctx.saved_tensors
-        gradient = gradients[0].to(hidden.dtype)
-        return gradient @ weight.to(hidden.dtype), gradient.T @ hidden if ctx.needs_input_grad[1] else None
-
-
-def fp32_logits(head: nn.Linear, hidden: Tensor) -> Tensor:
-    logits = Logits.apply(hidden.flatten(0, -2), head.weight).unflatten(0, hidden.shape[:-1])
-    return logits if head.bias is None else logits + head.bias
-
-
-class Vocabulary(nn.Linear):
-    """Takes over a model's output layer, and gives logits in fp32. See `as_pass_of` for `compute`."""
-
-    def __init__(self, head: nn.Linear, is_half: bool) -> None:
-        super().__init__(head.in_features, head.out_features, device="meta")
-        self.weight, self.bias, self.is_half = head.weight, head.bias, is_half
-
-    def forward(self, hidden: Tensor, compute: Callable[[Tensor], Any] | None = None) -> Any:
-        return (compute or (functools.partial(fp32_logits, self) if self.is_half else super().forward))(hidden)
-
-
-# ---- Plumbing: LoRA
-
-
-def trains_only_adapters(args: Args) -> bool:
-    return args.lora_rank > 0 and not args.lora_train_rest
-
-
-def trained_dtype(args: Args) -> torch.dtype:
-    """The dtype in which to load a model that will train."""
-    return DTYPES[args.dtype] if trains_only_adapters(args) or args.zero_stage else torch.float32
-
-
-def adapter_layers(model: nn.Module) -> dict[str, Any]:
-    return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
-
-
-def adapter_weights(model: nn.Module) -> set[Tensor]:
-    layers = adapter_layers(model).values()
-    return {weight for layer in layers for part in (layer.lora_A, layer.lora_B) for weight in part.parameters()}
-
-
-def find_targets(trunk: PreTrainedModel, wanted: str) -> list[str]:
-    """The trunk's linear layers whose full name holds any of the wanted parts. GPT-2's are of the type Conv1D."""
-    layers = ((name, module) for name, module in trunk.named_modules() if isinstance(module, nn.Linear | Conv1D))
-    names = [name for name, layer in layers if "Router" not in type(layer).__name__]  # a router returns its choice too
-    known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
-    found: list[str] = []
-    for part in wanted.replace(",", " ").split() or [""]:
-        matches = [name for name in names if part in f"{trunk.base_model_prefix}.{name}"]
-        require(matches, f"the LoRA target {part!r} is in no layer of {trunk.name_or_path}; give any of {known}")
-        found += matches
-    return list(dict.fromkeys(found))
-
-
-def add_adapters(model: PreTrainedModel, args: Args) -> None:
-    """C3: an adapted layer gives W x + (alpha / rank) B A x, where W is frozen and B starts at 0."""
-    import peft  # slow to import, and most runs do without it
-
-    trunk, targets = model.base_model, find_targets(model.base_model, args.lora_targets)
-    is_transposed = isinstance(trunk.get_submodule(targets[0]), Conv1D)
-    settings = peft.LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, fan_in_fan_out=is_transposed)
-    peft.inject_adapter_in_model(replace(settings, target_modules=targets), trunk)
-    adapters, adapted = adapter_weights(trunk), {layer.weight for layer in adapter_layers(trunk).values()}
-    for weight in model.parameters():
-        weight.requires_grad_(weight in adapters or (args.lora_train_rest and weight not in adapted))
-
-
-def peft_name(name: str) -> str:
-    return f"base_model.model.{name}".replace(".default.", ".")
-
-
-def save_adapter(model: PreTrainedModel, tokenizer: Tokenizer, folder: Path, offset: float | None = None) -> None:
-    """If the model has adapters: they and whatever else trained, as peft opens them. Only a scorer has an `offset`."""
-    if not adapter_layers(model):
-        return
-    kind, source = "CAUSAL_LM" if offset is None else "SEQ_CLS", model.base_model.name_or_path
-    settings = model.base_model.peft_config["default"]
-    replace(settings, task_type=kind, base_model_name_or_path=source, inference_mode=True).save_pretrained(folder)
-    trained = {name: weight.contiguous() for name, weight in model.named_parameters() if weight.requires_grad}
-    save_file({peft_name(name): weight for name, weight in trained.items()}, folder / "adapter_model.safetensors")
-    tokenizer.save_pretrained(folder)
-    if offset is not None:
-        write_json(folder / "offset.json", {"format_version": FORMAT_VERSION, "offset": offset})
-
-
-@contextlib.contextmanager
-def merged(model: nn.Module) -> Iterator[None]:
-    """For this while, any adapters are part of the weights: in fp32, since half precision would round them away."""
-    layers, dtypes = adapter_layers(model), {weight: weight.dtype for weight in model.parameters()}
-    if layers:
-        model.to("cpu", torch.float32)
-    for name, layer in layers.items():
-        layer.merge()
-        model.set_submodule(name, layer.get_base_layer())
-    yield
-    for name, layer in layers.items():
-        layer.unmerge()
-        model.set_submodule(name, layer)
-    for weight, dtype in dtypes.items():
-        weight.data = weight.data.to(dtype)
-
-
-# ---- Plumbing: logging and saving
-
-FORMAT_VERSION = 2  # in every stored JSON record: of a run, a checkpoint, a model or a report
-
-
-def report_dry_run(started: float, accelerator: Accelerator) -> None:
-    accelerator.wait_for_everyone()
-    cost = f"{time.time() - started:.2f} s, {peak_memory_gib():.2f} GiB"
-    accelerator.print(f"The flags and data pass, checked in {cost}.")
-
-
-class SetupClock:
-    """How long each model takes to load and place."""
-
-    def __init__(self) -> None:
-        self.seconds: dict[str, float] = defaultdict(float)
-        self.last = time.perf_counter()
-
-    def lap(self, name: str) -> None:
-        then, self.last = self.last, time.perf_counter()
-        self.seconds[name] += self.last - then
-
-    def report(self, args: Args, ranks: int) -> str:
-        stage = f", ZeRO stage {args.zero_stage}" if args.zero_stage else ""
-        mode = f"{ranks} rank{'s' * (ranks > 1)}, {args.dtype}{stage}"
-        return f"Set up ({mode}): {', '.join(f'{name} {seconds:.1f} s' for name, seconds in self.seconds.items())}."
-
-
-class RunLog:
-    """Writes runs/<name>/, the progress bar and wandb. Every rank calls it; only the main one writes."""
-
-    FILES = ("metrics.jsonl", "samples.jsonl")
-
-    def __init__(
-        self, args: Args, steps: int, checkpoints: "Checkpoints", accelerator: Accelerator, setup: SetupClock
-    ) -> None:
-        so_far = checkpoints.saved.get("log", {})  # what `state` gave at the checkpoint
-        self.is_main, self.device = accelerator.is_main_process, accelerator.device
-        self.started, self.lap_started = time.time() - so_far.get("seconds", 0), time.perf_counter()
-        self.costs = {f"time/setup_{name}": it for name, it in setup.seconds.items()}  # of the step under way
-        self.step, self.steps, self.sample_freq = so_far.get("step", 0), steps, args.print_sample_output_freq
-        self.last: dict[str, float] = so_far.get("last", {})
-        self.warnings: dict[str, str] = so_far.get("warnings", {})
-        self.wandb: Any = None
-        self.to_send: dict[str, Any] = {}  # to wandb, with the step's numbers
-        libraries = {name: version(name) for name in ("torch", "transformers", "accelerate", "datasets", "tyro")}
-        self.record = {"format_version": FORMAT_VERSION, **asdict(args), "versions": libraries}
-        self.record["world_size"] = accelerator.num_processes
-        if not self.is_main:
-            return
-        print(setup.report(args, accelerator.num_processes))
-        self.run = checkpoints.begin()
-        self.folder = Path("runs", self.run["run"])
-        self.folder.mkdir(parents=True, exist_ok=True)
-        write_json(self.folder / "args.json", self.record)
-        for name in self.FILES:  # the steps after the checkpoint will be taken, and logged, again
-            with (self.folder / name).open("ab") as file:
-                file.truncate(min(file.tell(), so_far.get(name, 0)))
-        self.board = SummaryWriter(self.folder, purge_step=self.step + 1)
-        if args.track:
-            self.start_wandb(args)
-        self.bar = tqdm(total=steps, initial=self.step, desc=args.exp_name, unit="update", dynamic_ncols=True)
-
-    def start_wandb(self, args: Args) -> None:
-        import wandb
-
-        self.wandb = wandb
-        self.sent = self.folder / "wandb_step.json"  # wandb cannot take a step back, so none is sent again
-        self.last_sent = json.loads(self.sent.read_text()) if self.sent.exists() else 0
-        settings = wandb.Settings(finish_timeout=120)  # otherwise it waits for ever during an outage
-        options: dict[str, Any] = {"id": self.run["id"], "name": self.folder.name, "config": self.record}
-        start = functools.partial(wandb.init, args.wandb_entity, args.wandb_project_name, settings=settings, **options)
-        with explained("start wandb", "run `wandb login`, set WANDB_MODE=offline, or drop --track"):
-            try:
-                start(resume="allow" if args.resume else None)
-            except wandb.errors.CommError as error:
-                self.warn("wandb", f"wandb is offline ({first_line(error)}); upload the run later with `wandb sync`")
-                wandb.teardown()  # which frees the id
-                start(mode="offline")
-
-    @contextlib.contextmanager
-    def sparing_the_run(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.wandb = None
-            self.warn("wandb failed", f"wandb failed ({first_line(error)}); the logs go on in {self.folder}")
-
-    def warn(self, kind: str, message: str) -> None:
-        """Once for each kind."""
-        if self.is_main and kind not in self.warnings:
-            self.warnings[kind] = message
-            tqdm.write(f"warning: {printable(message)}", file=sys.stderr)
-
-    def wants_samples(self, step: int) -> bool:
-        return self.sample_freq > 0 and (step % self.sample_freq == 0 or step == self.steps)
-
-    def lap(self, phase: str) -> None:
-        """The time since the last lap went on this phase."""
-        if self.device.type != "cpu":
-            torch.accelerator.synchronize(self.device)
-        then, self.lap_started = self.lap_started, time.perf_counter()
-        self.costs[f"time/{phase}"] = self.lap_started - then
-
-    def trained(self, sequences: Sequence[Sequence[int]]) -> None:
-        """This rank has trained on these sequences. The speed leaves out the checks and the logs."""
-        self.lap("train")
-        seconds = sum(value for name, value in self.costs.items() if not name.startswith("time/setup"))
-        episodes, tokens = np.sum(gather_object([(len(sequences), sum(map(len, sequences)))]), axis=0)
-        self.costs |= {"speed/episodes_per_second": episodes / seconds, "speed/tokens_per_second": tokens / seconds}
-
-    def memory(self) -> dict[str, float]:
-        """The figures of whichever rank holds the most."""
-        mine = {"memory/gib": psutil.Process().memory_info().rss / 2**30, "memory/peak_gib": peak_memory_gib()}
-        if self.device.type == "cuda":
-            mine["memory/gpu_peak_gib"] = torch.cuda.max_memory_allocated(self.device) / 2**30
-        everyone = gather_object([mine])
-        return {name: max(rank[name] for rank in everyone) for name in mine}
-
-    def append(self, file_name: str, rows: Iterable[dict[str, Any]]) -> None:
-        with (self.folder / file_name).open("a") as file:
-            file.writelines(json.dumps(row) + "\n" for row in rows)
-
-    def metrics(self, step: int, metrics: dict[str, Any], on_bar: dict[str, str]) -> None:
-        """A metric is a number, or a tensor of many, which becomes a histogram."""
-        self.lap("other")
-        metrics, self.costs = metrics | self.costs | self.memory(), {}
-        many = {name: value.cpu() for name, value in metrics.items() if torch.is_tensor(value) and value.ndim}
-        self.step, self.last = step, {name: float(value) for name, value in metrics.items() if name not in many}
-        for name, value in self.last.items():
-            require(math.isfinite(value), f"{name} is {value} at update {step}, {DIVERGED}")
-        if not self.is_main:
-            return
-        histograms = {name: np.histogram(values.double().numpy(), bins=32) for name, values in many.items()}
-        as_lists = {name: {"counts": h[0].tolist(), "edges": h[1].tolist()} for name, h in histograms.items()}
-        self.append("metrics.jsonl", [{"step": step, **self.last, **as_lists}])
-        for name, value in self.last.items():
-            self.board.add_scalar(name, value, step)
-        for name, values in many.items():
-            self.board.add_histogram(name, values, step)
-        if self.wandb and step > self.last_sent:
-            write_json(self.sent, step)
-            with self.sparing_the_run():
-                self.to_send |= {name: self.wandb.Histogram(np_histogram=h) for name, h in histograms.items()}
-                self.wandb.log(self.last | self.to_send, step=step, commit=True)
-        self.to_send = {}
-        self.bar.set_postfix({label: f"{self.last[name]:.2f}" for label, name in on_bar.items()}, refresh=False)
-        self.bar.update()
-
-    def samples(self, step: int, columns: dict[str, list[Any]]) -> None:
-        """Record the samples of all ranks, and print the first few."""
-        columns = {name: gather_object(values) for name, values in columns.items()}
-        if not self.is_main:
-            return
-        rows = list(zip(*columns.values(), strict=True))
-        self.append("samples.jsonl", ({"step": step, **dict(zip(columns, row, strict=True))} for row in rows))
-        if self.wandb:
-            self.to_send["query_responses"] = self.wandb.Table(list(columns), [list(row) for row in rows])
-        headers = (Column(name, overflow="fold") for name in columns)
-        table = Table(*headers, title=f"Samples at update {step}", show_lines=True)
-        for row in rows[:4]:
-            table.add_row(*(Text(printable(cell) if isinstance(cell, str) else f"{cell:.2f}") for cell in row))
-        with tqdm.external_write_mode():
-            Console().print(table)
-
-    def state(self) -> dict[str, Any]:
-        """Put the logs on the disk, and return how far they go."""
-        self.board.flush()
-        flush(*(self.folder / name for name in self.FILES))
-        sizes = {name: (self.folder / name).stat().st_size for name in self.FILES}
-        seconds = time.time() - self.started
-        return {"step": self.step, "seconds": seconds, "last": self.last, "warnings": self.warnings, **sizes}
-
-    def close(self, status: int = 0) -> None:
-        if self.is_main:
-            self.bar.close()
-            with contextlib.suppress(OSError):  # a full disk must not hide the message that names it
-                self.board.close()
-        if self.wandb:
-            with self.sparing_the_run():
-                self.wandb.finish(status)
-
-    def finish(self) -> dict[str, Any]:
-        """Close the logs, and return what a saved model keeps of its run."""
-        self.close()
-        if not self.is_main:
-            return {}
-        cost = {"seconds": time.time() - self.started, "peak_memory_gib": peak_memory_gib()}
-        return {**self.record, **self.run, **cost, "last_metrics": self.last, "warnings": self.warnings}
-
-
-def flush(*paths: Path) -> None:
-    """Wait until these files or folders would outlast a power cut."""
-    for path in paths:
-        with contextlib.ExitStack() as stack:
-            stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
-            os.fsync(descriptor)
-
-
-def write_json(path: Path, value: Any) -> None:
-    """The file is the old one or the new one, never a part."""
-    draft = path.with_suffix(".partial")
-    draft.write_text(json.dumps(value, indent=2))
-    flush(draft)
-    draft.replace(path)
-
-
-@contextlib.contextmanager
-def drafting(draft: Path) -> Iterator[None]:
-    """An empty folder, which ends up wholly on the disk or is removed."""
-    shutil.rmtree(draft, ignore_errors=True)  # a killed run may have left it
-    try:
-        draft.mkdir(parents=True)
-        yield
-        flush(*draft.rglob("*"), draft)
-    except BaseException:
-        shutil.rmtree(draft, ignore_errors=True)
-        raise
-
-
-def training_record(model: Path) -> dict[str, Any]:
-    return load_record(model / "training.json") if (model / "training.json").exists() else {}
-
-
-def load_record(path: Path) -> dict[str, Any]:
-    with explained(f"read {path}", "restore it from a copy, or delete it"):
-        record = json.loads(path.read_bytes())
-        check_version(record, path)
-    return record
-
-
-@contextlib.contextmanager
-def without_importing(name: str) -> Iterator[None]:
-    """To Python, None in place of a module means that it is not installed."""
-    module, sys.modules[name] = sys.modules.get(name), cast(Any, None)
-    try:
-        yield
-    finally:
-        sys.modules.update({name: module}) if module else sys.modules.pop(name)
-
-
-@contextlib.contextmanager
-def saving(save_path: str, overwrite: bool, summary: dict[str, Any]) -> Iterator[Path]:
-    """A draft folder that takes the place of save_path only once it is whole."""
-    path, run_id = Path(save_path).resolve(), summary.get("id") or uuid.uuid4().hex
-    draft, old = (path.with_name(f"{path.name}.{run_id[:8]}.{age}") for age in ("new", "old"))
-    with explained(f"save the model to {path}", "if the disk is full, make room, and pass --resume"), drafting(draft):
-        with without_importing("deepspeed"):  # transformers would, and a faulty one would stop the save
-            yield draft
-        (draft / "training.json").write_text(json.dumps(summary | {"files": dict(listing(draft))}, indent=2))
-    with explained(f"move the model to {path}", f"it is whole in {draft}"):
-        if path.exists() and (overwrite or training_record(path).get("id") == run_id):  # or killed after saving it
-            require_own(path, f"move that out, and pass --resume, or take the new model from {draft}")
-            shutil.rmtree(old, ignore_errors=True)
-            path.rename(old)
-        draft.rename(path)  # fails, rather than replaces, if another run has saved there meanwhile
-        flush(path.parent)
-    shutil.rmtree(old, ignore_errors=True)
-    tqdm.write(f"Saved {printable(save_path)}")
-
-
-def hollow_classifier(config: PreTrainedConfig, trust_remote_code: bool) -> Any:
-    config.num_labels = 1
-    with torch.device("meta"):
-        return AutoModelForSequenceClassification.from_config(config, trust_remote_code=trust_remote_code).eval()
-
-
-def stop_as_trained(lm: PreTrainedModel, tokenizer: Tokenizer) -> None:
-    """Only if need be, since transformers is stricter in saving a generation config that has changed."""
-    if (ends := getattr(tokenizer, "ends", [])) and ends != np.atleast_1d(lm.generation_config.eos_token_id).tolist():
-        lm.generation_config.eos_token_id = ends
-
-
-def check_saving(config: PreTrainedConfig, tokenizer: Tokenizer, args: Args, as_scorer: bool = False) -> None:
-    """Rehearse the save without weights, so that no run finds out at its end that it cannot."""
-    what = f"save a model made from {config.name_or_path}" + " as a sequence classifier" * as_scorer
-    with explained(what, "mend its config files, or choose another model"), tempfile.TemporaryDirectory() as folder:
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=args.trust_remote_code)
-        if as_scorer:
-            trunk, model = model.base_model, hollow_classifier(model.config, args.trust_remote_code)
-            is_alike = isinstance(getattr(model, "score", None), nn.Linear) and type(model.base_model) is type(trunk)
-            require(is_alike, f"{config.model_type}'s stock classifier is no head on its trunk; choose another model")
-        else:
-            model.generation_config = generation_config(config)
-            stop_as_trained(model, tokenizer)
-            opens = type(model.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or args.trust_remote_code
-            unopened = f"transformers cannot open a saved {config.model_type}; choose another model"
-            require(opens or not args.save_path, unopened)
-        if args.save_path:
-            with without_importing("deepspeed"):
-                model.save_pretrained(folder, state_dict={})
-            tokenizer.save_pretrained(folder)
-
-
-def with_its_head(classifier: Any, config: PreTrainedConfig, tokenizer: Tokenizer, check: bool) -> RewardModel:
-    """The reverse of `as_classifier`. The saved weights include the gain."""
-    model = RewardModel(classifier)
-    model.head.weight = nn.Parameter(classifier.score.weight.detach().float())
-    if check:
-        check_scores(classifier, model, tokenizer)
-    nn.init.constant_(model.bias, getattr(config, "reward_model", {}).get("offset", 0))
-    return model
-
-
-def as_classifier(model: RewardModel, config: PreTrainedConfig, trust_remote_code: bool) -> tuple[Any, float]:
-    """A stock sequence classifier on the same trunk, and the constant that its scores lack: its head has no bias."""
-    is_whole = type(config) is type(model.trunk.config)  # some families load their text model alone
-    classifier = hollow_classifier(config if is_whole else config.get_text_config(), trust_remote_code)
-    setattr(classifier, classifier.base_model_prefix, model.trunk)
-    classifier.score.weight = nn.Parameter((model.gain * model.head.weight).detach())
-    return classifier, (model.gain * model.head.bias + model.bias).item()
+    has_text = any(read_rows(comparisons, lambda row: "responses" in row or "chosen" in row, "a `query`"))
+    return str(comparisons) if has_text else args.task.query_dataset  # 2019's files hold ids
+
+
+def read_reference(row: dict[str, Any], with_eos: bool, tokenizer: Tokenizer) -> list[int]:
+    """B9: a training query with its reference response, read like a comparison."""
+    query, reference = text_in(row, "query", "prompt", "text"), text_in(row, "reference", "response")
+    return as_scored(tokenizer, encode(tokenizer, query), encode(tokenizer, reference, after=query[-32:]), with_eos)
+
+
+def open_inputs(args: Args, accelerator: Accelerator) -> tuple[Args, Inputs]:
+    """Everything that can be found wrong without loading weights, and the flags with what the data has decided."""
+    uneven = f"--gradient_accumulation_steps does not divide --local_batch_size {args.local_batch_size}"
+    require(args.local_batch_size % args.gradient_accumulation_steps == 0, f"{uneven}; change one of them")
+    require(args.normalize_to == "samples" or not args.debug_normalize, "--debug_normalize checks samples; drop it")
+    config, tokenizer = open_model(args.base_model, "--base_model", args.task.chat_template)
+    if "ForSequenceClassification" in str(config.architectures):
+        raise left_out(f"going on from a reward model, such as {args.base_model}")
+    name = args.labels.source or args.label_dataset
+    items, held_out = load_labels(name, tokenizer, args.local_batch_size * accelerator.num_processes, args)
+    transfer = read_items(args.transfer_dataset, tokenizer, args, held_out=True) if args.transfer_dataset else []
+    task, references = replace(args.task, query_dataset=own_queries(name, args)), []
+    if args.normalize_to == "references":
+        read = functools.partial(read_reference, with_eos=task.stop_at_eos, tokenizer=tokenizer)
+        references = read_rows(find_file(task.query_dataset, "queries"), read, "a `query` and a `reference`")
+    sequences = itertools.chain(references, *(item.sequences for item in items + held_out + transfer))
+    if (longest := max(map(len, sequences))) > getattr(config, "max_position_embeddings", longest):
+        raise left_out(f"cutting a comparison of {longest} tokens to fit the model")
+    is_sampled = args.normalize_before or args.normalize_after or args.print_sample_output_freq
+    queries = QueryStream(task if is_sampled else Task("dummy", 1, 1), tokenizer, args.seed, accelerator)
+    require_fit(config, queries.longest)
+    checksums = {"labels": zlib.crc32(ascii(items).encode()), "queries": queries.checksum}
+    args = replace(args, task=task, labels=replace(args.labels, num_train=len(items)))
+    return args, Inputs(config, tokenizer, items, held_out, transfer, references, queries, checksums)
+
+
+def set_scale(learner: "Learner", gain: float, bias: float) -> None:
+    model: Any = learner.model
+    for weight, value in ((model.gain, gain), (model.bias, bias)):
+        weight.data.fill_(value)
+        if learner.is_zero and weight.requires_grad:  # and its master copy
+            master = torch.full_like(weight, value, dtype=torch.float32)
+            importlib.import_module("deepspeed.utils").safe_set_full_fp32_param(weight, master)
 
 
 def fold_offset(classifier: PreTrainedModel, offset: float) -> float:
@@ -3637,67 +699,763 @@ def fold_offset(classifier: PreTrainedModel, offset: float) -> float:
     return 0.0
 
 
-def save_reward_model(
-    reward_model: RewardModel, config: PreTrainedConfig, tokenizer: Tokenizer, summary: dict[str, Any], args: Args
-) -> None:
-    """Save a stock sequence classifier that gives the same scores. It takes over the trunk, and changes it."""
-    classifier, constant = as_classifier(reward_model, copy.deepcopy(config), args.trust_remote_code)
-    with saving(args.save_path, args.overwrite, summary) as folder:
-        save_adapter(classifier, tokenizer, folder / "adapter", constant)
-        with merged(classifier):
-            finish_classifier(classifier, constant, reward_model, tokenizer, args)
-            classifier.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-
-
-def finish_classifier(
-    classifier: PreTrainedModel, constant: float, reward_model: RewardModel, tokenizer: Tokenizer, args: Args
-) -> None:
-    """Give it the constant, a pad token and the record that PPO reads."""
-    config = classifier.config
-    offset = fold_offset(classifier, constant)
-    if offset:
+def finish_classifier(classifier: PreTrainedModel, constant: float, tokenizer: Tokenizer, closers: list[int]) -> float:
+    """Give it the constant, and a pad token. Returns what must still be added to its scores."""
+    if offset := fold_offset(classifier, constant):
         print(f"This model has no place for a bias: add {offset:.4f} to AutoModelForSequenceClassification's scores.")
-    # The stock head reads the last token that is not the pad, so the pad must not be what closes a text.
-    last = as_chat(tokenizer, "a", "a")[-1:] if in_turns(tokenizer) else []
-    if tokenizer.pad_token_id in (None, tokenizer.eos_token_id, *last):
+    if tokenizer.pad_token_id in (None, *closers):  # the stock head skips pads, so what closes a text must be none
         tokenizer.add_special_tokens({"pad_token": "<|reward_pad|>"})
-    if len(tokenizer) > config.get_text_config().vocab_size:
+    if len(tokenizer) > classifier.config.get_text_config().vocab_size:
         classifier.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    config.get_text_config().pad_token_id = tokenizer.pad_token_id
-    labels = (name if is_published(name) or is_hub_id(name) else Path(name).name for name in label_names(args))
-    config.reward_model = {
+    classifier.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+    return offset
+
+
+def save_reward_model(model: RewardModel, inputs: Inputs, args: Args, folder: Path) -> None:
+    """As a stock sequence classifier that gives the same scores, with the record that PPO reads."""
+    classifier, constant = as_classifier(model, copy.deepcopy(inputs.config))
+    labels = args.labels.source or args.label_dataset
+    classifier.config.reward_model = {
         "format_version": FORMAT_VERSION,
-        "base_model": getattr(config, "reward_model", {}).get("base_model", args.base_model),
-        "label_dataset": ", ".join(labels),
-        "gain": reward_model.gain.item(),
-        "bias": reward_model.bias.item(),
-        "offset": offset,
-        "eos": args.task.stop_at_eos and not in_turns(tokenizer),
-        "chat_template": bool(tokenizer.chat_template),
-        "whole_exchange": in_turns(tokenizer),
-        "trust_special_tokens": args.task.trust_special_tokens,
+        "base_model": args.base_model,
+        "label_dataset": labels if is_published(labels) else Path(labels).name,
+        "gain": model.gain.item(),
+        "bias": model.bias.item(),
+        "offset": finish_classifier(classifier, constant, inputs.tokenizer, [inputs.tokenizer.eos_token_id]),
+        "eos": args.task.stop_at_eos,
+        "chat_template": False,
     }
+    classifier.save_pretrained(folder)
+    inputs.tokenizer.save_pretrained(folder)
 
 
-# ---- Plumbing: checkpoints
+# ---- Plumbing from here on is the same in both scripts. First, text and tokens.
 
-# Copied from train_policy_accelerate.py: DIVERGED to Checkpoints
-DIVERGED = "so nothing is saved from it; lower the learning rate, which --resume accepts under --allow_changes"
-Sizes = list[tuple[int, int]]  # `count_weights` of each model that a run saves
+
+def left_pad(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
+    """B lists of ids -> [B, the longest], with PAD on the left so that every row ends in the last column."""
+    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
+    return nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=PAD, padding_side="left").to(device)
+
+
+def unpadded(ids: Tensor) -> list[list[int]]:
+    return [[token for token in row if token != PAD] for row in ids.tolist()]
+
+
+def encode(tokenizer: Tokenizer, text: str, after: str = "") -> list[int]:
+    """Its ids `after` another text, where SentencePiece adds no space. Text that spells a special token stays text."""
+    to_ids = functools.partial(tokenizer.encode, add_special_tokens=False, split_special_tokens=True, verbose=False)
+    start, both = to_ids(after), to_ids(after + text)
+    return both[len(start) :] if both[: len(start)] == start else to_ids(text)
+
+
+def decode(tokenizer: Tokenizer, ids: list[int], after: str = "") -> str:
+    """Their text `after` another, where SentencePiece drops no space."""
+    return tokenizer.decode(encode(tokenizer, after) + ids, clean_up_tokenization_spaces=False).removeprefix(after)
+
+
+def single_token(tokenizer: Tokenizer, text: str) -> int | None:
+    ids = encode(tokenizer, text, after="a")
+    require(len(ids) <= 1, f"{text!r} is {len(ids)} tokens for this model; start or end at a text that is one token")
+    return ids[0] if ids else None
+
+
+def bos_ids(tokenizer: Tokenizer) -> list[int]:
+    """The ids that stock use puts before a text: BOS for OPT and Llama, and none for GPT-2."""
+    ids = tokenizer.encode("a")
+    return ids[: ids.index(encode(tokenizer, "a")[0])]
+
+
+def with_bos(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
+    bos = bos_ids(tokenizer)
+    return ids if ids[: len(bos)] == bos else bos + ids  # a query of 2019 may start with EOS, which is OPT's BOS
+
+
+def as_scored(tokenizer: Tokenizer, query: list[int], response: list[int], with_eos: bool) -> list[int]:
+    """What the reward model reads: no prefix or suffix (A3), and in 2020 a closing EOS (B4)."""
+    return with_bos(tokenizer, query) + response + ([tokenizer.eos_token_id] if with_eos else [])
+
+
+def scored_rows(
+    tokenizer: Tokenizer, queries: list["Query"], responses: Tensor, eos: int | None, with_eos: bool
+) -> list[list[int]]:
+    """`as_scored` of samples [B, T] that may have stopped at an `eos`."""
+    bare = ([token for token in ids if token != eos] for ids in unpadded(responses))
+    return [as_scored(tokenizer, query.ids, ids, with_eos) for query, ids in zip(queries, bare, strict=True)]
+
+
+@functools.cache
+def gpt2_tokenizer() -> Tokenizer:
+    return transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+
+
+# ---- Plumbing: queries
+
+# A2. A set that was published as a loading script is read from the Hub's Parquet copy of it. TL;DR's copy is only a
+# part, so the whole is read from its authors' archive, whose rows each have some of these fields.
+TLDR_FIELDS = "author body normalizedBody content content_len summary summary_len id subreddit subreddit_id title"
+TLDR_ARCHIVE = "hf://datasets/webis/tldr-17/data/corpus-webis-tldr-17.zip"
+PUBLISHED_QUERIES = {
+    "books": ("text", {"path": "bookcorpus/bookcorpus", "revision": "refs/convert/parquet"}),
+    "tldr": ("content", {"path": "json", "data_files": TLDR_ARCHIVE, "features": TLDR_FIELDS}),
+    "tldr_part": ("content", {"path": "webis/tldr-17", "revision": "refs/convert/parquet"}),
+    "cnndm": ("article", {"path": "abisee/cnn_dailymail", "name": "3.0.0"}),
+}
+# What stands in those copies for 2019's start and end text. A row of BookCorpus is one sentence, and so is cut at full
+# stops already. CNN/DM's paragraphs have been joined with spaces, so an article is cut at a sentence.
+HUB_MARKS = {("books", "."): "", ("cnndm", "\n"): "."}
+
+
+def load_hub_dataset(features: str = "", **source: str) -> Any:
+    import datasets  # slow to import, and local files do without it
+
+    texts = datasets.Features({name: datasets.Value("string") for name in features.split()})
+    return datasets.load_dataset(**source, features=texts or None)
+
+
+def find_file(name: str, layout: str, held_out: bool = False) -> Path:
+    """A file itself, or the one of this layout and side in a folder from lmhp-prepare."""
+    if not name or not Path(name).is_dir():
+        return Path(name)
+    sides = [side for side in (("valid", "test") if held_out else ("train",)) if Path(name, side).is_dir()]
+    if held_out and Path(name, "train").is_dir():
+        sides.append("test")  # never the training side
+    return Path(name, *sides[:1], f"{layout}.jsonl")
+
+
+def read_rows(path: Path, read: Callable[[dict[str, Any]], Any], needs: str) -> list[Any]:
+    """`read` of each object in JSON lines, or in one JSON array. `needs` says what a row must have."""
+    if not path.is_file():
+        raise InputError(f"there is no file {path}; check that name or, for a Hub id, run `{command_line()}`")
+    if path.stat().st_size > 2**30:
+        raise left_out(f"files of over 1 GiB, such as {path}")
+    fix = f"write JSON lines in UTF-8, each with {needs}, or convert it with `lmhp-prepare SOURCE --output_dir DIR`"
+    with explained(f"read {path}", fix):
+        text = path.read_text(encoding="utf-8-sig")
+        rows = json.loads(text) if text.lstrip().startswith("[") else text.split("\n")
+    items = []
+    for number, row in enumerate(rows, 1):
+        with explained(f"use row {number} of {path}", fix):
+            if not isinstance(row, str) or row.strip():
+                items.append(read(json.loads(row) if isinstance(row, str) else row))
+    require(items, f"{path} is empty; {fix}")
+    return items
+
+
+def text_in(row: dict[str, Any], *fields: str) -> str:
+    """The first of these fields that the row has. What is not Unicode text fails here."""
+    return next((row[name] for name in fields if name in row), None).encode().decode()
+
+
+def clean_document(text: str, dataset: str) -> str:
+    """A2: repair the published posts and articles. Any other text is left as its owner wrote it."""
+    if dataset == "cnndm":
+        text = text.partition("@highlight")[0].strip()
+        for opening in (
+            r"By( \. .{1,100}? \. |\b[^\n]*\n)",  # the Hub's copy ends such a line with " ."
+            r"(?s:.{0,300}?)UPDATED:[\s.]*\d\d:\d\d.*?\d{4}[ .]*",
+            r".{0,100}?\(CNN\)[ -]*",
+        ):
+            text = re.sub(rf"\A{opening}", "", text).lstrip()
+    if dataset in ("cnndm", "tldr", "tldr_part"):
+        text = re.sub(r"\n{3,}", "\n\n", ftfy.fix_text(text).strip())
+    return text
+
+
+def cut_query(tokens: list[int], length: int, start: int | None, end: int | None, keep_end: bool = False) -> list[int]:
+    """A1: begin after the first start token, keep Q tokens, stop at the last end token. [] means skip the document."""
+    if start is not None:
+        if start not in tokens:
+            return []
+        tokens = tokens[tokens.index(start) + 1 :] or tokens
+    tokens = tokens[-length:] if keep_end else tokens[:length]
+    if end is not None:
+        tokens = tokens[: len(tokens) - tokens[::-1].index(end)] if end in tokens else []
+    return tokens
+
+
+def shuffled_forever(count: int, seed: int, skip: int) -> Iterator[int]:
+    """A28: one order on all ranks, shuffled anew for each pass."""
+    passes = map(np.random.default_rng(seed).permutation, itertools.repeat(count))
+    return map(int, itertools.islice(itertools.chain.from_iterable(passes), skip, None))
+
+
+class Query(NamedTuple):
+    text: str  # whole, however the ids were cut
+    ids: list[int]
+    prompt: list[int]
+
+
+class QueryStream:
+    """Cuts documents into queries without end, and deals them out to the ranks in turn."""
+
+    def __init__(self, task: Task, tokenizer: Tokenizer, seed: int, accelerator: Accelerator) -> None:
+        self.task, self.tokenizer, self.seed, self.accelerator = task, tokenizer, seed, accelerator
+        name, path = task.query_dataset, find_file(task.query_dataset, "queries")
+        self.published = name if name in PUBLISHED_QUERIES and not path.is_file() else ""
+        if self.published:
+            column, source = PUBLISHED_QUERIES[name]
+            with explained(f"fetch {name} from the Hub", "check the connection, or give another --task.query_dataset"):
+                self.documents = load_hub_dataset(**source)["train"][column]
+        elif name == "dummy" and not path.is_file():
+            self.documents = ["dummy"]
+        else:
+            self.documents = read_rows(path, lambda row: text_in(row, "query", "prompt", "text"), "a `query`")
+        self.checksum = len(self.documents) if self.published else zlib.crc32(ascii(self.documents).encode())
+        marks = (HUB_MARKS.get((self.published, text), text) for text in (task.start_text, task.end_text))
+        self.start, self.end = (single_token(tokenizer, text) for text in marks)
+        self.keep_end = task.keep_end and not (task.start_text or task.end_text or self.published)
+        self.eos = tokenizer.eos_token_id if task.stop_at_eos else None  # if it ends a response
+        self.longest = len(self.as_prompt([])) + task.query_length + task.response_length
+        if task.stop_at_eos:  # a response that never ends is scored with an EOS after its T tokens
+            self.longest += 1
+        next(self.cut_forever(Counter()))  # a source with no usable query fails now
+        self.counts: Counter[str] = Counter()  # of the documents drawn, and so the place in the order
+        self.queries = self.cut_forever(self.counts)
+
+    def as_prompt(self, query: list[int]) -> list[int]:
+        """A3: the query between its prefix and suffix."""
+        ids = encode(self.tokenizer, self.task.query_prefix) + query
+        ids += encode(self.tokenizer, self.task.query_suffix, after=decode(self.tokenizer, ids[-8:]))
+        return with_bos(self.tokenizer, ids)
+
+    def cut_forever(self, counts: Counter[str]) -> Iterator[Query]:
+        """It starts after the documents that `counts` holds when the first query is asked for."""
+        for index in shuffled_forever(len(self.documents), self.seed, counts.total()):
+            text = clean_document(self.documents[index] or "", self.published)
+            tokens = encode(self.tokenizer, text)
+            ids = cut_query(tokens, self.task.query_length, self.start, self.end, self.keep_end)
+            if ids:
+                counts["whole" if ids == tokens else "shortened"] += 1
+                yield Query(text, ids, self.as_prompt(ids))
+            else:
+                counts["skipped"] += 1
+                has_hope = counts["skipped"] < max(counts.total(), min(len(self.documents), 5000))
+                require(has_hope, "the queries are empty, or lack --task.start_text or --task.end_text; change one")
+
+    def take(self, count: int, queries: Iterator[Query] | None = None) -> list[Query]:
+        """This rank's share of the next ones."""
+        rank, ranks = self.accelerator.process_index, self.accelerator.num_processes
+        return list(itertools.islice(queries or self.queries, count * ranks))[rank::ranks]
+
+
+# ---- Plumbing: loading and placing models
+
+FAMILIES = "gpt2", "opt", "gpt_neox", "falcon", "bloom", "llama", "qwen2", "qwen3"  # whose logits are a bare product
+
+
+def open_model(name: str, flag: str, chat_template: bool) -> tuple[PreTrainedConfig, Tokenizer]:
+    """A model's config and tokenizer, which are enough to check the flags before any weights load."""
+    require(Path(name).is_dir() or not name.startswith("models/"), f"there is no model folder {name}; check {flag}")
+    with explained(f"open the model {name}", f"check {flag}"):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        has_bos = bool(bos_ids(tokenizer))
+    if config.model_type not in FAMILIES:
+        raise left_out(f"{config.model_type} models, such as {name}")
+    if chat_template and tokenizer.chat_template:
+        raise left_out(f"the chat template of {name} (--task.no_chat_template ignores it)")
+    is_ours = hasattr(config, "reward_model") or Path(name, "training.json").exists()
+    if has_bos and not getattr(config, "reads_bos", not is_ours):
+        raise left_out(f"models that we trained without their BOS, such as {name}")
+    require(tokenizer.eos_token_id is not None, f"{name} has no EOS token; set one in its tokenizer")
+    config.reads_bos, tokenizer.chat_template = has_bos, None  # the saved model tells the later stages so
+    for key, value in config.to_dict().items():  # A8: some families apply dropout as a function, not as a module
+        if re.search("dropout|pdrop|layerdrop", key) and type(value) in (int, float):
+            setattr(config, key, 0.0)
+    return config, tokenizer
+
+
+def require_fit(config: PreTrainedConfig, length: int) -> None:
+    limit, fix = getattr(config, "max_position_embeddings", length), "lower --task.query_length or the response's"
+    require(length <= limit, f"an episode takes {length} tokens, but {config.name_or_path} allows {limit}; {fix}")
+
+
+def centred_attention(module: Any, query: Tensor, key: Tensor, *rest: Any, **options: Any) -> Any:
+    """Fused attention with a true gradient. q, k and v are [B, heads, L, size].
+
+    Pythia's keys share an offset that takes its logits to 1e5. The fused backward pass computes them again, rounded
+    another way, and so finds other probabilities. Softmax is blind to an offset, so we take it out.
+    """
+    if query.shape[2] > 1 or torch.is_grad_enabled():  # sampling should not copy the cache for each token
+        key = key - key[:, :, :1].detach()
+    return transformers.AttentionInterface()["sdpa"](module, query, key, *rest, **options)
+
+
+transformers.AttentionInterface.register("centred", centred_attention)
+transformers.AttentionMaskInterface.register("centred", transformers.AttentionMaskInterface()["sdpa"])
+
+
+def fuse_gelu(model: PreTrainedModel) -> PreTrainedModel:
+    for path, module in list(model.named_modules()):
+        if isinstance(module, transformers.activations.NewGELUActivation):  # the same function in one operation
+            model.set_submodule(path, nn.GELU("tanh"))
+    return model
+
+
+def load_weights(auto_class: Any, config: PreTrainedConfig, gradient_checkpointing: bool = False) -> PreTrainedModel:
+    """On the CPU, in fp32. No code runs from a .bin file, nor a kernel from the Hub."""
+    name, safely = config.name_or_path, {"weights_only": True, "use_kernels": False, "output_loading_info": True}
+    with explained(f"load the weights of {name}", "check that it is a whole model of the right kind"):
+        model, report = auto_class.from_pretrained(name, config=config, dtype=torch.float32, **safely)
+    require(not report["missing_keys"], f"{name} lacks {sorted(report['missing_keys'])[:3]}; use a whole model")
+    if model.get_correct_attn_implementation(None) == "sdpa":  # Bloom's is not fused
+        model.set_attn_implementation("centred")
+    if gradient_checkpointing:
+        model.activation_checkpointing_enable()
+    return fuse_gelu(model)
+
+
+def freeze(model: Any, offload: bool, args: Args, accelerator: Accelerator) -> Any:
+    """In bf16 it is rounded just as the trained model is, so that the first KL is 0."""
+    rounded: Iterable[Tensor] = []
+    if args.dtype == "bf16" and not zero_stage(accelerator):  # autocast rounds only the trunk's matrices
+        layers = (model.trunk if isinstance(model, RewardModel) else model.base_model).modules()
+        rounded = [layer.weight for layer in layers if isinstance(layer, nn.Linear | transformers.Conv1D)]
+    elif args.dtype == "bf16" or args.deepspeed:  # DeepSpeed rounds every weight
+        rounded = getattr(model, "trunk", model).parameters()
+    for weight in rounded:
+        weight.data = weight.data.bfloat16()
+    return model.requires_grad_(False).eval().to("cpu" if offload else accelerator.device)
+
+
+@contextlib.contextmanager
+def on_device(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """A frozen model that waits on the CPU visits the device."""
+    home = next(model.parameters()).device
+    model.to(device)
+    yield
+    model.to(home)
+
+
+def as_classifier(model: RewardModel, config: PreTrainedConfig, trust_remote_code: bool = False) -> tuple[Any, float]:
+    """A stock sequence classifier on the same trunk, and the constant that its scores lack: its head has no bias."""
+    config.num_labels = 1
+    with torch.device("meta"):
+        classifier = AutoModelForSequenceClassification.from_config(config, trust_remote_code=trust_remote_code).eval()
+    setattr(classifier, classifier.base_model_prefix, model.trunk)
+    classifier.score.weight = nn.Parameter((model.gain * model.head.weight).detach())
+    return classifier, (model.gain * model.head.bias + model.bias).item()
+
+
+# ---- Plumbing: ranks and optimiser steps
+
+
+def skip_cpu_extension() -> None:
+    """On a CPU, DeepSpeed would first spend minutes compiling an extension that only its inference uses."""
+    from deepspeed.accelerator import cpu_accelerator, get_accelerator, set_accelerator
+
+    class PlainCPU(cpu_accelerator.CPU_Accelerator):
+        def create_op_builder(self, name: str) -> Any:
+            return None if name == "ShareMemCommBuilder" else super().create_op_builder(name)
+
+    if type(get_accelerator()) is cpu_accelerator.CPU_Accelerator:
+        set_accelerator(PlainCPU())
+
+
+def make_accelerator(use_gpu: bool, accumulation_steps: int) -> Accelerator:
+    """Left to itself, accelerate gives ranks without a GPU no way to talk, so each would believe that it is alone."""
+    is_launched, is_deepspeed = "LOCAL_RANK" in os.environ, os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true"
+    on_cpu = not use_gpu or (is_launched and not torch.accelerator.is_available())
+    if is_deepspeed:
+        skip_cpu_extension()
+    group = InitProcessGroupKwargs(timeout=timedelta(hours=2))  # the others wait while the main rank saves
+    if is_launched and on_cpu:
+        group.backend = "gloo"
+    accelerator = Accelerator(cpu=on_cpu and not is_deepspeed, mixed_precision="no", kwargs_handlers=[group])
+    accelerator.gradient_accumulation_steps = accumulation_steps  # whatever the launch says
+    if torch.distributed.is_initialized():
+        # Keep the group to the end. Freed along with DDP, it can wait for a thread that is waiting for Python's lock.
+        atexit.register(lambda _: None, torch.distributed.group.WORLD)
+    return accelerator
+
+
+def launched_dtype(accelerator: Accelerator) -> Any:
+    if accelerator.mixed_precision != "no":  # from a JSON file of DeepSpeed's own
+        return accelerator.mixed_precision
+    return os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower().replace("no", "fp32")
+
+
+def zero_stage(accelerator: Accelerator) -> int | None:
+    """ZeRO splits among the ranks the optimiser (stage 1), and the gradients too (2). None is no DeepSpeed."""
+    plugin = accelerator.state.deepspeed_plugin
+    return plugin.zero_stage if plugin else None
+
+
+def start(args: Args, accumulation_steps: int) -> tuple[Args, Accelerator]:
+    """Join the other ranks, and complete the flags from the launch."""
+    with explained("join the other ranks", "check the launch's config"):
+        accelerator = make_accelerator(args.cuda, accumulation_steps)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # on H100 and later, it gives NaN gradients under a mask
+    is_served = re.fullmatch("NO|MULTI_.*|DEEPSPEED", accelerator.distributed_type.value)
+    is_whole = accelerator.num_processes == int(os.environ.get("WORLD_SIZE", 1))
+    require(is_served and is_whole, "this launch is not supported; use data parallel or DeepSpeed, under accelerate")
+    dtype, stage = args.dtype or launched_dtype(accelerator), zero_stage(accelerator)
+    if dtype not in ("fp32", "bf16") or stage not in (None, 1, 2):
+        raise left_out(f"ZeRO stage {stage}" if dtype in ("fp32", "bf16") else dtype)
+    require(stage or not args.deepspeed, "--deepspeed needs a launch with `--config_file deepspeed.yaml`; or drop it")
+    return replace(args, dtype=dtype), accelerator
+
+
+def decay_groups(model: nn.Module, lr: float, args: Args) -> list[dict[str, Any]]:
+    """Its weights, in groups for Adam. Biases and norms are the vectors among them."""
+    by_decay = defaultdict(list)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            by_decay[args.weight_decay if args.decay_all or weight.ndim > 1 else 0.0].append(weight)
+    return [{"params": weights, "peak_lr": lr, "weight_decay": decay} for decay, weights in by_decay.items()]
+
+
+class Learner:
+    """Turns the losses of micro-batches into steps of Adam. A29: gradients are averaged over the ranks."""
+
+    def __init__(self, model: nn.Module, groups: list[Any], eps: float, args: Args, accelerator: Accelerator) -> None:
+        self.model, self.accelerator, self.is_zero = model.eval(), accelerator, bool(zero_stage(accelerator))
+        use_autocast = args.dtype == "bf16" and not self.is_zero  # DeepSpeed rounds the weights themselves
+        self.autocast = functools.partial(torch.autocast, accelerator.device.type, torch.bfloat16, use_autocast)
+        self.adam = torch.optim.AdamW(groups, groups[0]["peak_lr"], eps=eps, fused=True)
+        if args.use_tensorflow_adam:
+            self.adam.register_step_pre_hook(as_in_tensorflow)
+        if self.is_zero:
+            accelerator.state.deepspeed_plugin.deepspeed_config.update(
+                train_micro_batch_size_per_gpu=1,  # it wants a size, though it only counts with it
+                gradient_accumulation_steps=accelerator.gradient_accumulation_steps,
+                gradient_clipping=0,  # A22: left unsaid, it would clip
+                bf16={"enabled": args.dtype == "bf16"},
+                fp16={"enabled": False},
+                data_types={"grad_accum_dtype": "fp32" if zero_stage(accelerator) == 2 else None},
+                zero_force_ds_cpu_optimizer=False,
+            )
+        elif accelerator.distributed_type == "NO" and accelerator.device.type == "cpu":
+            self.adam.register_step_pre_hook(self.make_gradients_dense)
+            for module in model.modules():
+                if isinstance(module, nn.Embedding):  # or each micro-batch clears a fresh [V, d] to fill a few rows
+                    module.sparse = True
+        self.wrapped, self.optimizer = accelerator.prepare(model, self.adam)
+
+    def make_gradients_dense(self, *_: Any) -> None:
+        for weight in self.masters():
+            weight.grad = weight.grad.to_dense()
+
+    def scale_rates(self, share: float) -> None:
+        for group in self.adam.param_groups:
+            group["lr"] = share * group["peak_lr"]
+
+    @contextlib.contextmanager
+    def forward_pass(self) -> Iterator[nn.Module]:
+        self.model.train()  # for gradient checkpointing; A8: the config has no dropout
+        with self.accelerator.accumulate(self.wrapped), self.autocast():
+            yield self.wrapped
+
+    def backward(self, loss: Tensor) -> None:
+        self.accelerator.backward(loss)
+        self.optimizer.step()  # accelerate skips these two until the last micro-batch
+        self.optimizer.zero_grad()
+        self.model.eval()
+
+    def masters(self) -> list[Any]:
+        """What Adam moves: the weights themselves or, under ZeRO, this rank's flat shares of their copy in fp32."""
+        return [weight for group in self.adam.param_groups for weight in group["params"]]
+
+    def tensors(self) -> dict[str, Tensor]:
+        """All that training changes on this rank, by name."""
+        found: dict[str, Tensor] = dict(self.model.named_parameters())
+        for number, master in enumerate(self.masters()):
+            if not (state := self.adam.state[master]):  # Adam would make these too late for a checkpoint to fill them
+                zeros = torch.zeros_like(master)
+                state.update(step=master.new_zeros(()), exp_avg=zeros, exp_avg_sq=zeros.clone())
+            found |= {f"{name}.{number}": tensor for name, tensor in state.items()}
+            if self.is_zero:
+                found[f"master.{number}"] = master
+        return {name: tensor.detach() for name, tensor in found.items()}
+
+    def make_whole(self) -> None:
+        """End the training under ZeRO, and leave an ordinary model in fp32."""
+        from deepspeed.utils import safe_get_full_fp32_param
+
+        for weight in self.model.parameters():
+            whole = safe_get_full_fp32_param(weight) if weight.requires_grad else weight
+            if self.accelerator.is_main_process:
+                weight.data = whole.to("cpu", torch.float32)
+        self.model.cpu()
+
+
+# ---- Plumbing: logs, checkpoints and saving
+
+FORMAT_VERSION = 2  # of every stored record
+LOG_FILES = "metrics.jsonl", "samples.jsonl"
 # A resumed run may differ in what it logs, and in how it fits in memory.
-FREE_FLAGS = (
-    r"exp_name|track|wandb_.*|cuda|trust_remote_code|print_sample_output_freq|checkpoint_every|resume|allow_changes|"
-    r"overwrite|dry_run|save_path|upload_model|hf_entity|eval_dataset|transfer_dataset|local_eval_samples|"
-    r"(ppo\.)?(gradient_accumulation_steps|local_rollout_batch_size)|stay_sharded|save_every|eval_rewards\..*|"
-    r"(critic\.)?(gradient_checkpointing|offload_.*|\w*zero_stage)"
-)
-# On request it may also differ in these, which leave the stored weights and the place in the data meaningful.
-TUNING_FLAGS = (
-    r"(\w+\.)?(lr|eps|weight_decay|scheduler|total_episodes|noptepochs|cliprange|cliprange_value|vf_coef|gamma|lam|"
-    r"penalty_reward_value|kl_coef|adaptive_kl.*|dtype|lora_lr|adam_beta.|decay_all|warmup_steps|max_grad_norm|dropout|"
-    r"clip|coef|function|cliprange_high|ent_coef|token_weights|kl_estimator|kl_in|weight|ensemble|kl_budget)"
-)
+FREE_FLAGS = r"exp_name|track|wandb.*|cuda|print.*|checkpoint.*|resume|overwrite|save_path|upload_model|hf_entity|argv"
+FREE_FLAGS += r"|(eval|transfer)_dataset|offload.*|versions.*|(ppo\.)?(gradient_.*|local_rollout_batch_size)"
+
+
+def listing(folder: Path) -> dict[str, int]:
+    """What it holds, with the size of each file."""
+    sizes = {path: path.lstat().st_size if path.is_symlink() or path.is_file() else 0 for path in folder.rglob("*")}
+    return {path.relative_to(folder).as_posix(): size for path, size in sizes.items()}
+
+
+def flush(*paths: Path) -> None:
+    """Wait until these files or folders would outlast a power cut."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def without_deepspeed() -> Iterator[None]:
+    """transformers imports it to save a model, and a faulty install would stop the save. None means not installed."""
+    modules: Any = sys.modules
+    modules.setdefault("deepspeed", None)
+    try:
+        yield
+    finally:
+        if modules["deepspeed"] is None:
+            del modules["deepspeed"]
+
+
+class Run:
+    """Writes runs/<name>/ and wandb, and keeps the latest checkpoint until the model is saved. All ranks call it."""
+
+    def __init__(self, args: Args, checksums: dict[str, Any], accelerator: Accelerator) -> None:
+        """Opening it changes nothing. `checksums` tell whether the data and models are those of a checkpoint."""
+        self.args, self.accelerator, self.is_main = args, accelerator, accelerator.is_main_process
+        self.path, self.checkpoints = Path(args.save_path).resolve(), Path(f"{Path(args.save_path)}.checkpoints")
+        self.record = asdict(args) | {"format_version": FORMAT_VERSION, "checksums": checksums}
+        self.record |= {"world_size": accelerator.num_processes, "zero_stage": zero_stage(accelerator)}
+        self.record["versions"] = {name: version(name) for name in ("torch", "transformers", "accelerate")}
+        self.state: dict[str, Any] = {"step": 0}  # the checkpoint's
+        self.is_finished = False
+        for folder in (Path("runs", args.exp_name).resolve(), self.path):
+            nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+            require(nearest.is_dir() and os.access(nearest, os.W_OK), f"cannot write in {nearest}; choose elsewhere")
+        if args.save_path:
+            with explained(f"read what {args.save_path} holds", "choose another --save_path"):
+                self.find_checkpoint()
+                self.check_save_path()
+
+    def differences(self, record: dict[str, Any]) -> str:
+        old, new = dict(flatten(record)), dict(flatten(self.record))
+        names = [name for name in new if not re.fullmatch(FREE_FLAGS, name) and old.get(name, new[name]) != new[name]]
+        return ", ".join(f"{name} was {old[name]!r}, not {new[name]!r}" for name in names)
+
+    def stored(self) -> list[Path]:
+        return sorted(path.parent for path in self.checkpoints.glob("step_*/script.json"))
+
+    def find_checkpoint(self) -> None:
+        if any(self.checkpoints.glob("step_*/state.json")):
+            raise InputError(f"{self.checkpoints} holds a run of {COMMAND}; delete it, or run `{command_line()}`")
+        if self.stored() and self.args.resume:
+            self.state = json.loads((self.stored()[-1] / "script.json").read_bytes())
+            changes = self.differences(self.state["record"])
+            require(not changes, f"{self.stored()[-1]} differs: {changes}; put that back, or pass --overwrite alone")
+        elif self.stored():
+            require(self.args.overwrite, f"{self.stored()[-1]} is an unfinished run's; pass --resume or --overwrite")
+
+    def check_save_path(self) -> None:
+        """A folder is replaced only on request, and only if it holds just what this trainer saved there."""
+        files, fix = listing(self.path), "choose another --save_path"
+        if not files:
+            return
+        result = json.loads((self.path / "training.json").read_bytes()) if files.pop("training.json", 0) else {}
+        is_own = MARK in result and result.get("files", files).items() >= files.items()
+        self.is_finished = self.args.resume and MARK in result and not self.differences(result)
+        self.is_finished &= result.get("id") == self.state.get("record", result).get("id")
+        if self.is_finished:
+            return self.accelerator.print(printable(f"This run has finished, and its model is {self.args.save_path}"))
+        require(
+            is_own and "files" in result, f"{self.args.save_path} holds files that this trainer did not save; {fix}"
+        )
+        require(self.args.overwrite, f"{self.args.save_path} already exists; {fix}, or pass --overwrite")
+        for flag, name in flatten(self.record):
+            is_inside = flag.endswith("model") and name and Path(str(name)).resolve().is_relative_to(self.path)
+            require(not is_inside, f"saving to {self.args.save_path} would replace --{flag}; {fix}")
+
+    def begin(self, learner: Learner, steps: int) -> range:
+        """Restore any checkpoint, and open the logs. Returns the steps that are left, which count from 1."""
+        self.learner, self.steps, self.started, args = learner, steps, time.time(), self.args
+        if self.state["step"]:
+            self.restore(self.stored()[-1])
+        if self.is_main:
+            if args.save_path:
+                self.checkpoints.mkdir(parents=True, exist_ok=True)
+                self.lock = (self.checkpoints / "lock").open("a")
+                with explained(f"lock {self.checkpoints}", "wait for the run that uses it, or change --save_path"):
+                    fcntl.lockf(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self.remove_checkpoints(keep=self.state["step"])
+            names = (f"{args.exp_name}__{args.seed}__{second}" for second in itertools.count(int(time.time())))
+            new = {"run": next(name for name in names if not Path("runs", name).exists()), "id": uuid.uuid4().hex}
+            self.record |= {key: self.state.get("record", new)[key] for key in new}
+            self.open_logs()
+        self.bar = tqdm(None, args.exp_name, steps, initial=self.state["step"], disable=not self.is_main)
+        return range(self.state["step"] + 1, steps + 1)
+
+    def open_logs(self) -> None:
+        self.folder, self.wandb = Path("runs", self.record["run"]), None
+        self.board = SummaryWriter(self.folder, purge_step=self.state["step"] + 1)
+        (self.folder / "args.json").write_text(json.dumps(self.record, indent=2))
+        for name in LOG_FILES:  # the steps after the checkpoint will be taken, and logged, again
+            with (self.folder / name).open("ab") as file:
+                file.truncate(min(file.tell(), self.state.get("logs", {}).get(name, 0)))
+        if self.args.track:
+            with explained("start wandb", "run `wandb login`, set WANDB_MODE=offline, or drop --track"):
+                self.wandb = importlib.import_module("wandb")  # slow to import
+                run = {"id": self.record["id"], "name": self.record["run"], "config": self.record, "resume": "allow"}
+                self.wandb.init(self.args.wandb_entity, self.args.wandb_project_name, **run)
+
+    def wants_samples(self, step: int) -> bool:
+        every = self.args.print_sample_output_freq
+        return every > 0 and (step % every == 0 or step == self.steps)
+
+    def log(self, step: int, metrics: dict[str, Any], samples: list[dict[str, Any]]) -> None:
+        """A metric is a number, or a tensor of many, which becomes a histogram. `samples` are this rank's."""
+        many = {name: value.cpu() for name, value in metrics.items() if torch.is_tensor(value) and value.ndim}
+        self.last = {name: float(value) for name, value in metrics.items() if name not in many}
+        require(math.isfinite(sum(self.last.values())), f"a metric is not finite at update {step}; lower the rate")
+        samples = gather_object(samples)
+        if not self.is_main:
+            return
+        for name, rows in zip(LOG_FILES, ([self.last], samples), strict=True):
+            with (self.folder / name).open("a") as file:
+                file.writelines(json.dumps({"step": step} | row) + "\n" for row in rows)
+        for name, value in self.last.items():
+            self.board.add_scalar(name, value, step)
+        for name, values in many.items():
+            self.board.add_histogram(name, values, step)
+        if self.wandb:
+            charts = {name: self.wandb.Histogram(values.numpy()) for name, values in many.items()}
+            if samples:
+                charts["query_responses"] = self.wandb.Table([*samples[0]], [[*row.values()] for row in samples])
+            self.wandb.log(self.last | charts, step=step, commit=True)
+        for row in samples[:4]:
+            tqdm.write(printable(f"KL {row['kl']:5.2f}  {row['query'][-200:]} → {row['response']}"))
+        self.bar.set_postfix({name: f"{self.last[name]:.2f}" for name in ON_BAR}, refresh=False)
+        self.bar.update()
+
+    def checkpoint(self, step: int, **loop_state: Any) -> None:
+        """If one is due. A resumed run finds the `loop_state` in `state`."""
+        if not (self.args.save_path and self.args.checkpoint_every and step % self.args.checkpoint_every == 0):
+            return
+        self.require_finite()
+        device, path = self.accelerator.device, self.checkpoints / f"step_{step:09d}"
+        tensors = self.learner.tensors() if self.learner.is_zero or self.is_main else {}  # else all ranks' are alike
+        tensors["random.cpu"] = torch.get_rng_state()
+        if device.type != "cpu":
+            tensors["random.device"] = torch.get_device_module(device).get_rng_state()
+        with explained(f"write {path}", "make room on the disk, and pass --resume"):
+            path.mkdir(exist_ok=True)
+            save_file(tensors, file := path / f"rank_{self.accelerator.process_index}.safetensors")
+            flush(file)
+            self.accelerator.wait_for_everyone()
+            if self.is_main:  # the folder is a checkpoint once it has script.json
+                state = loop_state | {"step": step, "record": self.record, "last": self.last}
+                (path / "draft").write_text(json.dumps(state | {"logs": listing(self.folder)}))
+                flush(path / "draft", *(self.folder / name for name in LOG_FILES))
+                flush((path / "draft").rename(path / "script.json").parent, self.checkpoints)
+                self.remove_checkpoints(keep=step)
+            self.accelerator.wait_for_everyone()
+
+    def restore(self, path: Path) -> None:
+        with explained(f"restore {path}", "start again with --overwrite alone"):
+            own = load_file(path / f"rank_{self.accelerator.process_index}.safetensors")
+            stored = load_file(path / "rank_0.safetensors") | own
+            for name, tensor in self.learner.tensors().items():
+                tensor.copy_(stored[name])
+        torch.set_rng_state(own["random.cpu"].clone())
+        if "random.device" in own and self.accelerator.device.type != "cpu":
+            torch.get_device_module(self.accelerator.device).set_rng_state(own["random.device"].clone())
+        self.last = self.state["last"]
+        self.accelerator.print(printable(f"Resuming after update {self.state['step']}, from {path}"))
+
+    def remove_checkpoints(self, keep: int = 0) -> None:
+        for path in set(self.checkpoints.glob("step_*")) - {self.checkpoints / f"step_{keep:09d}"}:
+            for file in (path / "script.json", path / "draft", *path.glob("rank_*.safetensors")):
+                file.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # the user has put something else there
+                path.rmdir()
+
+    def require_finite(self) -> None:
+        is_finite = all(weight.isfinite().all() for weight in self.learner.model.parameters())
+        require(is_finite, "the weights are not finite, so they are not saved; lower the rate")
+
+    def finish(self, save_model: Callable[[Path], None], **results: Any) -> None:
+        """Close the logs, and save the model, in a draft that takes the place of save_path only once it is whole."""
+        self.bar.close()
+        self.require_finite()
+        if self.learner.is_zero:
+            self.learner.make_whole()
+        if self.is_main:
+            self.board.close()
+            if self.wandb:
+                self.wandb.finish()
+        if self.is_main and self.args.save_path:
+            draft, old = (Path(f"{self.path}.{self.record['id'][:8]}.{age}") for age in ("new", "old"))
+            with explained(f"save the model to {self.path}", "if the disk is full, make room, and pass --resume"):
+                with without_deepspeed():
+                    save_model(draft)
+                results |= {"seconds": time.time() - self.started, "last_metrics": self.last, "files": listing(draft)}
+                (draft / "training.json").write_text(json.dumps(self.record | results, indent=2))
+                flush(*draft.rglob("*"), draft)
+                if self.args.overwrite and self.path.exists():
+                    self.args = replace(self.args, resume=False)
+                    self.check_save_path()  # something may have been put there meanwhile
+                    self.path.rename(old)
+                flush(draft.rename(self.path).parent)  # fails, rather than replaces, if another run has saved there
+            shutil.rmtree(old, ignore_errors=True)
+            self.remove_checkpoints()
+            (self.checkpoints / "lock").unlink()
+            with contextlib.suppress(OSError):
+                self.checkpoints.rmdir()
+            print(printable(f"Saved {self.args.save_path}"))
+        self.accelerator.wait_for_everyone()
+
+
+# ---- Plumbing: the command line
+
+
+class InputError(Exception):
+    """A fault in the flags or the files. Its message names the cause and the fix."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
+@contextlib.contextmanager
+def explained(what: str, fix: str) -> Iterator[None]:
+    """Libraries fail in many ways on a wrong name or a damaged file. Each becomes one line."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise InputError(f"cannot {what} ({type(error).__name__}: {cause}); {fix}") from error
+
+
+def printable(text: str) -> str:
+    """Text for one line of a terminal. Newlines, control codes and what its encoding lacks are spelt out."""
+    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    return text.encode(encoding := sys.stdout.encoding or "utf-8", "backslashreplace").decode(encoding)
+
+
+def command_line() -> str:
+    """The general command, with this run's flags and launch."""
+    words = [COMMAND, *sys.argv[1:]] if Path(sys.argv[0]).name == Path(__file__).name else [COMMAND]
+    if "LOCAL_RANK" in os.environ:
+        launch = ["accelerate", "launch", "--num_processes", os.environ["WORLD_SIZE"]]
+        launch += ["--mixed_precision", os.environ.get("ACCELERATE_MIXED_PRECISION", "no")]
+        if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
+            launch[2:2] = ["--config_file", "deepspeed.yaml"]
+            words += ["--zero_stage", os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", "2")]
+        words = [*launch, "--no_python", *words]
+    return shlex.join(words)
+
+
+def left_out(what: str) -> InputError:
+    return InputError(f"this script leaves out {what}; run `{command_line()}`")
 
 
 def flatten(settings: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -3705,357 +1463,64 @@ def flatten(settings: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, A
         yield from flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else [(f"{prefix}{name}", value)]
 
 
-def file_checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(2**22):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
+def typed(args: Args, flag: str) -> list[str]:
+    """The values that were typed for a flag."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument(*{f"--{flag}", f"--{flag}".replace("_", "-")}, action="append", dest="values", default=[])
+    return parser.parse_known_args(args.argv)[0].values
 
 
-def read_tensors(path: Path, names: Iterable[str] = ()) -> Iterator[tuple[str, Tensor]]:
-    """These, or else all. One at a time and unmapped, so that memory never holds the file beside the model."""
-    with safe_open(path, "pt", backend="pread") as file:
-        yield from ((name, file.get_tensor(name)) for name in names or file.keys())
+def check_flags(args: Args) -> Args:
+    """Sizes are above 0, and most other numbers at least 0. Returns them with each `\\n` in a text as a newline."""
+    sizes = r"(length|size|steps|batches|epochs|episodes|samples|num_\w+|temperature|eps|target|horizon)$"
+    for flag, value in flatten(asdict(args)):
+        if type(value) in (int, float):
+            low, high = -(2**31) if "penalty" in flag else 0, 1 if flag in ("ppo.gamma", "ppo.lam") else 2**31
+            require(low <= value <= high, f"--{flag} is {value}; give a number from {low} to {high}")
+            require(value > 0 or not re.search(sizes, flag), f"--{flag} is {value}; give a number above 0")
+    texts = {name: text.replace("\\n", "\n") for name, text in vars(args.task).items() if re.search("text|fix", name)}
+    return replace(args, task=replace(args.task, **texts))
 
 
-def fingerprint(source: Any) -> Any:
-    """Data and model folders are known by what they hold, so that they may move but not change."""
-    if isinstance(source, dict):
-        return source
-    if not isinstance(source, str):
-        return {"rows": len(source), "checksum": getattr(source, "checksum", 0)}
-    return {"weights": list(map(file_checksum, weights))} if (weights := weight_files(source)) else source
-
-
-def count_weights(config: PreTrainedConfig, args: Args, accelerator: Accelerator) -> tuple[int, int]:
-    """All of a model's weights, and those that train. It is built with none, to find what it cannot do in time."""
-    name, fix = config.name_or_path, "drop --gradient_checkpointing or --lora_rank, or name other --lora_targets"
-    with explained(f"build {name} as a language model", "choose a causal one"), torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=args.trust_remote_code)
-        with explained(f"train {name} so", fix):
-            make_trainable(model, args, accelerator)
-    usual = nn.Linear | Conv1D | nn.Embedding | nn.Conv1d | nn.Conv2d | nn.Conv3d
-    parts = ((path.split(".")[-1], part) for path, part in model.named_modules() if not isinstance(part, usual))
-    tables = ((path, it) for path, part in parts for it in part.parameters(False) if it.ndim > 1)  # such as experts
-    frozen = [(path, it) for path, it in tables if not it.requires_grad]
-    if args.lora_rank and (share := sum(it.numel() for _, it in frozen) / model.num_parameters()) > 0.05:
-        found = f"`{'` and `'.join(dict(frozen))}` of {name}, {share:.0%} of its weights, stay frozen"
-        doubt("frozen", f"LoRA adapts only linear layers, so {found}; --lora_train_rest trains them in full")
-    if getattr(config.get_text_config(), "output_router_logits", False):
-        doubt("router", f"stock training of {name} adds a loss that balances its experts; this run does not")
-    return model.num_parameters(), model.num_parameters(only_trainable=True)
-
-
-def random_state(device: torch.device) -> dict[str, Any]:
-    """As plain JSON. A reward function may draw from Python's generator or numpy's."""
-    modules = {"cpu": torch} | ({} if device.type == "cpu" else {device.type: torch.get_device_module(device)})
-    return {
-        **{name: module.get_rng_state().numpy().tobytes().hex() for name, module in modules.items()},
-        "numpy": [part.tolist() if isinstance(part, np.ndarray) else part for part in np.random.get_state()],
-        "python": random.getstate(),
-    }
-
-
-def set_random_state(state: dict[str, Any], device: torch.device) -> None:
-    for name, module in ({device.type: torch.get_device_module(device)} | {"cpu": torch}).items():
-        if name in state:
-            module.set_rng_state(torch.frombuffer(bytearray.fromhex(state[name]), dtype=torch.uint8))
-    np.random.set_state(tuple(state["numpy"]))
-    random.setstate((state["python"][0], tuple(state["python"][1]), state["python"][2]))
-
-
-def checkpoint_folder(args: Args) -> Path:
-    return Path(f"{Path(args.save_path).resolve()}.checkpoints")
-
-
-def run_format(args: Args) -> int:
-    """That of the run which --resume goes on with. One of format 1 reads its data to the end as it began: no BOS."""
-    if not (args.resume and args.save_path):
-        return FORMAT_VERSION
-    for path in checkpoint_folder(args).glob("step_*[0-9]/state.json"):
-        with contextlib.suppress(ValueError, LookupError, TypeError):  # `Checkpoints` reports a damaged one
-            return int(json.loads(path.read_bytes())["run"]["format_version"])
-    return training_record(Path(args.save_path)).get("format_version", FORMAT_VERSION)
-
-
-class Checkpoints:
-    """Keeps the last two of <save_path>.checkpoints/step_N/, until the model is saved. Opening it changes nothing."""
-
-    FILES = frozenset({"model.safetensors", "optimizer.safetensors", "state.json"})
-
-    def __init__(self, args: Args, sources: dict[str, Any], sizes: Sizes, accelerator: Accelerator) -> None:
-        """`sources` are the data and the models that the run reads, by flag."""
-        self.args, self.accelerator, self.every = args, accelerator, args.checkpoint_every if args.save_path else 0
-        self.folder, self.format = checkpoint_folder(args), run_format(args)
-        self.saved: dict[str, Any] = {}  # the state.json of the checkpoint to go on from
-        self.run: dict[str, Any] = {}  # the name, id and settings of the run to go on with
-        self.last_good: Path | None = None
-        self.changed: list[str] = []
-        self.is_finished, self.signal, self.signalled_at = False, 0, 0.0
-        self.unsaved: dict[str, Any] = {}  # the loop's state after the last finished step, until that is saved
-        flags = flatten(asdict(args) | {"world_size": accelerator.num_processes})
-        self.settings = {name: value for name, value in flags if not re.fullmatch(FREE_FLAGS, name)}
-        if not args.save_path:
-            return
-        require_writable(self.folder, "choose another --save_path")
-        unread = {flag for flag, it in sources.items() if args.dry_run and isinstance(it, str) and weight_files(it)}
-        self.settings |= self.from_main(lambda: {flag: fingerprint(sources[flag]) for flag in sources.keys() - unread})
-        self.settings = {flag: value for flag, value in self.settings.items() if flag not in unread}
-        if self.folder.exists():
-            note = self.folder / "run.json"
-            require(not note.exists() or "settings" in load_record(note), f"{note} is no run's; move it away")
-            self.lock()
-        if args.resume:
-            self.find_place()
-        elif self.stored():
-            fix = "pass --resume to go on from it, or --overwrite to start again"
-            require(args.overwrite, f"{self.stored()[-1]} is the checkpoint of an unfinished run; {fix}")
-        if not self.is_finished:
-            self.check_space(*(4 * sum(counts) for counts in zip(*sizes, strict=True)))
-
-    def from_main(self, compute: Callable[[], Any]) -> Any:
-        """One rank reads the weights for all. A dry run reads none."""
-        return gather_object([compute() if self.accelerator.is_main_process else None])[0]
-
-    def stored(self) -> list[Path]:
-        """Oldest first."""
-        return sorted({path.parent for path in self.folder.glob(f"step_{'[0-9]' * 9}/*") if path.name in self.FILES})
-
-    def lock(self) -> None:
-        """Two runs would prune each other's checkpoints. The lock ends with the process, however that ends."""
-        if self.accelerator.is_main_process:
-            try:
-                self.held = (self.folder / "lock").open("a")
-                fcntl.lockf(self.held, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:  # any other number means that this file system has no locks
-                is_held = error.errno in (errno.EACCES, errno.EAGAIN)
-                require(not is_held, f"another run is using {self.folder}; wait for it, or choose another --save_path")
-
-    def find_place(self) -> None:
-        """Go on from the newest whole checkpoint. Without any, the run has either finished or barely begun."""
-        damaged = []
-        for path in reversed(self.stored()):
-            if state := self.from_main(functools.partial(self.read, path)):
-                self.saved, self.run, self.last_good = state, state["run"], path
-                break
-            damaged.append(path.name)
-        problem = f"{' and '.join(damaged)} in {self.folder} {'are' if damaged[1:] else 'is'} cut off or damaged"
-        require(self.saved or not damaged, f"{problem}, and no other is left; start again with --overwrite alone")
-        result, note = training_record(Path(self.args.save_path)), self.folder / "run.json"
-        if self.saved:
-            self.check_settings()
-        elif "settings" in result and not self.differing(result["settings"]):
-            self.is_finished = True
-        elif note.exists() and not self.differing((run := load_record(note))["settings"]):
-            self.run = run
-        if not self.is_finished and any(Path(self.args.save_path).glob("*")):
-            differences = self.describe(result["settings"]) if "settings" in result else ""
-            taken = f"{self.args.save_path} holds another run's model{differences and ': '}{differences}"
-            is_free = self.args.overwrite or result.get("id", "") == self.run.get("id")
-            require(is_free, f"{taken}; choose another --save_path, or pass --overwrite")
-            require_own(Path(self.args.save_path), "move that out, or choose another --save_path")
-        if damaged:
-            self.accelerator.print(printable(f"warning: {problem}; {self.status()}"), file=sys.stderr)
-
-    def read(self, path: Path) -> dict[str, Any]:
-        """Its state, or nothing if any part of it is not as it was written."""
-        with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
-            state = json.loads((path / "state.json").read_bytes())
-            check_version(state, path)
-            written, found = state.pop("checksums"), self.checksums(path, state)
-            return state if found == written[: len(found)] else {}
-        return {}
-
-    def checksums(self, path: Path, state: dict[str, Any]) -> list[int]:
-        files = (path / f"{name}.safetensors" for name in ("model", "optimizer") if not self.args.dry_run)
-        return [zlib.crc32(json.dumps(state).encode()), *map(file_checksum, files)]
-
-    def completed(self, before: dict[str, Any]) -> dict[str, Any]:
-        """A run from before a flag existed had its default, except that its decay spared no weight."""
-        defaults = dict(flatten(asdict(Args(dtype="fp32", decay_all=bool(before.get("weight_decay"))))))
-        is_new = (name for name in defaults if name.rpartition(".")[0] not in before)  # not in a group that was None
-        return {name: defaults[name] for name in is_new} | before
-
-    def differing(self, before: dict[str, Any]) -> list[str]:
-        before = self.completed(before)
-        return [name for name in self.settings if name not in before or before[name] != self.settings[name]]
-
-    def describe(self, before: dict[str, Any]) -> str:
-        before = self.completed(before)
-
-        def phrase(name: str) -> str:
-            flag, old, new = f"--{name}".replace("--world_size", "the ranks"), before.get(name), self.settings[name]
-            is_source = dict in (type(old), type(new))
-            return f"{flag} holds other contents" if is_source else f"{flag} was {old!r}, not {new!r}"
-
-        return ", ".join(map(phrase, self.differing(before)))
-
-    def check_settings(self, place: Path | None = None) -> None:
-        self.changed = self.differing(self.run["settings"])
-        changes = self.describe(self.run["settings"])
-        is_tuning = all(re.fullmatch(TUNING_FLAGS, name) for name in self.changed)
-        fix = "pass --allow_changes" if is_tuning else "start again with --overwrite alone"
-        allowed = not self.changed or (is_tuning and self.args.allow_changes)
-        require(allowed, f"the run in {place or self.folder} differs: {changes}; put that back, or {fix}")
-        if self.changed:
-            self.accelerator.print(printable(f"Changed since the checkpoint: {changes}."))
-
-    def check_space(self, model_bytes: int, trained_bytes: int) -> None:
-        """A checkpoint holds what trains, and Adam's two moments. Two stand beside the model as it is saved."""
-        needed = model_bytes + 6 * trained_bytes * bool(self.every)
-        needed -= sum(path.stat().st_size for path in self.folder.glob("step_*/*")) if self.every else 0
-        free = shutil.disk_usage(next(path for path in (self.folder, *self.folder.parents) if path.exists())).free
-        lack = f"saving to {self.args.save_path} needs {needed / 1e6:,.0f} MB, but {free / 1e6:,.0f} MB are free"
-        fix = "make room, or choose another --save_path" + ", or pass --checkpoint_every 0" * bool(self.every)
-        require(needed <= free, f"{lack}; {fix}")
-
-    def begin(self) -> dict[str, Any]:
-        """The run's name, id and settings. A new run claims a folder in runs/."""
-        if self.every:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self.lock()
-        if self.args.save_path and not self.saved:
-            self.prune(keep=None)
-        seconds = itertools.count(int(time.time()))  # runs that start together must not share a folder
-        while not self.run:
-            with contextlib.suppress(FileExistsError):
-                Path("runs", name := f"{self.args.exp_name}__{self.args.seed}__{next(seconds)}").mkdir(parents=True)
-                self.run = {"run": name, "id": uuid.uuid4().hex}
-        self.run |= {"format_version": self.format, "settings": self.settings}
-        if self.every:
-            write_json(self.folder / "run.json", self.run)
-        return self.run
-
-    def status(self) -> str:
-        return f"the last good checkpoint is {self.last_good}"
-
-    @contextlib.contextmanager
-    def guarding(self, learner: Learner, log: RunLog, average: dict[str, Tensor] | None = None) -> Iterator[None]:
-        """Restore the checkpoint, if any. Until the end, signals wait for `reached`, and errors name the checkpoint."""
-        trained = ((name, weight) for name, weight in learner.model.named_parameters() if weight.requires_grad)
-        self.weights: dict[str, tuple[Tensor, str]] = {name: (weight, "") for name, weight in trained}
-        self.weights |= {f"ema.{name}": (weight, learner.average_name) for name, weight in (average or {}).items()}
-        self.learner, self.log = learner, log
-        if self.last_good:
-            self.restore(self.last_good)
-        can_catch = self.every and threading.current_thread() is threading.main_thread()
-        usual = {number: signal.signal(number, self.note) for number in (signal.SIGINT, signal.SIGTERM) if can_catch}
-        try:
-            with if_room_runs_out():
-                yield
-        except BaseException as error:
-            log.close(status=1)
-            if isinstance(error, InputError) and self.last_good:
-                raise InputError(f"{error}; {self.status()}") from error.__cause__
+def parse_args(argv: Sequence[str] | None = None) -> Args:
+    """`--task NAME` chooses the defaults, so other flags override it wherever they stand."""
+    words = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--task", nargs="?", const="")
+    chosen, flags = parser.parse_known_args(words)
+    names, fix = ", ".join(PRESETS), f"see --help or, for what this script leaves out, run `{command_line()}`"
+    require(chosen.task is None or chosen.task in PRESETS, f"--task {chosen.task} is none of {names}; {fix}")
+    try:
+        with contextlib.redirect_stderr(io.StringIO()) as complaint:
+            args = tyro.cli(
+                tyro.conf.AvoidSubcommands[Args],
+                args=flags,
+                default=copy.deepcopy(PRESETS.get(chosen.task, Args())),
+                description=f"{__doc__.splitlines()[0]}\n\n--task NAME starts from published settings: {names}.",
+                use_underscores=True,
+            )
+    except SystemExit as stop:
+        if not stop.code:
             raise
-        finally:
-            for number, handler in usual.items():
-                signal.signal(number, handler)
-
-    def note(self, number: int, _: Any) -> None:
-        if not self.signal:
-            self.signal, self.signalled_at = number, time.monotonic()
-            if self.accelerator.is_main_process:
-                os.write(2, b"\nStopping once this update is saved. Press Ctrl-C again to stop at once.\n")
-        elif number == signal.SIGINT and time.monotonic() > self.signalled_at + 1:  # launchers repeat a signal at once
-            raise KeyboardInterrupt
-
-    def reached(self, step: int, **extra: Any) -> None:
-        """This step is over. `extra` is the loop's own state, which a resumed run finds in `saved`."""
-        stop, is_last = max(gather_object([self.signal])), step == self.log.steps
-        self.unsaved = copy.deepcopy(extra) | {"random": random_state(self.accelerator.device)}
-        for kind, message in self.learner.doubts() if is_last else []:
-            self.log.warn(kind, message)
-        if is_last or (self.every and (stop or step % self.every == 0)):
-            self.keep()
-        if stop:
-            self.log.close(status=1)
-            self.accelerator.print(f"Stopped; {printable(self.status())}; pass --resume to go on.", file=sys.stderr)
-            self.accelerator.wait_for_everyone()
-            sys.exit(128 + stop)
-
-    def keep(self) -> None:
-        """Check the last finished step, whose metrics were measured before it moved the weights, and save it."""
-        extra, self.unsaved, step = self.unsaved, {}, self.log.step
-        is_finite = self.learner.is_finite(weight for weight, _ in self.weights.values())
-        require(is_finite, f"the weights are not finite after update {step}, {DIVERGED}")
-        if extra and self.every:
-            path = self.folder / f"step_{step:09d}"
-            with explained(f"write a checkpoint to {self.folder}", "make room on the disk, and pass --resume"):
-                self.save(path, extra | {"random": gather_object([extra["random"]])})
-            self.accelerator.wait_for_everyone()
-            self.last_good = path
-
-    def save(self, path: Path, extra: dict[str, Any]) -> None:
-        """Whole tensors, however the ranks hold them, so that a run can go on at any stage."""
-        learner, draft = self.learner, path.with_suffix(".partial")
-        weights = learner.model.named_parameters()
-        moments = {f"{key}.{name}": (weight, name) for key, weight in weights for name in learner.moments(weight)}
-        files = {"model": learner.collect(self.weights), "optimizer": learner.collect(moments)}
-        if not self.accelerator.is_main_process:
-            return
-        self.prune(keep=self.last_good)  # first, so that the disk need never hold three
-        state = {"format_version": FORMAT_VERSION, "run": self.run, "log": self.log.state(), **extra}
-        state |= {"scaler": learner.scaler.state_dict(), "skipped_steps": learner.skipped}
-        with drafting(draft):
-            for name, tensors in files.items():
-                save_file(tensors, draft / f"{name}.safetensors")
-            (draft / "state.json").write_text(json.dumps(state | {"checksums": self.checksums(draft, state)}))
-        draft.rename(path)
-        flush(self.folder)
-
-    def restore(self, path: Path) -> None:
-        weights = dict(self.learner.model.named_parameters())
-        if self.saved["format_version"] == 1:  # it numbered them
-            weights = {str(index): weight for index, weight in enumerate(weights.values())}
-        with explained(f"restore {path}", "check --base_model"):
-            for name, tensor in read_tensors(path / "model.safetensors", self.weights):
-                weight, moment = self.weights[name]
-                self.learner.write(weight, tensor, moment)
-            for name, tensor in read_tensors(path / "optimizer.safetensors"):
-                key, _, moment = name.rpartition(".")
-                self.learner.write(weights[key], tensor, moment)
-        if self.saved.get("scaler"):
-            self.learner.scaler.load_state_dict(self.saved["scaler"])
-        self.learner.skipped = self.saved.get("skipped_steps", 0)
-        set_random_state(self.saved["random"][self.accelerator.process_index], self.accelerator.device)
-        if self.accelerator.is_main_process:
-            tqdm.write(printable(f"Resuming after update {self.log.step}, from {path}"))
-
-    def prune(self, keep: Path | None) -> None:
-        for path in self.folder.glob(f"step_{'[0-9]' * 9}.partial"):
-            shutil.rmtree(path)
-        for path in set(self.stored()) - {keep}:
-            if {entry.name for entry in path.iterdir()} <= self.FILES:
-                shutil.rmtree(path.rename(path.with_suffix(".partial")))  # half of one must not pass for a checkpoint
-            for name in self.FILES:  # or else the user has put something beside them, which stays
-                (path / name).unlink(missing_ok=True)
-
-    def remove(self) -> None:
-        """The saved model has taken their place. No rank goes on before it is on the disk."""
-        self.accelerator.wait_for_everyone()
-        if self.args.save_path and self.accelerator.is_main_process and self.folder.exists():
-            self.prune(keep=None)
-            for name in ("run.json", "run.partial", "lock"):
-                (self.folder / name).unlink(missing_ok=True)
-            with contextlib.suppress(OSError):  # the user has put something else there
-                self.folder.rmdir()
-
-    def report_finished(self) -> None:
-        self.remove()
-        self.accelerator.print(printable(f"This run has finished, and its model is {self.args.save_path}"))
+        below_title = re.sub(r"\x1b\[[\d;]*m|│", "", complaint.getvalue()).partition("\n")[2]  # tyro draws a box
+        first_part = next(filter(str.strip, re.split(r"[╰─-]{4,}", below_title)), "the flags are wrong")
+        raise InputError(f"{' '.join(first_part.split())}; {fix}") from None
+    return replace(args, argv=tuple(words))
 
 
-# ---- Plumbing: running as a command
-
-
-# Copied from train_policy_accelerate.py: main
 def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    with as_command(), if_room_runs_out():
+    try:
         train(parse_args())
+    except InputError as error:
+        if os.environ.get("RANK", "0") != "0":
+            time.sleep(5)  # if the main rank fails too, only it is heard
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        print("\nInterrupted; pass --resume to go on from any checkpoint.", file=sys.stderr)
+        sys.exit(130)
 
 
 if __name__ == "__main__":
