@@ -1,43 +1,73 @@
-"""The installed commands. Each runs its script as `python SCRIPT` would, but answers --help and a wrong flag sooner."""
+"""The installed commands. Each reads its flags before it imports torch, which takes seconds."""
 
-import functools
-import importlib.util
+import importlib
+import re
 import sys
-import tempfile
-from pathlib import Path
+from collections.abc import Callable
+from typing import Any
 
-FLAGS_END = "        parse_args()\n"  # where a trainer has read its flags, above its slow imports
-
-
-def run_file(path: Path) -> None:
-    """Not `runpy`, which would put the script's path in place of the command's name in its help."""
-    spec = importlib.util.spec_from_file_location("__main__", path)
-    assert spec and spec.loader
-    sys.modules["__main__"] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+from .settings import dpo, evaluation, migrate, policy, reward, sft
+from .settings.errors import as_command
 
 
-def run_as_main(script: str) -> None:
-    """A trainer's flags run alone first. To find their help, tyro parses their whole file twice for each class."""
-    path = Path(__file__).with_name(f"{script}.py")
-    flags, end, _ = path.read_text(encoding="utf-8").partition(FLAGS_END)
-    if end:
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, path.name).write_text(flags + end, encoding="utf-8")
-            run_file(Path(folder, path.name))
-    run_file(path)
+def load(name: str) -> Any:
+    """A module of ours, with transformers' chatter off."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return importlib.import_module(f".{name}", __package__)
 
 
-lmhp_prepare = functools.partial(run_as_main, "prepare_data")
-lmhp_sft = functools.partial(run_as_main, "train_sft_accelerate")
-lmhp_reward = functools.partial(run_as_main, "train_reward_accelerate")
-lmhp_policy = functools.partial(run_as_main, "train_policy_accelerate")
-lmhp_dpo = functools.partial(run_as_main, "train_dpo_accelerate")
-lmhp_both = functools.partial(run_as_main, "train_both_accelerate")
-lmhp_evaluate = functools.partial(run_as_main, "evaluate_policy")
-lmhp_score = functools.partial(run_as_main, "score_responses")
-lmhp_sample = functools.partial(run_as_main, "sample_responses")
-lmhp_plan = functools.partial(run_as_main, "plan_memory")
+def run_trainer(name: str, parse_args: Callable[[], Any]) -> None:
+    with as_command():
+        args = parse_args()
+        with load("engine.process").if_room_runs_out(load("engine.run").memory_advice(args), "pass --resume"):
+            load(f"methods.{name}").train(args)
 
-if __name__ == "__main__":
-    run_as_main(sys.argv.pop(1))
+
+def with_trained_task(parse_args: Callable[..., Any]) -> Any:
+    """The --task. flags default to those that the last of the --models was trained with."""
+    words = [word for word in sys.argv[1:] if not re.fullmatch("--print.flags", word)]  # not before they are final
+    models = evaluation.with_snapshots(parse_args(words).models)
+    return parse_args(record=evaluation.trained_task(models[-1]) if models else {})
+
+
+def lmhp_sft() -> None:
+    run_trainer("sft", sft.parse_args)
+
+
+def lmhp_reward() -> None:
+    run_trainer("reward", reward.parse_args)
+
+
+def lmhp_policy() -> None:
+    run_trainer("policy", policy.parse_args)
+
+
+def lmhp_dpo() -> None:
+    run_trainer("dpo", dpo.parse_args)
+
+
+def lmhp_evaluate() -> None:
+    with as_command("a judge's verdicts so far are kept"):
+        args = with_trained_task(evaluation.parse_args)
+        load("evaluation.evaluate").compare(args)
+
+
+def lmhp_sample() -> None:
+    with as_command("pass --resume to go on"):
+        args = with_trained_task(evaluation.parse_sample_args)
+        load("evaluation.sample").sample(args)
+
+
+def lmhp_score() -> None:
+    with as_command("run it again to start anew"):
+        args = evaluation.parse_score_args()
+        load("evaluation.score").score(args)
+
+
+def lmhp_migrate() -> None:
+    with as_command("run it again, since nothing is lost"):
+        folder = migrate.parse_args().folder
+        load("migrate.folders").migrate(folder)

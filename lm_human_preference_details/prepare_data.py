@@ -19,12 +19,11 @@ from pathlib import Path
 from typing import Any
 
 if not __package__:  # run as a file, perhaps from a clone that is not installed
-    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+    sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from lm_human_preference_details import tool_basics
 from lm_human_preference_details.prepare.agreement import UNDECIDED, WHO, combine
 from lm_human_preference_details.prepare.columns import Ambiguous
-from lm_human_preference_details.prepare.flags import GENERAL, Args, as_command_line, parse_flags
+from lm_human_preference_details.prepare.flags import GENERAL, Args, as_command_line
 from lm_human_preference_details.prepare.layouts import RATED_TEXTS, read_table
 from lm_human_preference_details.prepare.questions import with_commands
 from lm_human_preference_details.prepare.rows import Layout, Table, by_key, expect, side_of
@@ -32,7 +31,8 @@ from lm_human_preference_details.prepare.sources import find_tables
 from lm_human_preference_details.prepare.splitting import Store, from_examples, from_ratings
 from lm_human_preference_details.prepare.terminal import counted, say
 from lm_human_preference_details.prepare.writing import FORMAT_VERSION, Tally, new_folder, require_prepared
-from lm_human_preference_details.tool_basics import InputError, as_command, explained, require
+from lm_human_preference_details.settings.errors import InputError, as_command, explained, require
+from lm_human_preference_details.settings.parsing import parse_flags
 
 
 def prepare(args: Args) -> None:
@@ -131,13 +131,10 @@ def main() -> None:
     usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the draft is removed
     try:
         with as_command("run the command again to start anew"):
-            prepare(parse_flags(None, __doc__.splitlines()[0]))
+            prepare(parse_flags(Args, sys.argv[1:], __doc__.splitlines()[0]))
     finally:
         signal.signal(signal.SIGTERM, usual)
 
-
-PARTS = [part for name, part in sys.modules.items() if name.startswith("lm_human_preference_details.prepare.")]
-tool_basics.offer_names(globals(), *PARTS, tool_basics)
 
 if __name__ == "__main__":
     main()

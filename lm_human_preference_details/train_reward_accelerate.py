@@ -844,7 +844,8 @@ def read_rows(path: Path, read: Callable[[dict[str, Any]], Any], needs: str) -> 
 
 def text_in(row: dict[str, Any], *fields: str) -> str:
     """The first of these fields that the row has. What is not Unicode text fails here."""
-    return next((row[name] for name in fields if name in row), None).encode().decode()
+    name = next((name for name in fields if name in row), fields[0])
+    return row[name].encode().decode()
 
 
 def clean_document(text: str, dataset: str) -> str:
@@ -1222,7 +1223,7 @@ class Run:
         """Opening it changes nothing. `checksums` tell whether the data and models are those of a checkpoint."""
         self.args, self.accelerator, self.is_main = args, accelerator, accelerator.is_main_process
         self.path, self.checkpoints = Path(args.save_path).resolve(), Path(f"{Path(args.save_path)}.checkpoints")
-        self.record = asdict(args) | {"format_version": FORMAT_VERSION, "checksums": checksums}
+        self.record: dict[str, Any] = asdict(args) | {"format_version": FORMAT_VERSION, "checksums": checksums}
         self.record |= {"world_size": accelerator.num_processes, "zero_stage": zero_stage(accelerator)}
         self.record["versions"] = {name: version(name) for name in ("torch", "transformers", "accelerate")}
         self.state: dict[str, Any] = {"step": 0}  # the checkpoint's

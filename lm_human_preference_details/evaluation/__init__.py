@@ -1,1 +1,1 @@
-"""The parts of evaluate_policy.py: its flags, models, measures, judges and report."""
+"""lmhp-evaluate, lmhp-score and lmhp-sample: their models, measures, judges and reports."""

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from lm_human_preference_details.evaluation.scores import Answered
-from lm_human_preference_details.train_policy_accelerate import query_column
-from lm_human_preference_details.train_reward_accelerate import label_loss, longer_wins, wilson
+from ..text.rows import query_column
+from ..train_reward_accelerate import label_loss, longer_wins, wilson
+from .scores import Answered
 
 ALL = "all"
 
@@ -36,7 +36,7 @@ class Agreement:
         if len(self.labellers) < 5 and item.row.get("labelled_by"):
             self.labellers.add(f"{item.row['labelled_by']!s:.200}")
         logits, query = self.scale * torch.tensor([scores], dtype=torch.float64), item.row[query_column(item.row, "")]
-        result = {name: it.item() for name, it in label_loss(logits, torch.tensor([item.best]), None).items()}
+        result = {name: value.item() for name, value in label_loss(logits, torch.tensor([item.best]), None).items()}
         figures = hash(query or self.rows), result["accuracy"], longer_wins(item.responses, item.best)
         for name in (ALL, *groups):
             self.run("INSERT INTO items VALUES (?, ?, ?, ?, ?)", (json.dumps(name), *figures, result["confidence"]))

@@ -16,25 +16,18 @@ from typing import Any
 import requests
 from tqdm import tqdm
 
-from lm_human_preference_details.evaluation.flags import Args, Judge, RewardSource
-from lm_human_preference_details.evaluation.models import Model
-from lm_human_preference_details.train_policy_accelerate import (
-    InputError,
-    Reward,
-    Row,
-    as_prompt,
-    encode,
-    explained,
-    left_pad,
-    require,
-    require_fit,
-    require_range,
-    require_writable,
-    response_texts,
-    sample,
-    warn,
-    weight_files,
-)
+from ..engine.files import require_writable, weight_files
+from ..engine.sampling import sample
+from ..methods.rewards import Reward
+from ..settings.common import RewardSource
+from ..settings.errors import InputError, explained, require, warn
+from ..settings.evaluation import Args, Judge
+from ..settings.parsing import require_range
+from ..text.chat import Prompter, response_texts
+from ..text.codec import Query
+from ..text.queries import Row
+from ..train_policy_accelerate import left_pad
+from .models import Model
 
 QUESTION = """Here are a query and two responses to it. Decide which response is better, weighing {criteria}.
 
@@ -139,15 +132,15 @@ def ask_endpoint(judge: Judge, question: str) -> str:
         return str(response.json()["choices"][0]["message"]["content"] or "")
 
 
-def ask_model(model: "Model", question: str) -> str:
+def ask_model(model: Model, question: str) -> str:
     """Small models seldom keep to a form, so the two lines are begun for them."""
-    tokenizer = model.tokenizer
-    prompt, reply = as_prompt(tokenizer, encode(tokenizer, question + "\n\n" * (not tokenizer.chat_template))), ""
+    codec, reply = model.codec, ""
+    prompt = Prompter(codec)(Query(question if codec.has_template else f"{question}\n\n"))
     for cue, length in (("Reason:", 48), ("\nPreferred:", 4)):
-        ids = prompt + encode(tokenizer, reply + cue)
-        require_fit(model.config, len(ids) + length, "a question to the judge", "choose another --judge.model")
-        row = sample(model.lm, left_pad([ids], model.lm.device), length, 1e-6, ends := getattr(tokenizer, "ends", None))
-        reply += cue + response_texts(tokenizer, row, ends)[0].split("\n")[0]
+        ids = prompt + codec.encode(reply + cue)
+        model.pretrained.require_fit(len(ids) + length, "a question to the judge", "choose another --judge.model")
+        row = sample(model.lm, left_pad([ids], model.lm.device), length, 1e-6, codec.ends).ids
+        reply += cue + response_texts(codec, row)[0].split("\n")[0]
     return reply
 
 
@@ -170,7 +163,7 @@ def check_judge(args: Args) -> None:
             require(given or unset, f"--judge.{flag} does nothing alone; give --judge.{needed}, or drop it")
 
 
-def say_refusals(judge: "Reward | Replies | None") -> int:
+def say_refusals(judge: Reward | Replies | None) -> int:
     """Returns their number."""
     refusals = judge.refusals if isinstance(judge, Replies) else []
     if refusals:
@@ -178,12 +171,15 @@ def say_refusals(judge: "Reward | Replies | None") -> int:
     return len(refusals)
 
 
-def open_judge(args: Args) -> "Reward | Replies | None":
+def open_judge(args: Args) -> Reward | Replies | None:
     judge = args.judge
     if judge.reward_model:
-        return Reward(RewardSource(judge.reward_model, judge.label), "--judge.reward_model", args)  # type: ignore[arg-type]
+        source = RewardSource(judge.reward_model, judge.label)
+        return Reward(source, "--judge.reward_model", args.task, args.trust_remote_code)
     if judge.url:
-        identity = f"{judge.model} at {judge.url}" + f" at {judge.temperature}" * (judge.temperature != 0)
+        identity = f"{judge.model} at {judge.url}"
+        if judge.temperature != 0:
+            identity += f" at {judge.temperature}"
         replies = Replies(judge.model, identity, functools.partial(ask_endpoint, judge), Path(judge.cache))
         replies.ask("Reply with one word: ready.")  # a wrong address or key must not wait for the sampling to end
         fix = f"check --judge.url, --judge.model and ${judge.key_variable}, or try --judge.temperature None"
@@ -192,15 +188,15 @@ def open_judge(args: Args) -> "Reward | Replies | None":
     if not judge.model:
         return None
     model = Model(judge.model, args, "--judge.model")
-    longest = len(encode(model.tokenizer, QUESTION)) + args.task.query_length + 2 * args.task.response_length + 60
-    require_fit(model.config, longest, "a question to the judge", "choose another --judge.model")
+    longest = len(model.codec.encode(QUESTION)) + args.task.query_length + 2 * args.task.response_length + 60
+    model.pretrained.require_fit(longest, "a question to the judge", "choose another --judge.model")
     weights = sorted((path.name, path.stat().st_mtime) for path in weight_files(judge.model))
     return Replies(judge.model, f"{judge.model} {weights}", functools.partial(ask_model, model), Path(judge.cache))
 
 
 def judge_pairs(
-    judge: "Reward | Replies",
-    pairs: list[tuple[str, str, str]],
+    judge: Reward | Replies,
+    pairs: list[tuple[Query, str, str]],
     args: Args,
     rows: Sequence[Row] = (),
     quiet: bool = False,
@@ -212,5 +208,5 @@ def judge_pairs(
         gaps = zip((own - other).sign().tolist(), ties, strict=True)
         return [[0.5 if tie else (1 + sign) / 2] for sign, tie in gaps]
     with ThreadPoolExecutor(args.judge.workers if args.judge.url else 1) as pool:
-        verdicts = pool.map(lambda pair: ask_both_ways(judge.ask, args.judge.criteria, *pair), pairs)
+        verdicts = pool.map(lambda pair: ask_both_ways(judge.ask, args.judge.criteria, pair[0].text, *pair[1:]), pairs)
         return list(tqdm(verdicts, desc="judging", total=len(pairs), unit="pair", disable=quiet))

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
-from lm_human_preference_details.evaluation.pages import visible
-from lm_human_preference_details.prepare.layouts import SHEET, SHEET_MARKS
-from lm_human_preference_details.prepare.rows import Skip, expect
+from ..prepare.layouts import SHEET, SHEET_MARKS
+from ..prepare.rows import Skip, expect
+from .pages import visible
 
 Sampled = dict[str, Any]  # a row of samples.jsonl
 EACH = ("responses", "models", "ended", "scores")  # its lists, with an item for each response
@@ -47,7 +47,7 @@ def pairs(number: int, row: Sampled, seed: int, has_turns: bool) -> Iterator[lis
     for a, b in ((a, b) for a, b in neighbours if texts[a].strip() != texts[b].strip()):
         # Within quotation marks, no spreadsheet takes a cell for a formula, a number or a date, or trims it.
         cells = (visible(text).join(SHEET_MARKS) for text in (row["query"], texts[a], texts[b]))
-        turns = [json.dumps(row.get("messages", []))] * has_turns
+        turns = [json.dumps(row.get("messages", []))] if has_turns else []
         yield [f"line {number}, responses {a} and {b}", *cells, "", *turns]
 
 
@@ -55,7 +55,7 @@ def keep(kind: str, rows: Iterable[Sampled], file: IO[str], seed: int, has_turns
     """Returns how many rows it wrote, and why others were left out."""
     count, left_out, sheet = 0, Counter[str](), csv.writer(file)
     if kind == "pairs":
-        sheet.writerow([*SHEET, *["messages"] * has_turns])
+        sheet.writerow([*SHEET, "messages"] if has_turns else SHEET)
     for number, row in enumerate(rows, 1):
         try:
             if kind == "pairs":

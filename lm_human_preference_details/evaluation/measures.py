@@ -10,9 +10,12 @@ from typing import Any
 
 from torch import Tensor
 
-from lm_human_preference_details.train_policy_accelerate import PAD, Reward, Row
-from lm_human_preference_details.train_reward_accelerate import wilson
-from lm_human_preference_details.train_sft_accelerate import rouge
+from ..methods.rewards import Reward
+from ..methods.sft import rouge
+from ..text.codec import Query
+from ..text.queries import Row
+from ..train_policy_accelerate import PAD
+from ..train_reward_accelerate import wilson
 
 REFERENCES = "references"  # their name among the models
 Response = dict[str, Any]  # its `text`, and a number for each measure
@@ -75,7 +78,7 @@ def summarise(responses: Responses, first: Responses) -> dict[str, Any]:
     return figures | {"distinct_word_pairs": {"mean": distinct_word_pairs([row["text"] for row in rows])}}
 
 
-def win_rates(verdicts: Sequence[Sequence[float | None]], pairs: Sequence[tuple[str, str, str]]) -> dict[str, Any]:
+def win_rates(verdicts: Sequence[Sequence[float | None]], pairs: Sequence[tuple[Any, str, str]]) -> dict[str, Any]:
     """B16. Each (query, response, opponent's) has a verdict for each order shown: 1 for a win, None if unreadable.
 
     B17: a pair with an unreadable verdict is left out and counted. Its other order alone would carry the order's bias.
@@ -101,11 +104,11 @@ def win_rates(verdicts: Sequence[Sequence[float | None]], pairs: Sequence[tuple[
 
 def add_measures(
     responses: Responses,
-    queries: list[str],
+    queries: list[Query],
     references: dict[int, str],
-    reward: "Reward | None",
+    reward: Reward | None,
     rows: Sequence[Row] = (),
-    judge: "Reward | None" = None,
+    judge: Reward | None = None,
 ) -> None:
     texts = {index: row["text"] for index, row in responses.items()}
     for index, text in texts.items():

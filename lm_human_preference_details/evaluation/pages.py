@@ -18,7 +18,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from lm_human_preference_details.train_policy_accelerate import explained, printable, require, require_writable
+from ..engine.files import require_writable
+from ..settings.errors import explained, printable, require
 
 Tables = dict[str, list[list[str]]]  # by title; the first row of each is its header
 HEAD = """<!doctype html>
@@ -82,7 +83,9 @@ class Plots(dict[str, str]):
 
 
 def with_bars(axes: Any, x: Sequence[float], figures: Sequence[dict[str, Any]], label: str) -> None:
-    mean, low, high = (np.array([it[key] for it in figures], float) for key in ("mean", "low", "high"))  # None is NaN
+    mean, low, high = (
+        np.array([figure[key] for figure in figures], float) for key in ("mean", "low", "high")
+    )  # None is NaN
     axes.errorbar(x, mean, [abs(mean - low), abs(high - mean)], fmt="o-", capsize=3, label=label)
 
 

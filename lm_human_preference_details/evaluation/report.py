@@ -6,9 +6,9 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from lm_human_preference_details.evaluation.measures import LENGTH_EDGES
-from lm_human_preference_details.evaluation.pages import Plots, with_bars, with_interval, write_page
-from lm_human_preference_details.train_policy_accelerate import printable
+from ..settings.errors import printable
+from .measures import LENGTH_EDGES
+from .pages import Plots, with_bars, with_interval, write_page
 
 MEASURES = {  # the label, and how to print a value
     "score": ("score", ".2f"),
@@ -62,14 +62,14 @@ def make_tables(report: dict[str, Any]) -> dict[str, list[list[str]]]:
     tables = {"Figures": [["", *models], *figures], **wins}
     if best := report.get("best_of"):
         names = [name for name in MEASURES if name in best[0]]
-        cells = ([str(it["n"]), *(with_interval(it[name], ".2f") for name in names)] for it in best)
+        cells = ([str(row["n"]), *(with_interval(row[name], ".2f") for name in names)] for row in best)
         tables["Best of n, whose KL is a bound"] = [["n", *(MEASURES[name][0] for name in names)], *cells]
     return tables
 
 
 def frontiers(report: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
     """G9: the figures of the models that have a KL, by line. A run's snapshots share one, which starts at the base."""
-    base = [it | {"kl": {"mean": 0}} for name, it in report["models"].items() if name == report.get("base")]
+    base = [row | {"kl": {"mean": 0}} for name, row in report["models"].items() if name == report.get("base")]
     lines = {report["base"]: base} if base else {}
     for name, figures in report["models"].items():
         if "kl" in figures and Path(name).parent.suffix == ".snapshots" and Path(name).name.isdigit():
@@ -92,12 +92,12 @@ def make_plots(report: dict[str, Any]) -> dict[str, str]:
     by_model = {name: [sample[name] for sample in samples if name in sample] for name in report["models"]}
     has_scores = "score" in next(iter(report["models"].values()))
     lines = frontiers(report)
-    for measure in (it for it in MEASURES if "score" in it and lines and it in next(iter(lines.values()))[0]):
+    for measure in (name for name in MEASURES if "score" in name and lines and name in next(iter(lines.values()))[0]):
         label = MEASURES[measure][0]
         with plot(f"{label.capitalize()} against KL", MEASURES["kl"][0], label) as axes:
             for name, line in lines.items():
-                with_bars(axes, [it["kl"]["mean"] for it in line], [it[measure] for it in line], short(name))
-    for measure in ["score"] * has_scores + ["characters"]:
+                with_bars(axes, [row["kl"]["mean"] for row in line], [row[measure] for row in line], short(name))
+    for measure in ("score", "characters") if has_scores else ("characters",):
         with plot(f"Spread of {measure}", measure, "share of responses at or below") as axes:
             for name, rows in by_model.items():
                 axes.ecdf([row[measure] for row in rows], label=short(name))

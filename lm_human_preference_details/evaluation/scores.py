@@ -3,18 +3,15 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
-from lm_human_preference_details.train_policy_accelerate import (
-    CONVERT,
-    Reward,
-    Row,
-    query_column,
-    query_text,
-    require,
-    require_text,
-)
-from lm_human_preference_details.train_reward_accelerate import Cuts, read_label, response_text, with_responses
+from ..methods.reward_functions import RewardFunction
+from ..methods.rewards import Parts, Reward, Source, text_parts
+from ..settings.errors import require
+from ..text.codec import Query
+from ..text.comparisons import read_label, with_responses
+from ..text.cutting import Cuts
+from ..text.fields import read_query, read_response
+from ..text.queries import Row
+from ..text.rows import CONVERT, query_column, require_text
 
 
 class Answered(NamedTuple):
@@ -36,26 +33,30 @@ def read_answered(place: str, row: dict[str, Any]) -> Answered:
     return Answered(place, row, responses, best)
 
 
-def as_read(source: Reward, item: Answered, cuts: Cuts) -> tuple[str, list[str]]:
+def as_read(source: Source, item: Answered, cuts: Cuts) -> tuple[Query, list[str]]:
     """The query and responses that one source is given."""
-    if source.function:  # a chat model's first word has no space before it
-        query = item.whole_query or item.row[query_column(item.row, item.place)]
-        return query, [text.removeprefix(" " * bool(item.row.get("messages"))) for text in item.responses]
-    query = query_text(item.row, item.place, source.tokenizer)
-    texts = [response_text(text, query, item.place, source.tokenizer, cuts) for text in item.responses]
-    require(query or all(texts), f"{item.place} has an empty query and an empty response; fill in one, or remove it")
+    if isinstance(source, RewardFunction):
+        space = " " if item.row.get("messages") else ""  # a chat model's first word has none before it
+        text = item.whole_query or item.row[query_column(item.row, item.place)]
+        return Query(text), [response.removeprefix(space) for response in item.responses]
+    query = read_query(item.row, item.place, source.codec)
+    texts = [read_response(text, query, item.place, source.codec, cuts) for text in item.responses]
+    has_text = query.text or all(texts)
+    require(has_text, f"{item.place} has an empty query and an empty response; fill in one, or remove it")
     return query, texts
 
 
 def score_items(reward: Reward, items: Sequence[Answered]) -> list[list[float]]:
     """A score for each response."""
 
-    def parts_of(source: Reward) -> dict[str, Tensor]:
-        texts, rows = list[str](), list[Row]()
+    def parts_of(source: Source) -> Parts:
+        queries, responses, rows = [], [], []
         for item in items:
-            query, own = as_read(source, item, Cuts())
-            texts, rows = texts + own, rows + [Row(query, item.place, item.row)] * len(own)
-        return source.text_parts([row.query for row in rows], texts, rows)
+            query, texts = as_read(source, item, Cuts())
+            responses += texts
+            queries += [query] * len(texts)
+            rows += [Row(query.text, item.place, item.row)] * len(texts)
+        return text_parts(source, queries, responses, rows)
 
     scores = reward.combine(list(map(parts_of, reward.sources)))
     return [part.tolist() for part in scores.split([len(item.responses) for item in items])]

@@ -5,16 +5,20 @@ import fcntl
 import json
 import math
 import re
-from dataclasses import asdict, replace
+from dataclasses import replace
 from operator import itemgetter
 from pathlib import Path
 from typing import IO, Any
 
-from lm_human_preference_details import train_policy_accelerate as trainer
-from lm_human_preference_details.evaluation.flags import Task
-from lm_human_preference_details.evaluation.keeping import FILES, Sampled, keep
-from lm_human_preference_details.evaluation.pages import whole_file
-from lm_human_preference_details.train_policy_accelerate import QueryStream, flatten, printable, require
+from ..engine.files import file_checksum, require_writable, write_json
+from ..engine.resuming import fingerprint
+from ..settings.common import Task
+from ..settings.errors import InputError, explained, printable, require
+from ..settings.records import FORMAT_VERSION, load_record
+from ..text.queries import QueryStream
+from ..text.rows import Lazy, find_file, index_lines
+from .keeping import FILES, Sampled, keep
+from .pages import whole_file
 
 
 class Store:
@@ -26,17 +30,17 @@ class Store:
         self.args, self.folder, self.rows, self.stack = args, Path(args.output_dir), 0, stack
         self.path, self.note = self.folder / "samples.jsonl", self.folder / "sampling.json"
         self.file: IO[bytes] | None = None
-        flags = flatten(asdict(replace(args, task=task)))
+        flags = replace(args, task=task).values().items()
         settings = {name: value for name, value in flags if not re.fullmatch(self.FREE, name)}
         sources = getattr(labeller, "sources", [])
         settings |= {
-            "models": [[name, trainer.fingerprint(name)] for name in args.models],
-            "task.query_dataset": trainer.fingerprint(stream.documents),
-            "rewards": [(trainer.function_code if it.function else trainer.fingerprint)(it.name) for it in sources],
+            "models": [[name, fingerprint(name)] for name in args.models],
+            "task.query_dataset": fingerprint(stream.documents),
+            "rewards": [source.fingerprint() for source in sources],
         }
-        trainer.require_writable(self.folder, "choose another --output_dir")
-        before = trainer.load_record(self.note) if self.note.exists() else {}
-        self.record = {"format_version": trainer.FORMAT_VERSION, "settings": json.loads(json.dumps(settings))}
+        require_writable(self.folder, "choose another --output_dir")
+        before = load_record(self.note) if self.note.exists() else {}
+        self.record = {"format_version": FORMAT_VERSION, "settings": json.loads(json.dumps(settings))}
         self.record["files"] = before.get("files", {}) if "settings" in before else {}
         self.check(before)
 
@@ -52,14 +56,14 @@ class Store:
             taken = f"{self.path} already exists; pass --resume or --overwrite, or choose another --output_dir"
             require(args.resume, taken)
             other = f"{self.path} was made with another --{differing[0]}"
-            raise trainer.InputError(f"{other}; put that back, or pass --overwrite")
+            raise InputError(f"{other}; put that back, or pass --overwrite")
         self.replaced = {FILES[args.keep]} if args.keep else set()
         self.replaced |= set() if self.goes_on else self.record["files"].keys() & set(FILES.values())
-        source = trainer.find_file(args.task.query_dataset, "queries", args.held_out).resolve()
+        source = find_file(args.task.query_dataset, "queries", args.held_out).resolve()
         is_apart = source not in [(self.folder / name).resolve() for name in (self.path.name, *self.replaced)]
         require(is_apart, f"sampling would replace its own queries, {source.name}; choose another --output_dir")
         for path in filter(Path.exists, map(self.folder.joinpath, self.replaced)):
-            is_ours = path.is_file() and trainer.file_checksum(path) == self.record["files"].get(path.name)
+            is_ours = path.is_file() and file_checksum(path) == self.record["files"].get(path.name)
             require(is_ours, f"{path} is not as this tool wrote it; {fix}")
         if self.goes_on and self.path.exists():
             self.open()
@@ -69,7 +73,7 @@ class Store:
         """Not before there is something to write, so that bad input leaves an earlier result alone."""
         self.folder.mkdir(parents=True, exist_ok=True)
         self.file = file = self.stack.enter_context(self.path.open("a+b"))
-        with trainer.explained(f"lock {self.path}", "wait for the run that is using it"):
+        with explained(f"lock {self.path}", "wait for the run that is using it"):
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         file.seek(size := 0)
         for line in file if self.goes_on else []:
@@ -78,7 +82,7 @@ class Store:
         file.truncate(size)
         for name in () if self.goes_on else self.replaced:
             (self.folder / name).unlink(missing_ok=True)
-        trainer.write_json(self.note, self.record)
+        write_json(self.note, self.record)
         return file
 
     def add(self, rows: list[Sampled]) -> None:
@@ -91,12 +95,12 @@ class Store:
         print(printable(f"Saved {self.rows} queries with their responses in {self.path}"))
         if not (kind := self.args.keep):
             return
-        rows = trainer.Lazy(itemgetter(1), trainer.index_lines(self.path))
+        rows = Lazy(itemgetter(1), index_lines(self.path))
         path, has_turns = self.folder / FILES[kind], kind == "pairs" and any("messages" in row for row in rows)
         with whole_file(path, "utf-8-sig" if kind == "pairs" else "utf-8") as file:  # Excel needs the mark
             count, left_out = keep(kind, rows, file, self.args.seed, has_turns)
-        self.record["files"][path.name] = trainer.file_checksum(path)
-        trainer.write_json(self.note, self.record)
+        self.record["files"][path.name] = file_checksum(path)
+        write_json(self.note, self.record)
         for reason, number in left_out.items():
             print(f"  {number} left out: {reason}")
         then = (

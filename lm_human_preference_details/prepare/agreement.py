@@ -6,10 +6,10 @@ import itertools
 import re
 from typing import Any
 
-from lm_human_preference_details.prepare.conversations import leader
-from lm_human_preference_details.prepare.splitting import Store
-from lm_human_preference_details.prepare.terminal import counted, say
-from lm_human_preference_details.prepare.writing import Tally
+from .conversations import leader
+from .splitting import Store
+from .terminal import counted, say
+from .writing import Tally
 
 WHO = re.compile(
     "(annotator|rater|judge|worker|labell?er|reviewer|voter|person|participant|user)(id|name)?|email(address)?"

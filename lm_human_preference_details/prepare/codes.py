@@ -7,8 +7,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lm_human_preference_details.prepare.rows import key_of, to_number, to_rating
-from lm_human_preference_details.tool_basics import InputError
+from ..settings.errors import InputError
+from .rows import key_of, to_number, to_rating
 
 TIES = re.compile("tie.*|tied|draw|equal.*|(about)?(the)?same|both.*|neither.*|none|nopreference|")
 ABSTENTIONS = re.compile(

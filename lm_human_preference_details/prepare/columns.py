@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from lm_human_preference_details.prepare.codes import LABEL, POSITIONS, STEM, code_of, is_code, label_of
-from lm_human_preference_details.prepare.exports import SIGNED, Export, find_export, matching
-from lm_human_preference_details.prepare.flags import COLUMN_FLAGS, Args, as_flags, flagged
-from lm_human_preference_details.prepare.records import (
+from ..settings.errors import InputError, require
+from .codes import LABEL, POSITIONS, STEM, code_of, is_code, label_of
+from .exports import SIGNED, Export, find_export, matching
+from .flags import COLUMN_FLAGS, Args, as_flags, flagged
+from .records import (
     NUMPY_LIST,
     follow,
     is_mark,
@@ -20,7 +21,7 @@ from lm_human_preference_details.prepare.records import (
     scalars,
     steps_of,
 )
-from lm_human_preference_details.prepare.rows import (
+from .rows import (
     MAX_ROW_CHARACTERS,
     Fields,
     Row,
@@ -33,8 +34,7 @@ from lm_human_preference_details.prepare.rows import (
     readable,
     to_number,
 )
-from lm_human_preference_details.prepare.terminal import abridged, counted
-from lm_human_preference_details.tool_basics import InputError, require
+from .terminal import abridged, counted
 
 # The usual names, as `key_of` spells them. The first that a source has is taken.
 NAMES = {

@@ -9,9 +9,10 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from lm_human_preference_details.prepare.columns import Columns, is_most
-from lm_human_preference_details.prepare.records import opened
-from lm_human_preference_details.prepare.rows import (
+from ..text.basics import known_groups
+from .columns import Columns, is_most
+from .records import opened
+from .rows import (
     MAX_ANSWERS,
     Example,
     Fields,
@@ -24,7 +25,6 @@ from lm_human_preference_details.prepare.rows import (
     plain,
     readable,
 )
-from lm_human_preference_details.tool_basics import known_groups
 
 Turns = list[tuple[str, str]]  # speaker, text
 Contest = tuple[list[int], int]  # the answers that were compared, and the one of them that won

@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from lm_human_preference_details.prepare.codes import code_of, is_code, is_short, is_side
-from lm_human_preference_details.prepare.columns import Ambiguous, Columns, Meanings, is_most
-from lm_human_preference_details.prepare.flags import flagged
-from lm_human_preference_details.prepare.looks import (
+from .codes import code_of, is_code, is_short, is_side
+from .columns import Ambiguous, Columns, Meanings, is_most
+from .flags import flagged
+from .looks import (
     NAMES_GRADE,
     NAMES_PROMPT,
     NAMES_RATING,
@@ -23,8 +23,8 @@ from lm_human_preference_details.prepare.looks import (
     spare,
     words_of,
 )
-from lm_human_preference_details.prepare.records import follow, scalars, steps_of
-from lm_human_preference_details.prepare.rows import Fields, as_number, readable
+from .records import follow, scalars, steps_of
+from .rows import Fields, as_number, readable
 
 
 def doubt(columns: Columns, names: list[str], what: str, meanings: Meanings) -> Ambiguous:

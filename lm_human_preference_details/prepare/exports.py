@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from lm_human_preference_details.prepare.rows import (
+from .rows import (
     MAX_ANSWERS,
     Fields,
     Row,

@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
-import re
 import shlex
 import shutil
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import tyro
-
-from lm_human_preference_details.tool_basics import InputError
 
 Kind = Literal["winner", "loser", "ballots", "votes", "scores", "ranks", "order", "pairs", "best_first", "worst_first"]
 
@@ -87,18 +81,3 @@ def as_command_line(args: Args) -> str:
     script = Path(__file__).resolve().parent.with_name("prepare_data.py")
     program = ["lmhp-prepare"] if shutil.which("lmhp-prepare") else [sys.executable, str(script)]
     return f"{shlex.join([*program, given.pop('source')])} {as_flags(given)}"
-
-
-# Copied from train_policy_accelerate.py: parse_flags
-def parse_flags(argv: Sequence[str] | None, description: str, **options: Any) -> Any:
-    """Parse the command line, with tyro's boxed complaints cut down to one line."""
-    try:
-        with contextlib.redirect_stderr(io.StringIO()) as complaint:
-            kind, config = options.pop("kind", Args), (tyro.conf.AvoidSubcommands,)
-            return tyro.cli(kind, args=argv, description=description, use_underscores=True, config=config, **options)
-    except SystemExit as stop:
-        if not stop.code:
-            raise
-        below_title = re.sub(r"\x1b\[[\d;]*m|│", "", complaint.getvalue()).partition("\n")[2]
-        first_part = next(filter(str.strip, re.split(r"[╰─-]{4,}", below_title)), "the flags are wrong")
-        raise InputError(" ".join(first_part.split()) + "; see --help") from None

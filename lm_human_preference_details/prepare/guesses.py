@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from lm_human_preference_details.prepare.codes import code_of, is_code, is_short, is_side
-from lm_human_preference_details.prepare.columns import Columns, Meanings, is_most
-from lm_human_preference_details.prepare.looks import (
+from .codes import code_of, is_code, is_short, is_side
+from .columns import Columns, Meanings, is_most
+from .looks import (
     NAMES_PROMPT,
     NAMES_VERDICT,
     as_verdict,
@@ -15,8 +15,8 @@ from lm_human_preference_details.prepare.looks import (
     spare,
     words_of,
 )
-from lm_human_preference_details.prepare.records import follow, scalars, steps_of
-from lm_human_preference_details.prepare.rows import to_rating
+from .records import follow, scalars, steps_of
+from .rows import to_rating
 
 
 def is_quote(values: list[Any], *others: list[Any]) -> bool:

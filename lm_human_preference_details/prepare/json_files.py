@@ -9,9 +9,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from lm_human_preference_details.prepare.rows import MAX_DEPTH, Row, Skip, by_key, check_length, is_too_deep, side_of
-from lm_human_preference_details.prepare.text_files import TextFile
-from lm_human_preference_details.tool_basics import InputError, require
+from ..settings.errors import InputError, require
+from .rows import MAX_DEPTH, Row, Skip, by_key, check_length, is_too_deep, side_of
+from .text_files import TextFile
 
 BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff]|```\w*)*+")
 

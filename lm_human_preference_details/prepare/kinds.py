@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from lm_human_preference_details.prepare.codes import WRITTEN_ORDER, is_code, is_short, is_side
-from lm_human_preference_details.prepare.columns import NAMES, VERDICTS, Ambiguous
-from lm_human_preference_details.prepare.guesses import is_quote, verdict_guesses
-from lm_human_preference_details.prepare.looks import NAMES_BETTER, NAMES_WORSE, PERSON, words_of
-from lm_human_preference_details.prepare.records import opened, scalars
-from lm_human_preference_details.prepare.rows import (
+from .codes import WRITTEN_ORDER, is_code, is_short, is_side
+from .columns import NAMES, VERDICTS, Ambiguous
+from .guesses import is_quote, verdict_guesses
+from .looks import NAMES_BETTER, NAMES_WORSE, PERSON, words_of
+from .records import opened, scalars
+from .rows import (
     Fields,
     as_list,
     by_key,
@@ -22,7 +22,7 @@ from lm_human_preference_details.prepare.rows import (
     to_number,
     to_rating,
 )
-from lm_human_preference_details.prepare.winners import NO_VERDICT, Winners
+from .winners import NO_VERDICT, Winners
 
 TICKS = {"true": 1, "x": 1, "on": 1, "false": 0, "": 0, "none": 0}  # of a box
 KINDS = {

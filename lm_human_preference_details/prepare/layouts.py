@@ -8,18 +8,19 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from lm_human_preference_details.prepare.codes import is_code, is_short, is_side, label_of
-from lm_human_preference_details.prepare.columns import NAMES, VERDICTS, Ambiguous, Columns, Meanings, find_answers
-from lm_human_preference_details.prepare.conversations import Prompts, as_texts, is_dialogue, leader, report_votes
-from lm_human_preference_details.prepare.doubts import check_prompt, check_rivals, check_unrated
-from lm_human_preference_details.prepare.exports import form_rows, reply_rows
-from lm_human_preference_details.prepare.flags import Args, flagged
-from lm_human_preference_details.prepare.guesses import in_order, layout_guesses
-from lm_human_preference_details.prepare.looks import as_rating, as_verdict, spare
-from lm_human_preference_details.prepare.published import labels_2019, summaries_2020
-from lm_human_preference_details.prepare.ratings import Ratings, find_rating
-from lm_human_preference_details.prepare.records import scalars
-from lm_human_preference_details.prepare.rows import (
+from ..settings.errors import require
+from .codes import is_code, is_short, is_side, label_of
+from .columns import NAMES, VERDICTS, Ambiguous, Columns, Meanings, find_answers
+from .conversations import Prompts, as_texts, is_dialogue, leader, report_votes
+from .doubts import check_prompt, check_rivals, check_unrated
+from .exports import form_rows, reply_rows
+from .flags import Args, flagged
+from .guesses import in_order, layout_guesses
+from .looks import as_rating, as_verdict, spare
+from .published import labels_2019, summaries_2020
+from .ratings import Ratings, find_rating
+from .records import scalars
+from .rows import (
     MAX_ANSWERS,
     Example,
     Fields,
@@ -35,8 +36,7 @@ from lm_human_preference_details.prepare.rows import (
     to_rating,
     value_of,
 )
-from lm_human_preference_details.prepare.verdicts import Verdicts
-from lm_human_preference_details.tool_basics import require
+from .verdicts import Verdicts
 
 RATED_TEXTS = "rated texts without prompts"
 SHEET, SHEET_MARKS = ["pair", "query", "response_a", "response_b", "better: A, B or tie"], ("“", "”")  # lmhp-sample's

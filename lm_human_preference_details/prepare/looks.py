@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from lm_human_preference_details.prepare.codes import is_side
-from lm_human_preference_details.prepare.columns import METADATA, Columns, Meanings, is_most
-from lm_human_preference_details.prepare.records import follow, scalars, steps_of
-from lm_human_preference_details.prepare.rows import key_of, to_number, to_rating
+from .codes import is_side
+from .columns import METADATA, Columns, Meanings, is_most
+from .records import follow, scalars, steps_of
+from .rows import key_of, to_number, to_rating
 
 
 def any_word(words: str) -> re.Pattern[str]:

@@ -8,9 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lm_human_preference_details.prepare.columns import Columns, find_answers
-from lm_human_preference_details.prepare.flags import Args
-from lm_human_preference_details.prepare.rows import (
+from ..settings.errors import explained, require
+from ..text.basics import GPT2_EOS, GPT2_PAD, encode, is_hub_id, known_groups
+from .columns import Columns, find_answers
+from .flags import Args
+from .rows import (
     Example,
     Fields,
     Layout,
@@ -21,15 +23,6 @@ from lm_human_preference_details.prepare.rows import (
     expect,
     to_number,
     value_of,
-)
-from lm_human_preference_details.tool_basics import (
-    GPT2_EOS,
-    GPT2_PAD,
-    encode,
-    explained,
-    is_hub_id,
-    known_groups,
-    require,
 )
 
 if TYPE_CHECKING:

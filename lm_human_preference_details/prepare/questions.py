@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from lm_human_preference_details.prepare.columns import Ambiguous
-from lm_human_preference_details.prepare.flags import GENERAL, Args, as_command_line, as_flags
-from lm_human_preference_details.prepare.layouts import read_table
-from lm_human_preference_details.prepare.rows import by_key, readable
-from lm_human_preference_details.prepare.terminal import abridged, say
-from lm_human_preference_details.tool_basics import InputError
+from ..settings.errors import InputError
+from .columns import Ambiguous
+from .flags import GENERAL, Args, as_command_line, as_flags
+from .layouts import read_table
+from .rows import by_key, readable
+from .terminal import abridged, say
 
 MAX_COMMANDS, MAX_QUESTIONS = 12, 4
 ADDING = ("ignore_columns", "skip_rows", "verdict_values")  # an answer adds to what these held

@@ -6,9 +6,10 @@ import itertools
 import re
 from statistics import fmean
 
-from lm_human_preference_details.prepare.codes import code_of, meaning_of, read_rules
-from lm_human_preference_details.prepare.columns import Ambiguous, Columns, Meanings
-from lm_human_preference_details.prepare.looks import (
+from ..settings.errors import require
+from .codes import code_of, meaning_of, read_rules
+from .columns import Ambiguous, Columns, Meanings
+from .looks import (
     NAMES_GRADE,
     NAMES_RANK,
     NAMES_WORSE,
@@ -16,10 +17,9 @@ from lm_human_preference_details.prepare.looks import (
     is_praise_or_blame,
     words_of,
 )
-from lm_human_preference_details.prepare.records import scalars
-from lm_human_preference_details.prepare.rows import Fields, as_number, expect, to_number, to_rating, value_of
-from lm_human_preference_details.prepare.winners import NO_VERDICT, coded
-from lm_human_preference_details.tool_basics import require
+from .records import scalars
+from .rows import Fields, as_number, expect, to_number, to_rating, value_of
+from .winners import NO_VERDICT, coded
 
 
 def find_rating(columns: Columns) -> list[str]:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from lm_human_preference_details.prepare.rows import Fields, by_key, is_filled, key_of, literal
+from .rows import Fields, by_key, is_filled, key_of, literal
 
 # Python would read such a list's texts as one.
 NUMPY_LIST = re.compile(r"""\[(array\(|('[^']*+'|"[^"]*+"|[\d.]++)\s++['"\d])""")

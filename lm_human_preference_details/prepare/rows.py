@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lm_human_preference_details.tool_basics import require
+from ..settings.errors import require
 
 MAX_ROW_CHARACTERS = 2**24
 MAX_DEPTH = 100

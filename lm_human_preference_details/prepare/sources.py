@@ -13,10 +13,12 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from lm_human_preference_details.prepare.codes import is_side
-from lm_human_preference_details.prepare.flags import Args
-from lm_human_preference_details.prepare.json_files import json_rows
-from lm_human_preference_details.prepare.rows import (
+from ..settings.errors import explained, require
+from ..text.basics import DATA_SUFFIXES, is_hub_id
+from .codes import is_side
+from .flags import Args
+from .json_files import json_rows
+from .rows import (
     MAX_ROW_CHARACTERS,
     MAX_SHARED_BYTES,
     RATING_WORDS,
@@ -27,7 +29,7 @@ from lm_human_preference_details.prepare.rows import (
     key_of,
     side_of,
 )
-from lm_human_preference_details.prepare.tables import (
+from .tables import (
     Cells,
     find_delimiter,
     header_of,
@@ -35,9 +37,8 @@ from lm_human_preference_details.prepare.tables import (
     table_rows,
     text_cells,
 )
-from lm_human_preference_details.prepare.terminal import abridged, say
-from lm_human_preference_details.prepare.text_files import CONTAINERS, TextFile, is_wrapped, open_bytes, prose_rows
-from lm_human_preference_details.tool_basics import DATA_SUFFIXES, explained, is_hub_id, require
+from .terminal import abridged, say
+from .text_files import CONTAINERS, TextFile, is_wrapped, open_bytes, prose_rows
 
 # This set was published as a loading script, so it is read from the Hub's Parquet copy of it.
 HUB_OPTIONS = {"openai/summarize_from_feedback": {"revision": "refs/convert/parquet", "data_dir": "comparisons"}}

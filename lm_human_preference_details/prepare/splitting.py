@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from lm_human_preference_details.prepare.conversations import Contest
-from lm_human_preference_details.prepare.flags import Args
-from lm_human_preference_details.prepare.rows import Example, opening
-from lm_human_preference_details.prepare.terminal import say
-from lm_human_preference_details.prepare.verdicts import pair_up
-from lm_human_preference_details.tool_basics import require
+from ..settings.errors import require
+from .conversations import Contest
+from .flags import Args
+from .rows import Example, opening
+from .terminal import say
+from .verdicts import pair_up
 
 TEST_FRACTION = 0.1
 SIDES = ("", "train", "valid", "test", "news")  # a post that the source has on two sides goes to the later one

@@ -8,9 +8,10 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from lm_human_preference_details.prepare.columns import NAMES, NUMBERED, VERDICTS
-from lm_human_preference_details.prepare.flags import Args, flagged
-from lm_human_preference_details.prepare.rows import (
+from ..settings.errors import InputError
+from .columns import NAMES, NUMBERED, VERDICTS
+from .flags import Args, flagged
+from .rows import (
     HEAD_CHARACTERS,
     MAX_ROW_CHARACTERS,
     Row,
@@ -18,8 +19,7 @@ from lm_human_preference_details.prepare.rows import (
     to_number,
     to_rating,
 )
-from lm_human_preference_details.prepare.text_files import TextFile
-from lm_human_preference_details.tool_basics import InputError
+from .text_files import TextFile
 
 Cells = tuple[str, list[str]]  # a row's place, and its cells
 UNNAMED = (["rating", "text"], ["id", "rating", "text"], ["text", "rating"], ["id", "text", "rating"])

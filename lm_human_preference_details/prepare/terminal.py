@@ -7,7 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from lm_human_preference_details.tool_basics import printable
+from ..settings.errors import printable
 
 
 def say(text: str) -> None:

@@ -12,15 +12,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from lm_human_preference_details.prepare.flags import Args
-from lm_human_preference_details.prepare.rows import (
+from ..settings.errors import explained, require
+from .flags import Args
+from .rows import (
     HEAD_CHARACTERS,
     MAX_ROW_CHARACTERS,
     Row,
     check_growth,
     check_length,
 )
-from lm_human_preference_details.tool_basics import explained, require
 
 CONTAINERS = "save it as JSON, CSV, Parquet, xlsx or plain text"
 

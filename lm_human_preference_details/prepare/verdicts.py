@@ -12,12 +12,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from lm_human_preference_details.prepare.codes import label_of
-from lm_human_preference_details.prepare.columns import Answers, Columns
-from lm_human_preference_details.prepare.conversations import Contest, Poll, leader
-from lm_human_preference_details.prepare.kinds import TICKS, Kinds, is_whole_verdict
-from lm_human_preference_details.prepare.records import opened, scalars
-from lm_human_preference_details.prepare.rows import (
+from .codes import label_of
+from .columns import Answers, Columns
+from .conversations import Contest, Poll, leader
+from .kinds import TICKS, Kinds, is_whole_verdict
+from .records import opened, scalars
+from .rows import (
     Fields,
     Skip,
     as_list,
@@ -31,7 +31,7 @@ from lm_human_preference_details.prepare.rows import (
     to_number,
     to_rating,
 )
-from lm_human_preference_details.prepare.winners import NO_VERDICT, PLACES
+from .winners import NO_VERDICT, PLACES
 
 THOUSANDS = re.compile(r"[1-9]\d{0,2}([,.]\d{3})+")
 ALL_PAIRS_UP_TO = 16  # answers to one prompt; beyond that, pairs would far outnumber the judgements behind them

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from lm_human_preference_details.prepare.codes import (
+from .codes import (
     ABSTENTIONS,
     POSITIONS,
     is_tie,
@@ -18,9 +18,9 @@ from lm_human_preference_details.prepare.codes import (
     meaning_of,
     read_rules,
 )
-from lm_human_preference_details.prepare.columns import Ambiguous, Answers, Columns, Meanings, is_most
-from lm_human_preference_details.prepare.records import opened, scalars
-from lm_human_preference_details.prepare.rows import (
+from .columns import Ambiguous, Answers, Columns, Meanings, is_most
+from .records import opened, scalars
+from .rows import (
     Fields,
     Skip,
     as_list,
@@ -34,7 +34,7 @@ from lm_human_preference_details.prepare.rows import (
     to_rating,
     value_of,
 )
-from lm_human_preference_details.prepare.terminal import abridged
+from .terminal import abridged
 
 PLACES = ["first", "second", "third", "fourth"]
 NO_VERDICT, STRAY = "no verdict", "a winner that is not one of the answers"

@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from lm_human_preference_details.prepare.rows import Skip
-from lm_human_preference_details.prepare.splitting import SIDES, Store
-from lm_human_preference_details.prepare.terminal import abridged, say
-from lm_human_preference_details.tool_basics import InputError, explained, first_line, printable, require
+from ..settings.errors import InputError, explained, first_line, printable, require
+from .rows import Skip
+from .splitting import SIDES, Store
+from .terminal import abridged, say
 
 FORMAT_VERSION = 1  # of prepared data, whose format is still the first
 MAPPING_START = f'{{\n  "format_version": {FORMAT_VERSION},\n  "sources": ['.encode()  # by which we know our own

@@ -1,1 +1,0 @@
-experiments/ablation.sh

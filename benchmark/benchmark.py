@@ -1,1 +1,0 @@
-experiments/benchmark.py

@@ -1,1 +1,0 @@
-configs/ddp.yaml

@@ -1,1 +1,0 @@
-recipes/deepspeed_chat.sh

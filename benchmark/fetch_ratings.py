@@ -1,1 +1,0 @@
-recipes/fetch_ratings.py

@@ -1,1 +1,0 @@
-checks/fuzz_readers.py

@@ -1,1 +1,0 @@
-checks/kill_resume.py

@@ -1,1 +1,0 @@
-recipes/multi_node.slurm

@@ -1,1 +1,0 @@
-configs/multi_node.yaml

@@ -1,1 +1,0 @@
-recipes/published_2019.sh

@@ -1,1 +1,0 @@
-recipes/published_7b.sh

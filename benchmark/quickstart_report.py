@@ -1,1 +1,0 @@
-recipes/quickstart_report.py

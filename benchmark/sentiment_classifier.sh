@@ -1,1 +1,0 @@
-recipes/sentiment_classifier.sh

@@ -1,1 +1,0 @@
-recipes/summarize_small.sh

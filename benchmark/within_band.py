@@ -1,1 +1,0 @@
-experiments/within_band.py

@@ -1,1 +1,0 @@
-configs/zero1.yaml

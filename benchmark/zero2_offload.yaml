@@ -1,1 +1,0 @@
-configs/zero2_offload.yaml

@@ -1,1 +1,0 @@
-configs/zero3.yaml

@@ -1,1 +1,0 @@
-experiments/zero_curves.sh

@@ -1,0 +1,1 @@
+"""Loading, placing, running, stepping, logging and saving models. It knows no method."""

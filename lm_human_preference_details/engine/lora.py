@@ -1,0 +1,88 @@
+"""C3: LoRA, through peft."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers import Conv1D, PreTrainedModel
+from transformers import PreTrainedTokenizerBase as Tokenizer
+
+from ..settings.common import Lora
+from ..settings.errors import require
+from ..settings.records import FORMAT_VERSION
+from .files import write_json
+
+
+def adapter_layers(model: nn.Module) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
+
+
+def adapter_weights(model: nn.Module) -> set[Tensor]:
+    layers = adapter_layers(model).values()
+    return {weight for layer in layers for part in (layer.lora_A, layer.lora_B) for weight in part.parameters()}
+
+
+def find_targets(trunk: PreTrainedModel, wanted: str) -> list[str]:
+    """The trunk's linear layers whose full name holds any of the wanted parts. GPT-2's are of the type Conv1D."""
+    layers = ((name, module) for name, module in trunk.named_modules() if isinstance(module, nn.Linear | Conv1D))
+    names = [name for name, layer in layers if "Router" not in type(layer).__name__]  # a router returns its choice too
+    known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
+    found: list[str] = []
+    for part in wanted.replace(",", " ").split() or [""]:
+        matches = [name for name in names if part in f"{trunk.base_model_prefix}.{name}"]
+        require(matches, f"the LoRA target {part!r} is in no layer of {trunk.name_or_path}; give any of {known}")
+        found += matches
+    return list(dict.fromkeys(found))
+
+
+def add_adapters(model: PreTrainedModel, lora: Lora) -> None:
+    """C3: an adapted layer gives W x + (alpha / rank) B A x, where W is frozen and B starts at 0."""
+    import peft  # slow to import, and most runs do without it
+
+    trunk, targets = model.base_model, find_targets(model.base_model, lora.targets)
+    is_transposed = isinstance(trunk.get_submodule(targets[0]), Conv1D)
+    settings = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, fan_in_fan_out=is_transposed)
+    peft.inject_adapter_in_model(replace(settings, target_modules=targets), trunk)
+    adapters, adapted = adapter_weights(trunk), {layer.weight for layer in adapter_layers(trunk).values()}
+    for weight in model.parameters():
+        weight.requires_grad_(weight in adapters or (lora.train_rest and weight not in adapted))
+
+
+def peft_name(name: str) -> str:
+    return f"base_model.model.{name}".replace(".default.", ".")
+
+
+def save_adapter(model: PreTrainedModel, tokenizer: Tokenizer, folder: Path, offset: float | None = None) -> None:
+    """If the model has adapters: they and whatever else trained, as peft opens them. Only a scorer has an `offset`."""
+    if not adapter_layers(model):
+        return
+    kind, source = "CAUSAL_LM" if offset is None else "SEQ_CLS", model.base_model.name_or_path
+    settings = model.base_model.peft_config["default"]
+    replace(settings, task_type=kind, base_model_name_or_path=source, inference_mode=True).save_pretrained(folder)
+    trained = {name: weight.contiguous() for name, weight in model.named_parameters() if weight.requires_grad}
+    save_file({peft_name(name): weight for name, weight in trained.items()}, folder / "adapter_model.safetensors")
+    tokenizer.save_pretrained(folder)
+    if offset is not None:
+        write_json(folder / "offset.json", {"format_version": FORMAT_VERSION, "offset": offset})
+
+
+@contextlib.contextmanager
+def merged(model: nn.Module) -> Iterator[None]:
+    """For this while, any adapters are part of the weights: in fp32, since half precision would round them away."""
+    layers, dtypes = adapter_layers(model), {weight: weight.dtype for weight in model.parameters()}
+    if layers:
+        model.to("cpu", torch.float32)
+    for name, layer in layers.items():
+        layer.merge()
+        model.set_submodule(name, layer.get_base_layer())
+    yield
+    for name, layer in layers.items():
+        layer.unmerge()
+        model.set_submodule(name, layer)
+    for weight, dtype in dtypes.items():
+        weight.data = weight.data.to(dtype)

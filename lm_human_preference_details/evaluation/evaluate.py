@@ -1,0 +1,137 @@
+"""Compare models on held-out queries, and write report.json and one self-contained page, report.html.
+
+  1. Each model answers the same queries. The reference responses, where there are any, count as one more model.
+  2. Measure each response: its score, its length, its ROUGE against the reference, and its model's KL from the base.
+  3. A judge compares each response with the reference, or with another model's. A language model sees both orders.
+  4. Report means with 95% intervals, and win rates by length too, since judges tend to favour the longer response.
+  5. Draw score against KL (G9), beside what best of n gets from the base model with no training (G8).
+
+    lmhp-evaluate --models distilbert/distilgpt2 models/quickstart/policy \\
+        --rewards.trained_model models/quickstart/reward --count 64 --output_dir runs/quickstart
+
+The --task. flags default to those that the last model was trained with. Shapes: B responses, Q query tokens, T response
+tokens, L tokens in all, V vocabulary. Numbers such as B16 are the details listed in docs/details.md.
+"""
+
+import itertools
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..methods.rewards import Reward, named_in
+from ..settings.common import check_task
+from ..settings.errors import require, show_warnings
+from ..settings.evaluation import Args, with_snapshots
+from ..settings.parsing import require_range
+from ..settings.records import FORMAT_VERSION
+from ..text.codec import Query
+from ..text.rows import held_out_name
+from .judges import check_judge, judge_pairs, open_judge, say_refusals
+from .measures import REFERENCES, add_measures, best_of_n, summarise, win_rates
+from .models import Model, load_queries, measured, respond
+from .pages import check_outputs
+from .report import publish
+from .running import load_scorers, open_reward, running, say_shortened
+
+ITS_OWN_JUDGE = "(the reward itself, which favours a model tuned on it)"
+
+
+def compare(args: Args) -> dict[str, Any]:
+    args = replace(args, models=with_snapshots(args.models))
+    check_flags(args)
+    with running(args):
+        report = make_report(replace(args, task=measured(args)))
+        publish(report, Path(args.output_dir))
+    return report
+
+
+def make_report(args: Args) -> dict[str, Any]:
+    models = {name: Model(name, args) for name in dict.fromkeys((*args.models, args.base_model or args.models[0]))}
+    base = models[args.base_model or args.models[0]]
+    queries, whole, references = load_queries(args, base.codec)
+    opponents = args.against or ((REFERENCES,) if references else args.models[:1])
+    require(references or REFERENCES not in opponents, "the queries have no `reference`; give --against a model")
+    reward = open_reward(args)
+    whole = [
+        row._replace(columns=named_in(row.columns, row.place, reward.functions if reward else [])) for row in whole
+    ]
+    judge = open_judge(args) or reward
+    require(judge or not args.against, "--against needs a judge; give a --judge. flag or a reward")
+    require(
+        judge is reward or opponents != args.models or len(opponents) > 1, "the judge has no pair; give two --models"
+    )
+    scorers = [source for source in dict.fromkeys((reward, judge)) if isinstance(source, Reward)]
+    second = judge if isinstance(judge, Reward) and judge is not reward else None
+    check_references(scorers, [queries[index].text + text for index, text in references.items()])
+    show_warnings()
+
+    responses = {}
+    for name in args.models:
+        responses[name] = respond(models[name], base, queries, args)
+        models[name].unload()
+    tries = respond(base, base, queries * args.best_of, args) if args.best_of else {}
+    base.unload()
+    if references:
+        responses[REFERENCES] = {index: {"text": text} for index, text in references.items()}
+    load_scorers(scorers, args)
+    for name, rows in responses.items():
+        add_measures(rows, queries, {} if name == REFERENCES else references, reward, whole, second)
+    if tries:
+        add_measures(tries, queries * args.best_of, {}, reward, whole * args.best_of, second)
+    groups = [list(map(tries.__getitem__, range(index, len(tries), len(queries)))) for index in range(len(queries))]
+    sizes = sorted({min(2**power, args.best_of) for power in range(args.best_of.bit_length() + 1)} - {0})
+
+    matches = []
+    for name, opponent in itertools.product(args.models, opponents):
+        if judge and name != opponent:
+            pairs = [(queries[i], responses[name][i]["text"], row["text"]) for i, row in responses[opponent].items()]
+            verdicts = judge_pairs(judge, pairs, args, [whole[i] for i in responses[opponent]])
+            matches.append({"model": name, "against": opponent, **win_rates(verdicts, pairs)})
+    say_shortened(scorers)
+    return {
+        "format_version": FORMAT_VERSION,
+        "args": args.record(),
+        "reward": reward and reward.name,
+        "data": held_out_name(args.eval_dataset, args.task.query_dataset, "queries"),
+        "temperature": args.sample_temperature or args.task.temperature,
+        "base": base.name,
+        "refused": say_refusals(judge),
+        "best_of": [best_of_n(groups, n) for n in sizes],
+        "judge": judge and (f"{judge.name} {ITS_OWN_JUDGE}" if judge is reward else judge.name),
+        "models": {name: summarise(rows, responses[args.models[0]]) for name, rows in responses.items()},
+        "matches": matches,
+        "samples": [
+            {"query": query.text, "responses": {name: rows[index] for name, rows in responses.items() if index in rows}}
+            for index, query in enumerate(queries)
+        ],
+    }
+
+
+REPORT_MARKS = {"report.json": b'  "matches": [', "report.html": b"<title>Held-out comparison</title>"}
+
+
+def check_flags(args: Args) -> None:
+    check_task(args)
+    require_range(args, 1, math.inf, "count batch_size")
+    require_range(args, 0, 2**31, "seed best_of")
+    if args.best_of:
+        require(args.rewards.trained_model or args.rewards.function, "--best_of chooses by a reward; give one")
+        is_alike = args.sample_temperature in (None, args.task.temperature)
+        require(is_alike, "best of n has its KL at --task.temperature; pass --sample_temperature None")
+    require_range(args, 0, math.inf, "sample_temperature", open_below=True)
+    distinct = args.models and len({*args.models, REFERENCES}) > len(args.models)
+    require(distinct, f"--models is empty, repeats a name or holds `{REFERENCES}`; name each model once")
+    for name in args.against:
+        require(
+            name in (*args.models, REFERENCES), f"--against {name} is unknown; give one of --models or {REFERENCES}"
+        )
+    check_judge(args)
+    check_outputs(Path(args.output_dir), REPORT_MARKS, args.overwrite, args.judge.cache, "--judge.cache")
+
+
+def check_references(scorers: list[Reward], texts: list[str]) -> None:
+    """A reference is never cut, so it may be longer than T."""
+    for model, text in itertools.product([model for scorer in scorers for model in scorer.models], texts):
+        what = f"the reference that ends {text[-40:]!r}"
+        model.pretrained.require_fit(len(model.prompter(Query(text))) + 1, what, "shorten it or its query")

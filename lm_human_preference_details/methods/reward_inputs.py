@@ -1,0 +1,146 @@
+"""What lmhp-reward can open, and find wrong, without loading weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import transformers
+from accelerate import Accelerator
+
+from ..engine.launch import check_frozen
+from ..engine.pretrained import UNRELATED, Pretrained, open_pretrained
+from ..engine.saving import rehearse_saving
+from ..settings.common import Task, open_lengths
+from ..settings.errors import require, tell, warn_later
+from ..settings.reward import Args
+from ..text.comparisons import ItemReader, label_rows
+from ..text.cutting import SHORTEN
+from ..text.queries import QueryStream, longest_episode, measure_lengths, published_name
+from ..text.rows import find_file, held_out_name, joined
+from ..train_reward_accelerate import Item, is_published
+
+
+@dataclass
+class Inputs:
+    base: Pretrained
+    reference: Pretrained | None  # the model that gives the samples, if that is not the base model's twin
+    items: Sequence[Item]  # to train on
+    held_out: Sequence[Item]
+    transfer: Sequence[Item]
+    references: Sequence[list[int]]  # B9, if the scores are normalised to them
+    queries: QueryStream
+    takes_samples: bool
+
+    @property
+    def has_head(self) -> bool:
+        """Whether the base is a reward model already, which then goes on learning."""
+        return self.base.is_classifier and self.base.config.num_labels == 1
+
+
+def label_names(args: Args) -> Sequence[str]:
+    given = args.labels.source or args.label_dataset
+    names = [given] if isinstance(given, str) else given
+    is_each_once = len({Path(name).resolve() for name in names}) == len(names) > 0
+    require(is_each_once, "--label_dataset is empty, or repeats a source; name each once")
+    return names
+
+
+def load_labels(
+    reader: ItemReader, batch_size: int, args: Args
+) -> tuple[Sequence[Item], Sequence[Item], Sequence[Item]]:
+    """The items to train on, to hold out and to transfer to. A10: the first num_train train, in whole batches."""
+
+    def read(name: str, flag: str) -> Sequence[Item]:
+        is_fixed = is_published(name) or args.is_given("labels.num_labels")
+        return reader.items(name, flag, args.labels.type, args.labels.num_labels if is_fixed else None)
+
+    names, flag = label_names(args), "--labels.source" if args.labels.source else "--label_dataset"
+    parts, tests = [], list[Sequence[Item]]()
+    for name in names:
+        part, own = read(name, flag), not args.eval_dataset and held_out_name(None, name, "comparisons")
+        if own:
+            tests.append(read(name, "--eval_dataset"))
+        elif names[1:] and not args.eval_dataset:  # G11: or the last file, the newest labels, would all be held out
+            tests.append(part[len(part) * 9 // 10 :])
+            part = part[: len(part) * 9 // 10]
+        parts.append(part)
+    tests += [read(args.eval_dataset, "--eval_dataset")] if args.eval_dataset else []
+    items, name = joined(parts), " with ".join(names)
+    count = args.labels.num_train
+    if not args.is_given("labels.num_train") and not is_published(name):
+        available = len(items) if tests else len(items) * 9 // 10
+        count = available - available % batch_size
+        require(
+            count, f"{name} has {available} items to train on, under a batch of {batch_size}; lower --local_batch_size"
+        )
+    require(count <= len(items), f"--labels.num_train is {count}, but {name} has {len(items)} items; lower it")
+    require(not count % batch_size, f"the batch of {batch_size} does not divide --labels.num_train {count}; change one")
+    held_out, unused = (joined(tests), len(items) - count) if tests else (items[count:], 0)
+    transfer = read(args.transfer_dataset, "--transfer_dataset") if args.transfer_dataset else []
+    shares = f"{count} train, {len(held_out)} held out, {unused} unused"
+    tell(f"Comparisons: {shares} (past the first {count}).")
+    return items[:count], held_out, transfer
+
+
+def own_queries(args: Args) -> str:
+    """Where the queries of the user's own comparisons are, unless others were asked for."""
+    name, default, origin = label_names(args)[0], args.task.query_dataset, args.origin("task.query_dataset")
+    gives_way = published_name(default) if origin == "default" else (origin, default) == ("preset", "data/chat")
+    if not gives_way or is_published(name) or name.startswith(("http://", "https://")):
+        return ""
+    if Path(name).is_dir() and find_file(name, "queries", False).is_file():
+        return name
+    name = str(find_file(name, "comparisons", False)) if Path(name).is_dir() else name
+    queries = (row.get("query", row.get("prompt")) for _, row in label_rows(name, "--label_dataset"))
+    return name if any(query and isinstance(query, str) for query in queries) else ""  # 2019's files hold ids
+
+
+def open_reference(base: Pretrained, has_head: bool, takes_samples: bool, args: Args) -> Pretrained | None:
+    idle = "--reference_model gives samples, and this run takes none; drop it"
+    require(takes_samples or not args.reference_model, idle)
+    saved = getattr(base.config, "reward_model", {})
+    if saved and saved.get("eos", False) != (args.task.stop_at_eos and not base.codec.in_turns):
+        warn_later("eos", f"{args.base_model} was trained with another --task.stop_at_eos, so it starts on other text")
+    if not (takes_samples and (args.reference_model or has_head)):
+        return None
+    name = args.reference_model or saved.get("base_model", args.base_model)
+    reference = open_pretrained(name, "--reference_model", args.trust_remote_code)
+    require(base.reads_ids_of(reference), f"{name} {UNRELATED}")
+    return reference
+
+
+def open_inputs(args: Args, base: Pretrained, accelerator: Accelerator) -> tuple[Args, Inputs]:
+    """With the flags, less any default that has given way to the data, so that the records say what the run does."""
+    has_classifier = type(base.config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    unfit = f"transformers has no sequence classifier to save a {base.config.model_type} model as"
+    require(has_classifier or args.trust_remote_code, f"{unfit}; choose another --base_model")
+    rehearse_saving(base, bool(args.save_path), as_scorer=True)
+    reader = ItemReader(base.codec, args.task.stop_at_eos, base.length_limit(args.max_length))
+    items, held_out, transfer = load_labels(reader, args.local_batch_size * accelerator.num_processes, args)
+    task = replace(args.task, query_dataset=own_queries(args) or args.task.query_dataset)
+    task = measure_lengths(task, open_lengths(args), task.query_dataset, "queries", base.codec, base.context)
+    args = replace(args, labels=replace(args.labels, num_train=len(items)), task=task)
+
+    references = reader.references(task.query_dataset) if args.normalize_to == "references" else []
+    normalises = args.normalize_before or args.normalize_after
+    takes_samples = (normalises and not references) or args.print_sample_output_freq > 0
+    sampled = task if takes_samples else Task("dummy", 1, 1)
+    base.require_fit(longest_episode(sampled, base.codec), "a prompt with its response", SHORTEN)
+    queries = QueryStream(sampled, base.codec, args.seed, accelerator.process_index, accelerator.num_processes)
+    inputs = Inputs(base, None, items, held_out, transfer, references, queries, takes_samples)
+    inputs.reference = open_reference(base, inputs.has_head, takes_samples, args)
+    is_held = takes_samples and (bool(inputs.reference) or not args.placement().lora.only_adapters)
+    check_frozen("reference", is_held, args, accelerator)
+    return args, inputs
+
+
+def sources_read(inputs: Inputs, args: Args) -> dict[str, Any]:
+    """The data and the models, by flag, by which a resumed run knows its own."""
+    normalises = args.normalize_before or args.normalize_after
+    return {
+        "base_model": args.base_model,
+        "reference_model": args.reference_model,
+        "task.query_dataset": inputs.references or (inputs.queries.documents if normalises else []),
+        "labels.source" if args.labels.source else "label_dataset": inputs.items,
+    }

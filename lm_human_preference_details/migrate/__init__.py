@@ -1,0 +1,1 @@
+"""lmhp-migrate: all that knows how earlier releases stored their runs."""

@@ -1,1 +1,0 @@
-"""The method and nothing else, to read and to fork. Tests hold each file equal to its full trainer."""

@@ -1,0 +1,131 @@
+"""The flags of lmhp-evaluate, lmhp-score and lmhp-sample."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+import tyro
+
+from .common import TASKS, RewardSource, Task
+from .errors import explained
+from .parsing import Settings, Values, parse, parse_flags
+from .records import stored_snapshots, training_record
+
+
+@dataclass
+class Judge:
+    reward_model: str = ""  # a second reward model or classifier; with no judge at all, the reward itself judges
+    label: str = ""  # that classifier's label to prefer
+    model: str = ""  # a language model: a Hub id or a folder or, with a url, its name at that endpoint
+    url: str = ""  # an OpenAI-compatible endpoint, up to /chat/completions; the queries and responses are sent there
+    key_variable: str = "OPENAI_API_KEY"  # the environment variable that holds the endpoint's key, if it needs one
+    criteria: str = "accuracy, coverage and coherence"  # what a language model is told to weigh
+    retries: int = 6  # further tries at a request that fails, with waits that double
+    workers: int = 4  # requests at once
+    cache: str = "runs/verdicts.jsonl"  # keeps a language model's replies, so that none is paid for twice
+    temperature: float | None = 0  # an endpoint's; None leaves it unset, as some models demand
+
+
+@dataclass
+class Args(Settings):
+    # Hub ids, folders, or a run's folder of snapshots; gains are over the first
+    models: tuple[str, ...] = ("models/sft", "models/policy")
+    base_model: str = ""  # the KL is measured from this model; empty is the first of models
+    against: tuple[str, ...] = ()  # whom to beat: `references`, or any of models; by default references, or the first
+    eval_dataset: str | None = None  # held-out queries; None is those of the prepared folder task.query_dataset
+    count: int | None = None  # use only the first so many queries
+    sample_temperature: float | None = None  # for the responses; None is task.temperature, at which the KL always is
+    batch_size: int = 16  # responses in one pass
+    seed: int = 1  # seeds the samples
+    cuda: bool = True  # use a GPU if there is one
+    trust_remote_code: bool = False  # run Python code that comes with a model
+    output_dir: str = "runs/report"  # receives report.json and report.html
+    overwrite: bool = False  # replace a report that is already there
+    task: Task = field(default_factory=Task)
+    rewards: RewardSource = field(default_factory=RewardSource)
+    judge: Judge = field(default_factory=Judge)
+    best_of: int = 0  # samples a query from the base, to draw best of n beside the models' score against KL; 0 is none
+    dtype: Literal["fp32", "bf16", "fp16"] = "fp32"  # of every model's weights and arithmetic
+
+
+@dataclass(kw_only=True)
+class ToolArgs(Settings):
+    """What the tools that score and sample have in common with the report."""
+
+    batch_size: int = 32  # responses in one pass
+    dtype: Literal["fp32", "bf16", "fp16"] = "fp32"  # of every model's weights and arithmetic
+    cuda: bool = True  # use a GPU if there is one
+    trust_remote_code: bool = False  # run Python code that comes with a model
+    overwrite: bool = False  # replace what this tool wrote to output_dir before
+
+    def for_report(self, **changes: Any) -> Args:
+        return Args(**{name: value for name, value in vars(self).items() if name in vars(Args())} | changes)
+
+
+@dataclass
+class ScoreArgs(ToolArgs):
+    # JSON lines of comparisons, demonstrations or responses; a Hub id; or a prepared folder, for its held-out side
+    source: tyro.conf.Positional[str]
+    output_dir: str  # receives scores.jsonl, report.json and report.html
+    by: tuple[str, ...] = ()  # columns by which to split the accuracy, each with 1,000 values at most; a.b is inside a
+    mistakes: int = 20  # how many of the most confident to keep; the terminal shows three
+    rewards: RewardSource = field(default_factory=RewardSource)
+
+
+@dataclass
+class SampleArgs(ToolArgs):
+    models: tuple[str, ...] = ("models/policy",)  # Hub ids or folders, which share a query's responses equally
+    output_dir: str = "data/samples"  # receives samples.jsonl, sampling.json and the file that keep asks for
+    n: int = 2  # responses a query, in all
+    count: int | None = None  # queries, which go round again if there are fewer; None takes each once
+    # also write demonstrations.jsonl with the best of n; or comparisons.jsonl, model-labelled; or pairs.csv, for people
+    keep: Literal["best", "comparisons", "pairs"] | None = None
+    held_out: bool = False  # take the held-out queries of task.query_dataset, not those for training
+    seed: int = 1  # seeds the order of the queries, the samples and the order within a pair
+    resume: bool = False  # go on from the rows that are there, if any; count and keep may change
+    task: Task = field(default_factory=Task)
+    rewards: RewardSource = field(default_factory=lambda: RewardSource(""))
+    judge: Judge = field(default_factory=Judge)
+
+
+PRESETS = TASKS | {"summarize": TASKS["summarize"] | {"sample_temperature": 0.01}}  # B15
+
+
+def with_snapshots(names: Sequence[str]) -> tuple[str, ...]:
+    """A run's folder of snapshots stands for them all. If it comes first, the model that they were held to leads."""
+    found: list[str] = []
+    for name in names:
+        inside = stored_snapshots(Path(name)) if Path(name).suffix == ".snapshots" else []
+        if inside and not found:
+            run = training_record(inside[0])
+            found += filter(None, [run.get("reference_model") or run.get("base_model")])
+        found += list(map(str, inside)) or [name]
+    return tuple(found)
+
+
+def trained_task(model: str) -> Values:
+    """The task that a saved model was trained on, so that it is evaluated alike."""
+    if not (run := training_record(Path(model))):
+        return {}
+    names = {part.name for part in fields(Task)}
+    if "ppo" not in run:
+        names.remove("temperature")  # SFT has no τ
+    with explained(f"read {Path(model, 'training.json')}", "mend or remove it"):
+        return {f"task.{name}": value for name, value in run["task"].items() if name in names and value is not None}
+
+
+def parse_args(argv: Sequence[str] | None = None, record: Values | None = None) -> Args:
+    summary = "Compare models on held-out queries, and write report.json and one self-contained page, report.html."
+    return parse(Args, argv, summary, PRESETS, record)
+
+
+def parse_sample_args(argv: Sequence[str] | None = None, record: Values | None = None) -> SampleArgs:
+    summary = "Sample n responses to each query, and keep the best, labelled comparisons, or pairs for people to label."
+    return parse(SampleArgs, argv, summary, TASKS, record)
+
+
+def parse_score_args(argv: Sequence[str] | None = None) -> ScoreArgs:
+    summary = "Score the responses in a file with any reward source and, where they have labels, see how far it agrees."
+    return parse_flags(ScoreArgs, sys.argv[1:] if argv is None else argv, summary)

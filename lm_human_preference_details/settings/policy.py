@@ -1,0 +1,242 @@
+"""The flags of lmhp-policy."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal
+
+from .common import AFTER_SFT, CHAT_MODEL, TASKS, RewardSource, RunArgs, Task, check_lora, check_run, check_task
+from .errors import require, warn_later
+from .parsing import Values, parse, require_range
+
+
+@dataclass
+class PolicyTask(Task):
+    # GPT-2's id for the text that ends a scored response (13 is "."); None scores all, as does stop_at_eos by default
+    truncate_token: int | None = 13
+    truncate_text: str = ""  # that text itself, in place of truncate_token
+    truncate_after: int = 16  # the first slot, from 0, at which that token counts
+    # the score of a response without that token, or without EOS under stop_at_eos; None leaves it the reward's
+    penalty_reward_value: float | None = -1
+
+
+@dataclass
+class AdaptiveKL:
+    target: float | None = 6.0  # the KL a response to steer towards; None keeps kl_coef fixed
+    horizon: int = 10000  # episodes over which kl_coef changes by about a fifth at most
+
+
+@dataclass
+class Rewards(RewardSource):
+    kl_coef: float = 0.15  # the starting price of KL
+    adaptive_kl: AdaptiveKL | None = field(default_factory=AdaptiveKL)
+    clip: float | None = None  # keep each score within this distance of 0
+
+
+@dataclass
+class Critic:
+    separate: bool = False  # read values from a copy of the reward model, not from a head on the policy
+    model: str = ""  # start a separate critic from this reward model instead
+    lr: float | None = None  # starting rate of the critic or the value head; None is ppo.lr
+    warmup_updates: int = 0  # the first so many updates train it alone
+    weight_decay: float | None = None  # its own; in this flag and those below, None is the policy's setting
+    gradient_checkpointing: bool | None = None  # a separate critic's own
+    lora_rank: int | None = None  # a separate critic's own
+    lora_targets: str | None = None  # a separate critic's own
+    lora_alpha: int | None = None  # a separate critic's own
+    lora_lr: float | None = None  # a separate critic's own
+    lora_train_rest: bool | None = None  # a separate critic's own
+    zero_stage: Literal[1, 2, 3] | None = None  # a separate critic's own
+    offload_optimizer: bool | None = None  # a separate critic's own
+    offload_param: bool | None = None  # a separate critic's own
+
+
+@dataclass
+class Pretraining:
+    dataset: str = ""  # text on which the policy stays a language model: .txt files, rows with `text`, or a Hub id
+    config: str = ""  # the configuration of that Hub dataset
+    coef: float = 27.8  # the weight of its loss
+
+
+@dataclass
+class PPO:
+    total_episodes: int = 1000000  # responses in all, rounded up to whole updates
+    local_batch_size: int = 64  # responses a rank an update
+    local_rollout_batch_size: int = 64  # responses that a rank samples at once
+    nminibatches: int = 1  # optimiser steps an epoch; must divide the batch
+    noptepochs: int = 4  # passes over each rollout
+    gradient_accumulation_steps: int = 1  # micro-batches that a minibatch is split into; must divide it
+    lr: float = 1e-5  # Adam's starting rate
+    eps: float = 1e-5  # Adam's epsilon
+    cliprange: float = 0.2  # how far a token's probability ratio may usefully move from 1
+    cliprange_value: float = 0.2  # how far a value may usefully move from the rollout's
+    vf_coef: float = 0.1  # weight of the value loss
+    gamma: float = 1  # discount a token
+    lam: float = 0.95  # GAE's lambda
+    whiten_rewards: bool = True  # scale each minibatch's rewards to variance 1
+    whiten_advantages: bool = True  # and its advantages to mean 0 and variance 1; under grpo, each group's
+    advantage: Literal["gae", "rloo", "grpo"] = "gae"  # PPO, or a method with no critic, and with defaults of its own
+    group_size: int = 1  # K: responses to each query; must divide the batch
+    # the loss is a mean over all tokens; or over responses, of each one's mean, its sum divided by T, or its sum
+    token_weights: Literal["token", "response", "constant", "sum"] = "token"
+    kl_estimator: Literal["k1", "k2", "k3", "k3_ratio"] = "k1"  # of each token's KL
+    kl_in: Literal["reward", "loss"] = "reward"  # where the KL is paid
+    cliprange_high: float | None = None  # how far a ratio may usefully rise; None is cliprange
+    ent_coef: float = 0  # weight of a bonus for the mean entropy of a token
+
+    def pass_size(self) -> int:
+        """Responses in one pass that needs no gradient."""
+        micro_batch_size = self.local_batch_size // self.nminibatches // self.gradient_accumulation_steps
+        return min(micro_batch_size, self.local_rollout_batch_size)
+
+    def has_one_step(self) -> bool:
+        """Whether a rollout of groups serves a single optimiser step."""
+        return self.advantage != "gae" and self.noptepochs * self.nminibatches == 1
+
+
+@dataclass
+class Args(RunArgs):
+    LESS_MEMORY: ClassVar[str] = "raise --ppo.gradient_accumulation_steps or lower --ppo.local_rollout_batch_size"
+
+    exp_name: str = "train_policy_accelerate"  # the run is named <exp_name>__<seed>__<unix time>
+    checkpoint_every: int = 50  # updates between checkpoints in <save_path>.checkpoints; 0 writes none
+    save_path: str = "models/policy"  # folder for the tuned model; empty saves nothing
+    upload_model: bool = False  # push the saved model to the Hugging Face Hub, with a model card
+    hf_entity: str = ""  # owner of the upload; empty is the logged-in user
+    deepspeed: bool = False  # run the frozen models under DeepSpeed in bf16, or a run's fp16; needs its launch
+    eval_dataset: str | None = None  # held-out queries; None is those of a prepared folder, and empty is none
+    local_eval_samples: int = 64  # held-out queries a rank in each check
+    task: PolicyTask = field(default_factory=PolicyTask)
+    rewards: Rewards = field(default_factory=Rewards)
+    critic: Critic = field(default_factory=Critic)
+    ppo: PPO = field(default_factory=PPO)
+    pretraining: Pretraining = field(default_factory=Pretraining)
+    ema_decay: float = 0  # also save a moving average of the policy, which keeps this share at each step; 0 has none
+    offload_reference: bool = False  # keep the reference, and the moving average, on the CPU between uses
+    offload_reward: bool = False  # keep the reward model on the CPU between uses
+    reference_zero_stage: Literal[0, 3] | None = None  # 3 splits the reference; None does if the trained model is
+    reward_zero_stage: Literal[0, 3] | None = None  # 3 splits the reward model; None does if the critic is
+    reference_model: str = ""  # the KL is from this model, such as the first round's base; empty is base_model
+    kl_budget: float | None = None  # end with the first update whose responses have a mean KL above this
+    save_every: int = 0  # updates between snapshots in <save_path>.snapshots, each with a held-out check; 0 takes none
+    # a second source, which scores only the held-out responses, and chooses <save_path>.snapshots/best
+    eval_rewards: RewardSource = field(default_factory=lambda: RewardSource(""))
+
+    def has_reference(self) -> bool:
+        """G3. PPO measures its KL even where it pays nothing for it."""
+        is_asked = bool(self.reference_model) or self.kl_budget is not None
+        return self.ppo.advantage == "gae" or self.rewards.kl_coef > 0 or is_asked
+
+    def critic_flags(self) -> dict[str, Any]:
+        """Those in which the critic departs from the policy."""
+        shared = (name for name in vars(self.critic) if hasattr(RunArgs, name))
+        return {name: value for name in shared if (value := getattr(self.critic, name)) is not None}
+
+    def for_critic(self) -> "Args":
+        return replace(self, **self.critic_flags())
+
+
+def fixed_kl(kl_coef: float) -> Values:
+    return {"rewards.kl_coef": kl_coef, "rewards.adaptive_kl.target": None, "ppo.whiten_rewards": False}
+
+
+# Sizes are for each of eight ranks.
+SUMMARIES_2019 = {"task.truncate_token": 198, "task.truncate_after": 55, "ppo.local_batch_size": 4, "ppo.lr": 2e-6}
+SUMMARIES_2020 = {"critic.separate": True, "ppo.gradient_accumulation_steps": 4, "ppo.lr": 3e-6}
+CHAT = {
+    "ppo.total_episodes": 10240,
+    "ppo.local_batch_size": 16,
+    "ppo.noptepochs": 1,
+    "ppo.gradient_accumulation_steps": 8,
+}
+PRESETS = TASKS | {
+    "tldr": TASKS["tldr"] | SUMMARIES_2019 | fixed_kl(0.03),
+    "cnndm": TASKS["cnndm"] | SUMMARIES_2019 | fixed_kl(0.01),
+    "summarize": TASKS["summarize"] | AFTER_SFT | SUMMARIES_2020 | fixed_kl(0.05),
+    "chat": TASKS["chat"] | CHAT_MODEL | CHAT | fixed_kl(0.05),
+}
+# G2, G3: what each method's paper sets. These take the place of defaults, and give way to flags and presets.
+WITHOUT_CRITIC = {"ppo.noptepochs": 1, "rewards.adaptive_kl.target": None}
+KL_IN_LOSS = {"ppo.kl_estimator": "k3", "ppo.kl_in": "loss"}
+METHODS: dict[str, Values] = {
+    "rloo": {"ppo.group_size": 4, "rewards.kl_coef": 0.03, "ppo.token_weights": "sum"} | WITHOUT_CRITIC,
+    "grpo": {"ppo.group_size": 8, "rewards.kl_coef": 0.04, "ppo.token_weights": "response"}
+    | WITHOUT_CRITIC
+    | KL_IN_LOSS,
+}
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Args:
+    return parse(Args, argv, "Tune a language model against a reward, with PPO, RLOO or GRPO.", PRESETS)
+
+
+def with_method(args: Args) -> Args:
+    """The defaults of the method's paper, where no flag or preset says otherwise."""
+    method, usual = args.ppo.advantage, Args().values()
+    if method not in METHODS:
+        return args
+    values = args.values()
+    for flag, value in values.items():
+        is_idle = re.match(r"critic\.|ppo\.(cliprange_value|vf_coef|gamma|lam)", flag) and value != usual[flag]
+        require(not is_idle, f"--{flag} is for a critic, and {method} has none; leave it at {usual.get(flag)!r}")
+    paper = {
+        flag: value for flag, value in METHODS[method].items() if flag in values and args.origin(flag) == "default"
+    }
+    paper |= {"ppo.whiten_rewards": False, "ppo.whiten_advantages": args.ppo.whiten_advantages and method == "grpo"}
+    return args.with_values(paper, "preset")
+
+
+def settle(args: Args) -> Args:
+    """Checked, and without the defaults that give way to other flags, so that the records say what the run does."""
+    args = with_method(args)
+    check_ranges(args)
+    check_batches(args.ppo)
+    check_run(args)
+    has_use = args.pretraining.dataset or args.pretraining == Pretraining()
+    require(has_use, "the --pretraining. flags need a text; give a --pretraining.dataset, or drop them")
+    require(args.save_path or not args.save_every, "snapshots are kept beside the model; give a --save_path")
+    require(args.save_path or not args.upload_model, "--upload_model uploads the saved model; give a --save_path")
+    if args.critic.separate or args.critic.model:
+        check_lora(args, "critic.")
+    else:
+        name = min(args.critic_flags().keys() - {"weight_decay"}, default="")
+        require(not name, f"--critic.{name} is for a separate critic; add --critic.separate, or drop it")
+    if (args.ppo.kl_estimator, args.ppo.kl_in) == ("k1", "loss"):
+        warn_later("k1", "as a loss, k1 has no gradient on average, so the KL is free; try --ppo.kl_estimator k2")
+    is_idle = args.critic.lr is not None or args.ppo.advantage != "gae"
+    if is_idle and args.placement().lora.only_adapters and args.ppo.lr != PPO.lr:
+        warn_later("lr", "--ppo.lr has no weights to train: the adapters' rate is --lora_lr")
+    if (args.task.stop_at_eos or args.task.truncate_text) and not args.is_given("task.truncate_token"):
+        return replace(args, task=replace(args.task, truncate_token=None))
+    return args
+
+
+def check_ranges(args: Args) -> None:
+    check_task(args)
+    require_range(args, 1, math.inf, "ppo.total_episodes ppo.local_batch_size ppo.local_rollout_batch_size")
+    require_range(args, 1, math.inf, "ppo.nminibatches ppo.noptepochs ppo.gradient_accumulation_steps")
+    require_range(args, 1, math.inf, "local_eval_samples")
+    require_range(args, 1 if args.ppo.advantage == "gae" else 2, math.inf, "ppo.group_size")
+    require_range(args, 0, math.inf, "ppo.lr ppo.cliprange ppo.cliprange_value ppo.vf_coef rewards.kl_coef")
+    require_range(args, 0, math.inf, "ppo.eps rewards.clip", open_below=True)
+    require_range(args, 0, math.inf, "critic.lr critic.warmup_updates critic.weight_decay save_every kl_budget")
+    require_range(args, 0, math.inf, "task.truncate_after pretraining.coef ppo.cliprange_high ppo.ent_coef")
+    require_range(args, 0, 1, "ppo.gamma ppo.lam")
+    require_range(args, 0, 0.999999, "ema_decay")
+    require_range(args, 0, 50256, "task.truncate_token")
+    require_range(args, -math.inf, math.inf, "task.penalty_reward_value")
+    if args.rewards.adaptive_kl:
+        require_range(args, 0, math.inf, "rewards.adaptive_kl.target rewards.adaptive_kl.horizon", open_below=True)
+
+
+def check_batches(ppo: PPO) -> None:
+    for name, count in (("nminibatches", ppo.nminibatches), ("group_size", ppo.group_size)):
+        uneven = f"--ppo.{name} {count} does not divide --ppo.local_batch_size {ppo.local_batch_size}"
+        require(ppo.local_batch_size % count == 0, f"{uneven}; change one of them")
+    size, parts = ppo.local_batch_size // ppo.nminibatches, ppo.gradient_accumulation_steps
+    uneven = f"--ppo.gradient_accumulation_steps {parts} does not divide the minibatch of {size}"
+    require(size % parts == 0, f"{uneven}; change it or --ppo.local_batch_size")
+    too_few = f"whitening rewards needs 8 responses a minibatch, not {size}"  # A18
+    fix = "raise --ppo.local_batch_size, or pass --ppo.no_whiten_rewards"
+    require(size >= 8 or not ppo.whiten_rewards, f"{too_few}; {fix}")

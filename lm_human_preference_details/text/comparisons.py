@@ -1,0 +1,234 @@
+"""Comparisons: from rows to what a reward model or DPO reads."""
+
+import functools
+import hashlib
+import itertools
+import json
+import re
+import urllib.request
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import huggingface_hub
+
+from ..settings.errors import explained, require
+from ..train_reward_accelerate import (
+    LABEL_REPOSITORY,
+    SCALAR_LABELS,
+    Item,
+    from_gpt2_ids,
+    is_published,
+    longer_wins,
+)
+from .basics import GPT2_EOS, GPT2_PAD, known_groups
+from .chat import Prompter, as_chat, as_turn
+from .codec import Codec, Query
+from .cutting import Cuts, fit_ids, fit_prompt, fit_turns
+from .fields import read_query, read_response
+from .rows import CONVERT, MAX_FILE_BYTES, Rows, checked, parse_rows, read_rows
+
+
+class Exchange(NamedTuple):
+    """A query with its responses, as text and as ids."""
+
+    query: Query
+    texts: list[str]
+    query_ids: list[int]
+    responses: list[list[int]]
+
+    @classmethod
+    def of_text(cls, codec: Codec, query: Query, texts: list[str]) -> "Exchange":
+        return cls(query, texts, codec.encode(query.text), [codec.encode_response(text, query.text) for text in texts])
+
+
+def label_rows(name: str, flag: str) -> Rows:
+    with explained(f"download {name}", f"check {flag} and the connection"):
+        if is_published(name):
+            name = huggingface_hub.hf_hub_download(LABEL_REPOSITORY, name, repo_type="dataset")
+        elif name.startswith(("http://", "https://")):
+            with urllib.request.urlopen(name, timeout=60) as response:
+                data = response.read(MAX_FILE_BYTES + 1)
+            require(len(data) <= MAX_FILE_BYTES, f"{name} is over the limit of 1 GiB; use a part of it")
+            return parse_rows(data, name, "comparisons", flag)
+    return read_rows(name, "comparisons", flag, held_out=flag in ("--eval_dataset", "--transfer_dataset"))
+
+
+def with_responses(row: dict[str, Any]) -> dict[str, Any]:
+    """In our own layout, if it has `chosen` and `rejected`."""
+    if not ({"chosen", "rejected"} <= row.keys() and row.keys() & {"prompt", "query"}):
+        return row
+    return row | {
+        "query": row.get("prompt", row.get("query")),
+        "responses": [row["chosen"], row["rejected"]],
+        "best": 0,
+    }
+
+
+def read_label(row: dict[str, Any], label_field: str, count: int, place: str) -> float:
+    """Of a row with so many responses."""
+    label = row[label_field]
+    if isinstance(label, str) and re.fullmatch(r"-?[0-9]{1,9}(\.[0-9]+)?", label.strip()):  # exports quote numbers
+        label = float(label) if "." in label else int(label)
+    is_number = type(label) in (int, float) and abs(label) < 1e9
+    shown = f"{place} has `{label_field}` {json.dumps(label)[:40]}"
+    if label_field == "best":
+        require(count >= 2, f"{place} has {count} response(s); a comparison needs two or more")
+        require(
+            is_number and label in range(count), f"{shown}, out of range; give a whole number from 0 to {count - 1}"
+        )
+    require(is_number, f"{shown}; give a number")
+    return label
+
+
+def read_ids(ids: Any, place: str, codec: Codec) -> list[int]:
+    """A10: a query or a sample of 2019."""
+    is_valid = isinstance(ids, list) and all(type(n) is int and (0 <= n <= GPT2_EOS or n == GPT2_PAD) for n in ids)
+    require(is_valid, f"{place} has a query or sample that is not a list of GPT-2 ids; mend that item")
+    with explained("fetch GPT-2's tokenizer, to read its ids", "check the connection"):
+        return from_gpt2_ids(ids, codec.tokenizer)
+
+
+def read_comparison(
+    row: dict[str, Any], place: str, codec: Codec, cuts: Cuts, label_field: str = "best"
+) -> tuple[Exchange, float]:
+    row = with_responses(row) if label_field == "best" else row
+    numbered = (f"sample{number}" for number in itertools.count())
+    samples = ["sample"] if "sample" in row else list(itertools.takewhile(row.__contains__, numbered))
+    require(
+        {"query", label_field} <= row.keys() and (samples or isinstance(row.get("responses"), list)),
+        f"{place} has an unknown layout, with fields {list(row)}; "
+        f"give it `query`, a list of `responses` and `{label_field}`, {CONVERT}",
+    )
+    if samples:
+        query_ids, *responses = (read_ids(row[name], place, codec) for name in ("query", *samples))
+        exchange = Exchange(Query(codec.decode(query_ids)), list(map(codec.decode, responses)), query_ids, responses)
+    else:
+        query = read_query(row, place, codec)
+        noted = Cuts() if "labelled_by" in row else cuts  # a sample may rightly go on with its query's last word
+        texts = [read_response(value, query, place, codec, noted) for value in row["responses"]]
+        exchange = Exchange.of_text(codec, query, texts)
+    return exchange, read_label(row, label_field, len(exchange.texts), place)
+
+
+def note_cuts(cuts: Cuts, place: str, before: Sequence[Any], after: Sequence[Any], flag: str) -> None:
+    """Of a row's responses."""
+    distinct_before, distinct_after = (len(set(map(tuple, responses))) for responses in (before, after))
+    cuts.note(
+        place, f"row(s) have responses that cutting made identical (raise {flag})", distinct_after < distinct_before
+    )
+    cuts.note(place, "row(s) have responses that were identical already", distinct_before < len(before))
+
+
+class ItemReader:
+    """Makes what the reward model reads: no prefix or suffix (A3), and a closing EOS (B4) or a template's ending."""
+
+    def __init__(self, codec: Codec, with_eos: bool, limit: int) -> None:
+        self.codec, self.limit, self.prompter = codec, limit, Prompter(codec)
+        self.closing = [codec.eos] if with_eos and not codec.in_turns else []
+
+    def sequences(self, exchange: Exchange, cuts: Cuts, place: str = "") -> list[list[int]]:
+        """B4: what people judged is cut only if it is over the limit, and keeps its EOS even then."""
+        cut: Any
+        if self.codec.in_turns:
+            whole: Any = exchange.query, exchange.texts
+            to_ids = functools.partial(as_chat, self.codec)
+            cut = fit_turns(exchange.query, exchange.texts, to_ids, self.limit, "raise --max_length")
+            sequences = [to_ids(cut[0], text) for text in cut[1]]
+        else:
+            whole = exchange.query_ids, exchange.responses
+            cut = fit_ids(exchange.query_ids, exchange.responses, self.prompter, self.limit - len(self.closing))
+            sequences = [self.prompter.from_ids(cut[0]) + response + self.closing for response in cut[1]]
+        cuts.note(place, f"row(s) were cut to {self.limit} tokens", cut != whole)
+        note_cuts(cuts, place, whole[1], cut[1], "--max_length")
+        return sequences
+
+    def item(self, row: dict[str, Any], place: str, label_type: str | None, cuts: Cuts) -> Item:
+        label_field = SCALAR_LABELS[label_type][0] if label_type in SCALAR_LABELS else "best"
+        exchange, label = read_comparison(row, place, self.codec, cuts, label_field)
+        has_text = exchange.query_ids or all(exchange.responses)
+        require(has_text, f"{place} has an empty query and an empty response; fill in one, or remove it")
+        groups, asked = row.get("groups") or {}, exchange.query.text
+        fix = 'write them like {"batch": "first"}'
+        require(isinstance(groups, dict), f"{place} has `groups` that are no object; {fix}")
+        return Item(
+            self.sequences(exchange, cuts, place),
+            float(label),
+            longer_wins(exchange.texts, label),
+            tuple(f"{kind}: {name}" for kind, name in known_groups(groups).items()),
+            asked and hashlib.sha256(asked.encode()).hexdigest()[:16],
+        )
+
+    def items(self, name: str, flag: str, label_type: str | None, num_labels: int | None) -> Sequence[Item]:
+        counts, cuts = {}, Cuts()  # responses an item, by the flag that asks for so many
+        if num_labels:
+            counts["--labels.num_labels"] = num_labels
+        if label_type in SCALAR_LABELS:
+            counts["--labels.type"] = SCALAR_LABELS[label_type][1]
+        elif label_type:
+            counts["--labels.type"] = int(label_type.removeprefix("best_of_"))
+
+        def read(place: str, row: dict[str, Any]) -> Item:
+            item = self.item(row, place, label_type, cuts)
+            for source, count in counts.items():
+                found = len(item.sequences)
+                require(
+                    found == count, f"{place} has {found} responses, but {source} asks for {count}; change that flag"
+                )
+            return item
+
+        items = checked(read, label_rows(name, flag))
+        cuts.report()
+        return items
+
+    def references(self, name: str) -> Sequence[list[int]]:
+        """B9: each training query with its reference response, read like a comparison."""
+        cuts = Cuts()
+
+        def read(place: str, row: dict[str, Any]) -> list[int]:
+            reference = row.get("reference", row.get("response"))
+            require(reference is not None, f"{place} has no `reference`; add it, or pass --normalize_to samples")
+            query = read_query(row, place, self.codec)
+            exchange = Exchange.of_text(self.codec, query, [read_response(reference, query, place, self.codec, cuts)])
+            has_text = exchange.query_ids or exchange.responses[0]
+            require(has_text, f"{place} has an empty query and an empty reference; fill in one, or remove it")
+            return self.sequences(exchange, cuts, place)[0]
+
+        references = checked(read, read_rows(name, "queries", "--task.query_dataset"))
+        cuts.report()
+        return references
+
+
+class Choice(NamedTuple):
+    """What DPO reads."""
+
+    prompt: list[int]
+    responses: list[list[int]]  # the chosen one first; each closes with one end token, unless it was cut
+
+
+def read_choices(
+    rows: Rows, codec: Codec, limit: int, query_length: int | None, response_length: int | None
+) -> Sequence[Choice]:
+    """A response may take half of the model's `limit`, and its query the rest, unless the lengths say otherwise."""
+    prompter, cuts, length = Prompter(codec), Cuts(), response_length or limit // 2
+
+    def read(place: str, row: dict[str, Any]) -> Choice:
+        exchange, best = read_comparison(row, place, codec, cuts)
+        if codec.in_turns:
+            whole = [as_turn(codec, text) for text in exchange.texts]
+        else:
+            whole = [[*ids, codec.eos] for ids in exchange.responses]
+        whole.insert(0, whole.pop(int(best)))
+        responses = [ids if len(ids) <= length + 1 else ids[:length] for ids in whole]
+        room = min(limit - max(map(len, responses)), prompter.overhead + (query_length or limit))
+        prompt = uncut = prompter(exchange.query, exchange.query_ids)
+        if len(prompt) > room and codec.in_turns:
+            prompt = prompter(fit_prompt(exchange.query, prompter, room, "change a --task length"))
+        elif len(prompt) > room:
+            prompt = prompter.from_ids(exchange.query_ids[len(prompt) - room :])
+        cuts.note(place, "row(s) were cut", (prompt, responses) != (uncut, whole))
+        note_cuts(cuts, place, whole, responses, "--task.response_length")
+        return Choice(prompt or [codec.eos], responses)  # an empty query is the start of a document
+
+    choices = checked(read, rows)
+    cuts.report()
+    return choices
