@@ -6,19 +6,15 @@ MODELS := models/quickstart
 CPU_TORCH := --no-deps torch==2.13.0+cpu
 TASK := --base_model distilbert/distilgpt2 --task.query_dataset $(DATA) --task.query_length 6 \
 	--task.no_keep_end --task.response_length 20 --task.temperature 1 --resume
-# FLAGS go to both trainers, and override their own; a second reward is added. Give such a run other MODELS too.
+# FLAGS go to both scripts, and override their own. Give such a run other MODELS too.
 FLAGS :=
 
 # Huge pages spare a CPU run the page faults of its large, short-lived tensors.
 export THP_MEM_ALLOC_ENABLE ?= 1
 
-.PHONY: setup sync test test-ranks quickstart methods mock-sentiment ablation
+.PHONY: setup test test-ranks quickstart methods mock-sentiment ablation
 
 setup: .venv/installed
-
-# Rewrite each block that is marked "Copied from".
-sync:
-	$(PYTHON) .ci/sync.py
 
 test: setup
 	$(BIN)/pytest --numprocesses 2
@@ -43,7 +39,7 @@ data/movie_reviews.tsv: | .venv/installed
 	$(BIN)/python benchmark/recipes/fetch_ratings.py $@
 
 $(DATA): | data/movie_reviews.tsv
-	$(BIN)/python $(SCRIPTS)/prepare_data.py data/movie_reviews.tsv --output_dir $@
+	$(BIN)/lmhp-prepare data/movie_reviews.tsv --output_dir $@
 
 $(MODELS)/reward: | $(DATA)
 	$(BIN)/python $(SCRIPTS)/train_reward_accelerate.py $(TASK) --save_path $@ \
@@ -56,7 +52,7 @@ $(MODELS)/reward: | $(DATA)
 # the first update which token earned the score. See docs/results.md.
 $(MODELS)/policy: | $(MODELS)/reward
 	$(BIN)/python $(SCRIPTS)/train_policy_accelerate.py $(TASK) --save_path $@ \
-		--rewards.trained_model $(MODELS)/reward --eval_dataset '' --checkpoint_every 10 \
+		--rewards.trained_model $(MODELS)/reward --checkpoint_every 10 \
 		--task.truncate_text '\n' --task.truncate_after 0 --task.penalty_reward_value None \
 		--critic.separate --critic.lr 3e-5 --ppo.no_whiten_rewards --ppo.lam 0.8 \
 		--ppo.total_episodes 1280 --ppo.local_batch_size 32 --ppo.gradient_accumulation_steps 4 --ppo.noptepochs 1 \

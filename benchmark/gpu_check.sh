@@ -7,7 +7,7 @@
 # stop the others, and a rerun skips those that passed. The random models take 14 GB in the temporary folder.
 # The races need the wheels of TRL 1.12.0 and 1.20.0 in PIP_FIND_LINKS. GRPO's and DPO's are on made-up text, unless
 # DIALOGUES names the file that speed.py asks for.
-. "$(dirname "$(readlink -f "$0")")/recipes/preamble.sh"
+. "$(dirname "$0")/recipes/preamble.sh"
 
 known="tests zero2 zero3 1.3b 6.7b speed grpo dpo"
 (($#)) || set -- $known
@@ -27,7 +27,7 @@ export HF_HUB_OFFLINE=1 WANDB_MODE=offline MASTER_ADDR=127.0.0.1 GLOO_SOCKET_IFN
 small_model() { [ -d "$scratch/model" ] || "$PYTHON" "$root/benchmark/random_model.py" distilbert/distilgpt2 "$scratch/model"; }
 on_zero() {
     small_model && cd "$scratch" && "$PYTHON" -m accelerate.commands.launch --use_deepspeed --zero_stage "$1" \
-        --num_processes 1 --main_process_ip 127.0.0.1 "$scripts/train_$2_accelerate.py" --base_model model \
+        --num_processes 1 --main_process_ip 127.0.0.1 "$scripts" "$2" --base_model model \
         --dtype bf16 --checkpoint_every 0 "${@:3}"
 }
 policy_on_zero() {
@@ -40,8 +40,8 @@ race() {
 }
 run_step() {
     case $1 in
-        tests) cd "$root" && TEST_DEVICE=cuda "$PYTHON" -m pytest -m '' tests/trainers/test_{precision,memory}.py \
-            tests/minimal/test_reading.py tests/methods/test_{dpo,groups}.py ;;
+        tests) cd "$root" && TEST_DEVICE=cuda "$PYTHON" -m pytest -m '' tests/engine/test_{precision,memory}.py \
+            tests/scripts/test_running.py tests/methods/test_{dpo,groups}.py ;;
         zero?) policy_on_zero "${1#zero}" --critic.separate --save_path "$1" ;;
         *b) "$PYTHON" "$root/benchmark/measure_memory.py" "$1-gpu" ;;
         speed) race speed ;;

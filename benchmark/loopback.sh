@@ -5,7 +5,7 @@
 #
 # torch's rendezvous listens on every interface and looks up the host's name, whatever address it is given. In here,
 # neither reaches another machine, and every port is free. Download models first. It needs Linux, unshare and ip.
-. "$(dirname "$(readlink -f "$0")")/recipes/preamble.sh"
+. "$(dirname "$0")/recipes/preamble.sh"
 
 (($#)) || refuse "there is nothing to run; give a command"
 export PATH=$PATH:/usr/sbin:/sbin MASTER_ADDR=127.0.0.1 GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo MAX_JOBS=1

@@ -111,7 +111,7 @@ def measure_setting(setting: Setting, gpu_gib: float, models: Path) -> dict[str,
             return {"planned": plan["peak_gib"]}
         if not model.exists():
             run_python(here / "random_model.py", setting.shape, str(model), folder=folder)
-        trainer = [sys.executable, str(SCRIPTS / f"train_{setting.trainer}_accelerate.py"), *flags]
+        trainer = [sys.executable, str(SCRIPTS), setting.trainer, *flags]
         with (folder / "log").open("w+") as log:
             child = subprocess.Popen(
                 [*trainer, "--base_model", str(model), "--checkpoint_every", "0"], cwd=folder, stdout=log, stderr=log

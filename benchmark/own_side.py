@@ -13,6 +13,11 @@ from unittest import mock
 import torch
 
 from benchmark import sides
+from lm_human_preference_details.engine.logs import RunLog
+from lm_human_preference_details.methods import dpo, policy, rollouts
+from lm_human_preference_details.settings import dpo as dpo_settings
+from lm_human_preference_details.settings import policy as policy_settings
+from lm_human_preference_details.train_policy_accelerate import PAD, unpadded
 
 
 def after(owner: Any, name: str, note: Any) -> None:
@@ -34,8 +39,9 @@ class Log(sides.StepLog):
 
     def count(self, query: int, responses: list[int]) -> None:
         self.tokens += query * len(responses) + sum(responses)
-        self.counts["query_tokens"] += query * bool(self.losses)
-        self.counts["response_tokens"] += sum(responses) * bool(self.losses)
+        if self.losses:
+            self.counts["query_tokens"] += query
+            self.counts["response_tokens"] += sum(responses)
 
     def stepped(self, loss: Any) -> None:
         self.losses.append(float(loss))
@@ -43,16 +49,14 @@ class Log(sides.StepLog):
 
 
 def fit_dpo(settings: SimpleNamespace, flags: list[str]) -> Log:
-    from lm_human_preference_details import train_dpo_accelerate as dpo
-
     log = Log(["train"])
 
-    def count(_: Any, __: Any, items: list[dpo.Item], *___: Any) -> None:
+    def count(_: Any, __: Any, items: list[dpo.Comparison]) -> None:
         for item in items if torch.is_grad_enabled() else []:
             log.count(len(item.prompt), list(map(len, item.responses)))
 
     after(dpo, "response_logprobs", count)
-    after(dpo.Run, "log", lambda _, run, *__: log.stepped(run.last["train/loss"]))
+    after(RunLog, "metrics", lambda _, run, *__: log.stepped(run.last["train/loss"]))
     mock.patch.object(dpo, "measure", log.timed_ahead(dpo.measure, settings.steps)).start()
     Path("held_out.jsonl").write_text('{"prompt": "a", "chosen": " b", "rejected": " c"}')  # so that all the rest train
     flags += (
@@ -60,29 +64,28 @@ def fit_dpo(settings: SimpleNamespace, flags: list[str]) -> Log:
         f"--task.response_length {settings.response_length} --local_batch_size {settings.batch} "
         f"--gradient_accumulation_steps {settings.batch // settings.micro_batch}"
     ).split()
-    dpo.train(dpo.parse_args(flags))
+    dpo.train(dpo_settings.parse_args(flags))
     return log
 
 
 def fit_grpo(settings: SimpleNamespace, flags: list[str]) -> Log:
     """The first run leaves the tokens that it drew. Later ones sample too, and then go on with those."""
-    from lm_human_preference_details import train_policy_accelerate as ppo
-
     log, path = Log(["sample", "score", "train"]), Path(settings.drawn)
     drawn = json.loads(path.read_text()) if path.exists() else []
 
-    def sampled(responses: torch.Tensor, _: Any, prompts: torch.Tensor, *__: Any) -> None:
+    def sampled(samples: Any, _: Any, prompts: torch.Tensor, *__: Any) -> None:
         log.enter("score")
+        responses = samples.ids
         if len(drawn) == len(log.losses):
             drawn.append(responses.tolist())
         responses.copy_(torch.tensor(drawn[len(log.losses)]))
-        lengths = (responses != ppo.PAD).sum(1).view(-1, settings.group_size).tolist()
-        for query, group in zip(ppo.unpadded(prompts[:: settings.group_size]), lengths, strict=True):
+        lengths = (responses != PAD).sum(1).view(-1, settings.group_size).tolist()
+        for query, group in zip(unpadded(prompts[:: settings.group_size]), lengths, strict=True):
             log.count(len(query), group)
 
-    after(ppo, "sample", sampled)
-    after(ppo, "collect_rollout", lambda *_: log.enter("train"))
-    after(ppo.RunLog, "metrics", lambda _, run, *__: log.stepped(run.last["ppo/loss/total_avg"]))
+    after(rollouts, "sample", sampled)
+    after(rollouts.Collector, "collect", lambda *_: log.enter("train"))
+    after(RunLog, "metrics", lambda _, run, *__: log.stepped(run.last["ppo/loss/total_avg"]))
     flags += (
         f"--task.query_dataset {settings.data} --task.query_length {settings.query_length} --task.temperature 1 "
         f"--task.response_length {settings.response_length} --task.stop_at_eos --task.penalty_reward_value None "
@@ -91,7 +94,7 @@ def fit_grpo(settings: SimpleNamespace, flags: list[str]) -> Log:
         f"--ppo.gradient_accumulation_steps {settings.batch // settings.micro_batch} --ppo.lr {settings.lr} "
         f"--ppo.total_episodes {settings.batch * settings.steps}"
     ).split()
-    ppo.train(ppo.parse_args([*flags, f"--rewards.function={sides.__file__}:count_words"]))
+    policy.train(policy_settings.parse_args([*flags, f"--rewards.function={sides.__file__}:count_words"]))
     path.write_text(json.dumps(drawn))
     return log
 

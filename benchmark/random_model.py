@@ -30,7 +30,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from lm_human_preference_details.plan_memory import open_config
+from lm_human_preference_details.engine.shapes import open_config
 
 PART = 2**28  # weights in one file
 

@@ -33,17 +33,17 @@ def write_pairs(path: Path, count: int) -> None:
             file.write(json.dumps(dict(zip(("prompt", "chosen", "rejected"), texts, strict=True))) + "\n")
 
 
-def run_script(script: str, *flags: str) -> str:
-    result = subprocess.run([sys.executable, str(SCRIPTS / script), *flags], stdout=subprocess.PIPE, text=True)
+def run_command(command: str, *flags: str) -> str:
+    result = subprocess.run([sys.executable, str(SCRIPTS), command, *flags], stdout=subprocess.PIPE, text=True)
     if result.returncode:
         sys.exit(result.returncode)
     return result.stdout
 
 
-def measure(script: str, flags: str) -> tuple[float, float]:
+def measure(command: str, flags: str) -> tuple[float, float]:
     """Seconds, and peak MiB."""
-    started, command = time.perf_counter(), [sys.executable, str(SCRIPTS / script), *flags.split()]
-    _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
+    started, words = time.perf_counter(), [sys.executable, str(SCRIPTS), command, *flags.split()]
+    _, status, usage = os.wait4(subprocess.Popen(words, stdout=subprocess.DEVNULL).pid, 0)
     if status:
         sys.exit(os.waitstatus_to_exitcode(status))
     return time.perf_counter() - started, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
@@ -73,7 +73,7 @@ def time_converting(rows: int) -> None:
         for size in (rows // 10, rows):
             with Path(name).open("w") as file:
                 file.writelines(f"{line(number)}\n" for number in range(size))
-            figures += measure("prepare_data.py", f"{name} --output_dir prepared --overwrite --combine majority")
+            figures += measure("prepare", f"{name} --output_dir prepared --overwrite --combine majority")
         small, small_mib, large, large_mib = figures
         print(
             f"{name}: {rows:,} rows convert in {large:.0f} s and {large_mib:.0f} MiB, which is {large / small:.1f} "
@@ -81,19 +81,19 @@ def time_converting(rows: int) -> None:
         )
 
 
-def time_loading(script: str, flags: list[str], rows: int) -> None:
+def time_loading(command: str, flags: list[str], rows: int) -> None:
     """A dry run, three times for each size in turn. The smallest file gives the cost that no row causes."""
     runs: dict[int, list[list[float]]] = {size: [] for size in (20, rows, 10 * rows)}
     for size in runs:
         write_pairs(Path(f"{size}.jsonl"), size)
     for size in list(runs) * 3:
-        report = run_script(script, *flags, f"{size}.jsonl", "--dry_run")
+        report = run_command(command, *flags, f"{size}.jsonl", "--dry_run")
         runs[size].append(list(map(float, re.findall(r"checked in ([\d.]+) s, ([\d.]+) GiB", report)[0])))
     (fixed, _), (small, small_gib), (large, large_gib) = (
         map(median, zip(*each, strict=True)) for each in runs.values()
     )
     print(
-        f"{script}: {rows:,} rows load in {small - fixed:.2f} s and {small_gib} GiB, and ten times as many in "
+        f"{command}: {rows:,} rows load in {small - fixed:.2f} s and {small_gib} GiB, and ten times as many in "
         f"{large - fixed:.2f} s and {large_gib} GiB: {(large - fixed) / max(small - fixed, 0.01):.1f} times as long."
     )
 
@@ -106,7 +106,7 @@ def watch_memory(model: str, updates: int) -> None:
         "--task.response_length 12 --rewards.trained_model= --critic.separate --save_path= --ppo.noptepochs 1 "
         f"--ppo.local_batch_size 8 --ppo.gradient_accumulation_steps 2 --ppo.total_episodes {8 * updates}"
     )
-    run_script("train_policy_accelerate.py", "--base_model", model, *flags.split())
+    run_command("policy", "--base_model", model, *flags.split())
     steps = [json.loads(line) for line in next(Path("runs").rglob("metrics.jsonl")).read_text().splitlines()]
     for name in (name for name in steps[0] if name.startswith("memory/")):
         early, late = steps[9][name], steps[-1][name]
@@ -116,11 +116,11 @@ def watch_memory(model: str, updates: int) -> None:
 def watch_scoring(model: str, rows: int) -> None:
     write_pairs(Path("few.jsonl"), 40)
     flags = "--label_dataset few.jsonl --local_rollout_batch_size 8 --local_normalize_samples 8 --save_path reward"
-    run_script("train_reward_accelerate.py", "--base_model", model, *flags.split())
+    run_command("reward", "--base_model", model, *flags.split())
     for size in (rows // 10, rows):
         write_pairs(Path("pairs.jsonl"), size)
         flags = "pairs.jsonl --rewards.trained_model reward --output_dir scores --overwrite"
-        print(f"Scoring {size:,} rows peaks at {measure('score_responses.py', flags)[1]:.0f} MiB.")
+        print(f"Scoring {size:,} rows peaks at {measure('score', flags)[1]:.0f} MiB.")
 
 
 def grow_methods(model: str, dialogues: str) -> None:
@@ -188,8 +188,8 @@ def main() -> None:
         watch_memory(model, args.updates)
         watch_scoring(model, 20 * args.rows)
         common = ["--base_model", model, "--task.query_dataset"]
-        time_loading("train_reward_accelerate.py", [*common, "dummy", "--label_dataset"], args.rows)
-        time_loading("train_policy_accelerate.py", ["--rewards.trained_model=", *common], 20 * args.rows)
+        time_loading("reward", [*common, "dummy", "--label_dataset"], args.rows)
+        time_loading("policy", ["--rewards.trained_model=", *common], 20 * args.rows)
 
 
 if __name__ == "__main__":

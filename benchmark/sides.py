@@ -55,7 +55,8 @@ def step_figures(rows: list[dict[str, Any]]) -> Figures:
     rows = rows[1:] or rows
     figures = {name[5:]: fmean(row[name] for row in rows) for name in rows[0] if name.startswith("time/")}
     tokens = fmean(
-        row["speed/tokens_per_second"] * sum(row.get(f"time/{phase}", 0) for phase in ("sample", "score", "train"))
+        row.get("speed/tokens_per_second", 0)
+        * sum(row.get(f"time/{phase}", 0) for phase in ("sample", "score", "train"))
         for row in rows
     )
     peak = rows[-1].get("memory/gpu_peak_gib", rows[-1]["memory/peak_gib"])
@@ -83,7 +84,6 @@ def run_side(label: str, command: list[str], rows: list[Any], folder: Path, impo
 # ---- In the side's own
 
 
-# Copied from train_policy_accelerate.py: peak_memory_gib
 def peak_memory_gib() -> float:
     """The most main memory that this process has held."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)

@@ -140,23 +140,25 @@ class Bench:
         self.batch = len(workload.query_lengths)
         self.steps = 10 if DEVICE == "cuda" else 2 if workload.epochs else 3
 
-    def run(self, label: str, command: list[str], steps: int) -> Figures:
-        imports = fetch_trl(PPO_PEER).name if str(PEER) in command else ""
+    def run(self, label: str, command: list[str], steps: int, imports: str) -> Figures:
         return run_side(label, command, make_rows(self.workload, self.words, steps), self.folder, imports)
 
     def ours(self, label: str, clone: Path = SCRIPTS.parent) -> Figures:
+        """The clone's command or, if the label says so, its named script."""
         lengths, response_length, epochs, micro_batch = self.workload
         parts = 1 if DEVICE == "cuda" else self.batch // micro_batch
         if epochs:
-            script = "train_policy_accelerate.py"
+            stage = "policy"
             flags = (
                 f"--task.query_dataset data.jsonl --task.query_length {max(lengths)} --task.truncate_token None "
                 f"--task.response_length {response_length} --rewards.trained_model ../scorer --ppo.lr 3e-6 "
                 f"--ppo.local_batch_size {self.batch} --ppo.total_episodes {self.batch * self.steps} "
                 f"--ppo.noptepochs {epochs} --ppo.gradient_accumulation_steps {parts} --ppo.no_whiten_rewards"
-            ) + " --critic.separate" * ("shared" not in label)
+            )
+            if "shared" not in label:
+                flags += " --critic.separate"
         else:
-            script = "train_reward_accelerate.py"
+            stage = "reward"
             flags = (
                 f"--label_dataset data.jsonl --labels.num_train {self.batch * self.steps} --lr 3e-6 "
                 f"--local_batch_size {self.batch} --gradient_accumulation_steps {parts} --task.stop_at_eos "
@@ -165,8 +167,10 @@ class Bench:
         flags += " --task.no_chat_template --print_sample_output_freq 0 --save_path="
         if "bf16" in label:
             flags += " --dtype bf16"
-        command = [str(clone / SCRIPTS.name / script), *flags.split(), "--base_model", self.model]
-        return self.run(label, command, self.steps)
+        program = ["-c", f"from {SCRIPTS.name}.commands import lmhp_{stage}; lmhp_{stage}()"]
+        if "script" in label:
+            program = [str(clone / SCRIPTS.name / f"train_{stage}_accelerate.py")]
+        return self.run(label, [*program, *flags.split(), "--base_model", self.model], self.steps, str(clone))
 
     def trl(self, micro_batch: int, steps: int) -> Figures:
         settings = {
@@ -180,7 +184,8 @@ class Bench:
             "response_length": self.workload.response_length,
             "epochs": self.workload.epochs,
         }
-        return self.run(f"TRL, micro-batch {micro_batch}", [str(PEER), json.dumps(settings)], steps)
+        command = [str(PEER), json.dumps(settings)]
+        return self.run(f"TRL, micro-batch {micro_batch}", command, steps, fetch_trl(PPO_PEER).name)
 
     def best_for_trl(self) -> int:
         """The micro-batch size with its fastest epoch, of those that fit in memory."""

@@ -27,6 +27,7 @@ import json
 import math
 import os
 import re
+import resource
 import shlex
 import shutil
 import sys
@@ -1186,7 +1187,7 @@ class Learner:
 FORMAT_VERSION = 2  # of every stored record
 LOG_FILES = "metrics.jsonl", "samples.jsonl"
 # A resumed run may differ in what it logs, and in how it fits in memory.
-FREE_FLAGS = r"exp_name|track|wandb.*|cuda|print.*|checkpoint.*|resume|overwrite|save_path|upload_model|hf_entity|argv"
+FREE_FLAGS = r"exp_name|track|wandb.*|cuda|print.*|checkpoint.*|resume|overwrite|save_path|upload_model|hf_entity"
 FREE_FLAGS += r"|(eval|transfer)_dataset|offload.*|versions.*|(ppo\.)?(gradient_.*|local_rollout_batch_size)"
 
 
@@ -1194,6 +1195,11 @@ def listing(folder: Path) -> dict[str, int]:
     """What it holds, with the size of each file."""
     sizes = {path: path.lstat().st_size if path.is_symlink() or path.is_file() else 0 for path in folder.rglob("*")}
     return {path.relative_to(folder).as_posix(): size for path, size in sizes.items()}
+
+
+def peak_memory_gib() -> float:
+    """The most main memory that this process has held."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
 def flush(*paths: Path) -> None:
@@ -1223,7 +1229,8 @@ class Run:
         """Opening it changes nothing. `checksums` tell whether the data and models are those of a checkpoint."""
         self.args, self.accelerator, self.is_main = args, accelerator, accelerator.is_main_process
         self.path, self.checkpoints = Path(args.save_path).resolve(), Path(f"{Path(args.save_path)}.checkpoints")
-        self.record: dict[str, Any] = asdict(args) | {"format_version": FORMAT_VERSION, "checksums": checksums}
+        self.record = {name: value for name, value in asdict(args).items() if name != "argv"}
+        self.record |= {"format_version": FORMAT_VERSION, "checksums": checksums}
         self.record |= {"world_size": accelerator.num_processes, "zero_stage": zero_stage(accelerator)}
         self.record["versions"] = {name: version(name) for name in ("torch", "transformers", "accelerate")}
         self.state: dict[str, Any] = {"step": 0}  # the checkpoint's
@@ -1275,7 +1282,8 @@ class Run:
 
     def begin(self, learner: Learner, steps: int) -> range:
         """Restore any checkpoint, and open the logs. Returns the steps that are left, which count from 1."""
-        self.learner, self.steps, self.started, args = learner, steps, time.time(), self.args
+        self.learner, self.steps, args = learner, steps, self.args
+        self.started = self.logged_at = time.time()
         if self.state["step"]:
             self.restore(self.stored()[-1])
         if self.is_main:
@@ -1313,6 +1321,8 @@ class Run:
         """A metric is a number, or a tensor of many, which becomes a histogram. `samples` are this rank's."""
         many = {name: value.cpu() for name, value in metrics.items() if torch.is_tensor(value) and value.ndim}
         self.last = {name: float(value) for name, value in metrics.items() if name not in many}
+        self.last |= {"time/update": time.time() - self.logged_at, "memory/peak_gib": peak_memory_gib()}
+        self.logged_at = time.time()
         require(math.isfinite(sum(self.last.values())), f"a metric is not finite at update {step}; lower the rate")
         samples = gather_object(samples)
         if not self.is_main:
@@ -1395,7 +1405,8 @@ class Run:
             with explained(f"save the model to {self.path}", "if the disk is full, make room, and pass --resume"):
                 with without_deepspeed():
                     save_model(draft)
-                results |= {"seconds": time.time() - self.started, "last_metrics": self.last, "files": listing(draft)}
+                results |= {"seconds": time.time() - self.started, "peak_memory_gib": peak_memory_gib()}
+                results |= {"last_metrics": self.last, "files": listing(draft)}
                 (draft / "training.json").write_text(json.dumps(self.record | results, indent=2))
                 flush(*draft.rglob("*"), draft)
                 if self.args.overwrite and self.path.exists():

@@ -22,14 +22,16 @@ from support import (
     call,
     comparisons,
     make_likely,
-    ppo,
     rm,
     save_model,
-    sft,
     snapshot,
     spy,
     write_data,
 )
+
+from lm_human_preference_details.engine import stock
+from lm_human_preference_details.methods.rollouts import Collector
+from lm_human_preference_details.train_policy_accelerate import gpt2_tokenizer
 
 
 def pytest_configure():
@@ -97,16 +99,15 @@ def early_ends():
 @pytest.fixture
 def unchecked(monkeypatch):
     """No comparison with stock at start-up, for a test that watches every pass."""
-    for script in (sft, rm, ppo):
-        monkeypatch.setattr(script, "require_stock", lambda *_: None)
+    monkeypatch.setattr(stock, "require_stock", lambda *_: None)
 
 
 @pytest.fixture
 def gpt2():
     try:
-        return rm.gpt2_tokenizer()
-    except rm.InputError as error:
-        pytest.skip(str(error))
+        return gpt2_tokenizer()
+    except OSError as error:
+        pytest.skip(f"GPT-2's tokenizer cannot be fetched ({error})")
 
 
 @pytest.fixture
@@ -135,7 +136,7 @@ def held_out():
 
 @pytest.fixture
 def rollouts(monkeypatch):
-    calls = spy(monkeypatch, ppo, "collect_rollout")
+    calls = spy(monkeypatch, Collector, "collect")
     return lambda: [rollout for _, rollout in calls]
 
 

@@ -10,8 +10,10 @@ import shutil
 import signal
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 from unittest import mock
 
 import pytest
@@ -20,25 +22,49 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
-from lm_human_preference_details import evaluate_policy as report
-from lm_human_preference_details import prepare_data
-from lm_human_preference_details import sample_responses as sampler
-from lm_human_preference_details import score_responses as scorer
-from lm_human_preference_details import train_dpo_accelerate as dpo
-from lm_human_preference_details import train_policy_accelerate as ppo
-from lm_human_preference_details import train_reward_accelerate as rm
-from lm_human_preference_details import train_sft_accelerate as sft
+from lm_human_preference_details import commands, prepare_data
+from lm_human_preference_details import train_policy_accelerate as ppo_script
+from lm_human_preference_details import train_reward_accelerate as rm_script
+from lm_human_preference_details.engine import learner as learning
+from lm_human_preference_details.engine.pretrained import open_pretrained
+from lm_human_preference_details.engine.run import Run
+from lm_human_preference_details.methods.reward_models import ScoringModel
+from lm_human_preference_details.settings.common import RewardSource, Task
 
+
+class Command(NamedTuple):
+    """An installed command, which `call` runs as it does a script."""
+
+    name: str
+
+    def main(self):
+        getattr(commands, f"lmhp_{self.name}")()
+
+    def parse_args(self, words):
+        """A trainer's."""
+        return import_module(f"lm_human_preference_details.settings.{self.name}").parse_args(words)
+
+    def train(self, args):
+        import_module(f"lm_human_preference_details.methods.{self.name}").train(args)
+
+    @property
+    def program(self):
+        """The words that start it in a process of its own."""
+        return [sys.executable, str(SCRIPTS), self.name]
+
+
+sft, rm, ppo, dpo = map(Command, ("sft", "reward", "policy", "dpo"))
+report, scorer, sampler, migrate = map(Command, ("evaluate", "score", "sample", "migrate"))
 ROOT = Path(__file__).parent.parent
 SCRIPTS = ROOT / "lm_human_preference_details"
-BENCHMARK = sorted(path for path in ROOT.glob("benchmark/**/*.*") if not path.is_symlink())  # links are old paths
+BENCHMARK = sorted(ROOT.glob("benchmark/**/*.*"))
 SOURCES = [path for path in (*sorted(SCRIPTS.rglob("*")), *BENCHMARK) if path.suffix == ".py"]
 SHELL_SCRIPTS = [path for path in BENCHMARK if path.suffix == ".sh" and path.stem != "preamble"]
 CPU = torch.device("cpu")
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="it needs a GPU; benchmark/gpu_check.sh runs it on one")
-PAD, EOS = ppo.PAD, 0
-unpadded = ppo.unpadded
+PAD, EOS = ppo_script.PAD, 0
+unpadded = ppo_script.unpadded
 WORDS = ["the", "film", "plot", "cast", "was", "is", "very", "quite", "and", "long", "new", "story"]
 SIZE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 LLAMA = {"intermediate_size": 64, "num_key_value_heads": 2, "attention_dropout": 0.5}
@@ -64,6 +90,7 @@ SMALL = {
     scorer: "--rewards.trained_model reward --output_dir scored",
     sampler: f"{TASK.replace('base_model', 'models')} --count 6 --output_dir drawn",
 }
+SMALL |= {rm_script: SMALL[rm], ppo_script: SMALL[ppo]}
 MARKUP = "</div><script>document.title='x'</script><img src=y>{{ 1 }} $\\a$ &amp;"
 CHAT = (
     "{% for m in messages %}{{ eos_token }}{{ m.role }}:\n{{ m.content }}\n{% endfor %}"
@@ -142,11 +169,11 @@ def save_model(folder, family="gpt2", vocabulary=300, dtype=torch.float32, **set
 
 
 def open_model(name="base"):
-    return ppo.open_pretrained(str(name), "--base_model", False)
+    return open_pretrained(str(name), "--base_model")
 
 
 def load_lm(name="base", dtype=torch.float32):
-    return ppo.load_weights(AutoModelForCausalLM, open_model(name)[0], False, dtype)
+    return open_model(name).load(AutoModelForCausalLM, dtype)
 
 
 def make_likely(token):
@@ -161,7 +188,7 @@ def weights_of(folder):
 
 
 def open_reward(name):
-    return ppo.Reward(ppo.RewardSource(name), "--rewards.trained_model", ppo.Args())
+    return ScoringModel(RewardSource(name), "--rewards.trained_model", Task())
 
 
 def load_reward_model(name):
@@ -174,7 +201,7 @@ def edit_json(path, **changes):
 
 def save_classifier(folder, family, labels, **settings):
     """Another's sequence classifier, with the tokenizer of base/."""
-    tokenizer = open_model()[1]
+    tokenizer = open_model().codec.tokenizer
     tokenizer.pad_token = tokenizer.eos_token
     tokenizer.save_pretrained(folder)
     names = dict(enumerate(labels))
@@ -208,7 +235,8 @@ def in_browser(page):
     browser = shutil.which("chromium") or pytest.skip("there is no chromium to open the page in")
     flags = "--disable-background-networking --disable-component-update --disable-sync --disable-quic --no-first-run"
     flags += " --headless --disable-gpu --user-data-dir=browser --dump-dom"
-    flags += " --no-sandbox" * (os.geteuid() == 0)  # it does not start as root otherwise
+    if os.geteuid() == 0:  # it does not start as root otherwise
+        flags += " --no-sandbox"
     command = [browser, *flags.split(), Path(page).resolve().as_uri()]
     return subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout
 
@@ -217,17 +245,13 @@ as_saved_and_as_shown = pytest.mark.parametrize("show", [Path.read_text, in_brow
 
 
 def random_ids(lengths):
-    return ppo.left_pad([torch.randint(300, (length,)).tolist() for length in lengths], CPU)
+    return ppo_script.left_pad([torch.randint(300, (length,)).tolist() for length in lengths], CPU)
 
 
 def write_program(path, body):
     Path(path).write_text(f"#!/bin/sh\n{body}\n")
     Path(path).chmod(0o755)
     return str(Path(path).resolve())
-
-
-def as_rank(rank, ranks):
-    return SimpleNamespace(process_index=rank, num_processes=ranks, device=CPU)
 
 
 def write_rows(path, rows):
@@ -253,7 +277,7 @@ def command_line(script, flags="", *words):
 
 
 def call(script, *flags):
-    with mock.patch.object(sys, "argv", [script.__file__, *command_line(script, *flags)]):
+    with mock.patch.object(sys, "argv", [getattr(script, "__file__", "lmhp"), *command_line(script, *flags)]):
         script.main()
 
 
@@ -299,28 +323,17 @@ def stopped(script, flags, capsys):
     return stop.value.code, capsys.readouterr().err.splitlines()[-1]
 
 
-def stop_after(last, script, train):
-    reached = script.Checkpoints.reached
+def stop_after(last, train):
+    """Send a command SIGTERM in that update."""
+    reached = Run.reached
 
-    def signalled(checkpoints, step, **extra):
+    def signalled(run, step, **extra):
         if step == last:
             os.kill(os.getpid(), signal.SIGTERM)
-        reached(checkpoints, step, **extra)
+        reached(run, step, **extra)
 
-    with mock.patch.object(script.Checkpoints, "reached", signalled), pytest.raises(SystemExit, match="143"):
+    with mock.patch.object(Run, "reached", signalled), pytest.raises(SystemExit, match="143"):
         train()
-
-
-def interrupt_dpo(patch, script):
-    """As Ctrl-C would, in its fifth update."""
-    original = script.Run.log
-
-    def log(run, step, *rest):
-        if step == 5:
-            raise KeyboardInterrupt
-        original(run, step, *rest)
-
-    patch.setattr(script.Run, "log", log)
 
 
 def series(result, name):
@@ -339,9 +352,9 @@ def spy(monkeypatch, owner, name):
     return calls
 
 
-def last_learner(monkeypatch, script):
+def last_learner(monkeypatch):
     """A function that gives the latest run's trained model, optimiser and loss scale."""
-    calls = spy(monkeypatch, script.Learner, "__init__")
+    calls = spy(monkeypatch, learning.Learner, "__init__")
     return lambda: calls[-1][0][0]
 
 
@@ -349,26 +362,26 @@ def gradient(weights):
     return torch.cat([weight.grad.to_dense().flatten() for weight in weights if weight.grad is not None]).cpu()
 
 
-def at_each_step(monkeypatch, script, look):
+def at_each_step(monkeypatch, look):
     """The list that gathers `look(model)` just before each optimiser step."""
-    original, steps = script.place_trained, []
+    original, steps = learning.Learner.prepare, []
 
-    def place(model, optimizer, *rest):
-        optimizer.register_step_pre_hook(lambda *_: steps.append(look(model)))
-        return original(model, optimizer, *rest)
+    def prepare(learner, groups):
+        original(learner, groups)
+        learner.adam.register_step_pre_hook(lambda *_: steps.append(look(learner.model)))
 
-    monkeypatch.setattr(script, "place_trained", place)
+    monkeypatch.setattr(learning.Learner, "prepare", prepare)
     return steps
 
 
-def record_gradients(monkeypatch, script):
+def record_gradients(monkeypatch):
     """The gradient of each step, as one vector."""
-    return at_each_step(monkeypatch, script, lambda model: gradient(model.parameters()))
+    return at_each_step(monkeypatch, lambda model: gradient(model.parameters()))
 
 
-def record_weights(monkeypatch, script):
+def record_weights(monkeypatch):
     """The weights that each step starts from."""
-    return at_each_step(monkeypatch, script, lambda model: copy.deepcopy(model.state_dict()))
+    return at_each_step(monkeypatch, lambda model: copy.deepcopy(model.state_dict()))
 
 
 def close(actual, expected, tolerance=1e-4):

@@ -14,6 +14,7 @@ import re
 import sys
 import tempfile
 from collections import defaultdict
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +34,14 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from lm_human_preference_details import train_policy_accelerate as ppo
-from lm_human_preference_details import train_reward_accelerate as rm
-from lm_human_preference_details import train_sft_accelerate as sft
+from lm_human_preference_details.engine.logprobs import read_responses
+from lm_human_preference_details.engine.pretrained import open_pretrained
+from lm_human_preference_details.engine.sampling import sample
+from lm_human_preference_details.methods.reward_models import ScoringModel
+from lm_human_preference_details.methods.sft import padded_logprobs
+from lm_human_preference_details.settings.common import RewardSource, Task
+from lm_human_preference_details.settings.errors import first_line
+from lm_human_preference_details.train_policy_accelerate import left_pad, pick
 
 TOLERANCE, EQUAL = 1e-3, "equal"
 # The first pattern that fits the name of a config's number gives its tiny value.
@@ -85,14 +91,14 @@ TEXTS = ["Why is it so?", " It is.", "Well", " no, not at all"]
 COMMON = "--base_model base --task.query_length 16 --task.response_length 4 --checkpoint_every 0 --no_cuda"
 QUERIES = "--task.query_dataset rows.jsonl --task.stop_at_eos"
 STAGES = {
-    "SFT": (sft, "--dataset rows.jsonl --eval_dataset rows.jsonl --local_batch_size 4"),
+    "SFT": ("sft", "--dataset rows.jsonl --eval_dataset rows.jsonl --local_batch_size 4"),
     "Reward": (
-        rm,
+        "reward",
         f"{QUERIES} --label_dataset rows.jsonl --local_batch_size 2 --local_rollout_batch_size 4 "
         "--local_normalize_samples 4",
     ),
     "PPO": (
-        ppo,
+        "policy",
         f"{QUERIES} --rewards.function reward.py:score --ppo.local_batch_size 8 --ppo.total_episodes 8 "
         "--ppo.noptepochs 1",
     ),
@@ -144,22 +150,22 @@ def save_tiny(family: str, folder: str = "base", **settings: Any) -> None:
 @torch.no_grad()
 def gap_from_stock(stage: str, folder: str) -> float:
     """The largest, in the log-probs or scores of the model that this stage saved."""
-    config, _ = ppo.open_pretrained(folder, "--base_model", False)
+    saved = open_pretrained(folder, "--base_model")
     rows = [torch.randint(1, 257, (length,)).tolist() for length in (45, 4, 26)]
-    ids = ppo.left_pad(rows, torch.device("cpu"))
+    ids = left_pad(rows, torch.device("cpu"))
     if stage == "Reward":
         stock = AutoModelForSequenceClassification.from_pretrained(folder)
-        scores = torch.cat([stock(torch.tensor([row])).logits[:, 0] for row in rows]) + config.reward_model["offset"]
-        reward = ppo.Reward(
-            ppo.RewardSource(folder), "--rewards.trained_model", ppo.Args(task=ppo.PolicyTask("", 1, 1))
+        scores = (
+            torch.cat([stock(torch.tensor([row])).logits[:, 0] for row in rows]) + saved.config.reward_model["offset"]
         )
+        reward = ScoringModel(RewardSource(folder), "--rewards.trained_model", Task("", 1, 1))
         return (reward.reward_model()(ids) - scores).abs().max().item()
-    lm, stock = ppo.load_weights(AutoModelForCausalLM, config, False), AutoModelForCausalLM.from_pretrained(folder)
-    responses = ppo.sample(lm, ids, 5, temperature=1e-6)  # the likeliest tokens
+    lm, stock = saved.load(AutoModelForCausalLM), AutoModelForCausalLM.from_pretrained(folder)
+    responses = sample(lm, ids, 5, temperature=1e-6).ids  # the likeliest tokens
     pairs = zip(rows, responses.tolist(), strict=True)
     expected = torch.cat([stock(torch.tensor([row + more])).logits[:, -6:-1].log_softmax(-1) for row, more in pairs])
-    ours = ppo.read_responses(lm, ids, responses, 1)[0] if stage == "PPO" else sft.padded_logprobs(lm, ids, responses)
-    return (ours - torch.stack([ppo.pick(expected, responses), expected.amax(-1)])).abs().max().item()
+    ours = read_responses(lm, ids, responses, 1)[0] if stage == "PPO" else padded_logprobs(lm, ids, responses)
+    return (ours - torch.stack([pick(expected, responses), expected.amax(-1)])).abs().max().item()
 
 
 def cause(message: str) -> str:
@@ -178,10 +184,13 @@ def cause(message: str) -> str:
 
 def outcome(stage: str) -> str:
     trainer, flags = STAGES[stage]
+    methods, settings = (
+        import_module(f"lm_human_preference_details.{part}.{trainer}") for part in ("methods", "settings")
+    )
     try:
-        trainer.train(trainer.parse_args(f"{COMMON} {flags} --save_path {stage}".split()))
-    except trainer.InputError as error:
-        has_trained = any(Path("runs").glob(f"{Path(str(trainer.__file__)).stem}*"))
+        methods.train(settings.parse_args(f"{COMMON} {flags} --save_path {stage}".split()))
+    except InputError as error:
+        has_trained = any(Path("runs").glob(f"train_{trainer}_*"))
         return f"FAILS LATE: {error}" if has_trained else cause(str(error))
     gap = gap_from_stock(stage, stage)
     return EQUAL if gap <= TOLERANCE else f"DIFFERS by {gap:.2g}"
@@ -193,7 +202,7 @@ def try_family(family: str) -> dict[str, str]:
         try:
             save_tiny(family)
         except Exception as error:
-            print(f"{family}: not built ({ppo.first_line(error)})", file=sys.stderr)
+            print(f"{family}: not built ({first_line(error)})", file=sys.stderr)
             return {}
         rows = [{"query": text, "response": TEXTS[1], "responses": TEXTS[1::2], "best": 0} for text in TEXTS]
         Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

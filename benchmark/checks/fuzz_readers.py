@@ -156,7 +156,9 @@ def fuzz(rng: random.Random, rounds: Iterable[object]) -> Counter[str]:
             source.write_bytes(data)
             signal.alarm(60)
             try:
-                script.prepare(script.parse_flags([str(source), f"--output_dir={folder}/out", *flags.split()], ""))
+                script.prepare(
+                    script.parse_flags(script.Args, [str(source), f"--output_dir={folder}/out", *flags.split()], "")
+                )
                 assert output.getvalue().replace("\n", "").isprintable()
                 outcomes["converted"] += 1
             except script.InputError:

@@ -1,6 +1,6 @@
 """Kill a trainer at random moments, resume it each time, and compare what it leaves with an unbroken run's.
 
-    python benchmark/checks/kill_resume.py --kills 20 train_sft_accelerate --base_model EleutherAI/pythia-14m \\
+    python benchmark/checks/kill_resume.py --kills 20 sft --base_model EleutherAI/pythia-14m \\
         --dataset data/quickstart/train/queries.jsonl --checkpoint_every 3
 
 Every other SIGKILL waits for a checkpoint to be under way, and the last waits for the model to be. Paths in the flags
@@ -20,7 +20,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-TRAINERS = [f"train_{stage}_accelerate" for stage in ("sft", "reward", "policy")]
+TRAINERS = ["sft", "reward", "policy", "dpo", "train_reward_accelerate.py", "train_policy_accelerate.py"]
 LIBRARIES = [
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
@@ -46,7 +46,8 @@ class Run:
     """One run, in as many processes as it takes."""
 
     def __init__(self, trainer: str, flags: list[str], folder: Path) -> None:
-        self.script = str(Path(__file__).resolve().parents[2] / "lm_human_preference_details" / f"{trainer}.py")
+        package, is_script = Path(__file__).resolve().parents[2] / "lm_human_preference_details", ".py" in trainer
+        self.script, flags = (str(package / trainer), flags) if is_script else (str(package), [trainer, *flags])
         self.folder, self.name = folder, f"kill_resume_{folder.name}"
         self.flags = [*flags, "--resume", f"--save_path={folder / 'model'}", f"--exp_name={self.name}"]
 
@@ -73,6 +74,7 @@ class Run:
         """The folders that a save has begun and not ended, with their times."""
         try:
             paths = [*self.folder.glob("model.checkpoints/step_*.partial"), *self.folder.glob("model.*.new")]
+            paths += [path for path in self.folder.glob("model.checkpoints/step_*") if not any(path.glob("s*.json"))]
             return {path: path.stat().st_mtime for path in paths}
         except FileNotFoundError:
             return self.drafts()
@@ -93,7 +95,9 @@ def kill(run: Run, step: int, delay: float, draft: str) -> str:
     before = run.drafts().items()
     run.start()
     run.wait_until(lambda: len(run.logs("metrics.jsonl")) >= step)
-    run.wait_until(lambda: not draft or any(path.suffix == draft for path, _ in run.drafts().items() - before))
+    run.wait_until(
+        lambda: not draft or any((path.suffix or ".partial") == draft for path, _ in run.drafts().items() - before)
+    )
     time.sleep(delay)
     run.process.kill()
     run.process.join()
@@ -126,7 +130,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=20, help="how many times to kill it")
     parser.add_argument("--kill_seed", type=int, default=0, help="seeds the moments")
-    parser.add_argument("trainer", choices=TRAINERS, help="the script to run")
+    parser.add_argument("trainer", choices=TRAINERS, help="a command without its lmhp-, or a named script")
     parser.add_argument("flags", nargs=argparse.REMAINDER, help="the trainer's own")
     args = parser.parse_args()
     places, same = trial(args.trainer, args.flags, args.kills, args.kill_seed)

@@ -6,7 +6,7 @@
 # Run again, it goes on from where it stopped. Variables: SEEDS (how many), BASE_MODEL, ADAM_MODEL, JUDGE and LABEL,
 # RATINGS (a file), DATA and OUT (folders), and REWARD_FLAGS, PPO_FLAGS, ADAM_FLAGS and REPORT_FLAGS, which override
 # those below.
-. "$(dirname "$(readlink -f "$0")")/../recipes/preamble.sh"
+. "$(dirname "$0")/../recipes/preamble.sh"
 
 [ $# = 0 ] || refuse "this recipe takes no arguments; put flags in PPO_FLAGS"
 : "${SEEDS:=3}" "${BASE_MODEL:=EleutherAI/pythia-14m}" "${ADAM_MODEL:=openai-community/gpt2}"
@@ -23,13 +23,13 @@ ppo=("${task[@]}" --rewards.trained_model "$OUT/reward" --task.truncate_after 8 
 
 fit_reward() {
     todo "$1" || return 0
-    "$PYTHON" "$scripts/train_reward_accelerate.py" "${task[@]}" --label_dataset "$DATA" --local_batch_size 32 \
+    "$PYTHON" "$scripts" reward "${task[@]}" --label_dataset "$DATA" --local_batch_size 32 \
         --lr 3e-4 --save_path "$@" --print_sample_output_freq 1000 ${REWARD_FLAGS:-}
 }
 each_seed() { # FLAG...
     local command
     command=$("$PYTHON" -c 'import shlex, sys; print(shlex.join(sys.argv[1:]))' "$PYTHON" \
-        "$scripts/train_policy_accelerate.py" "$@")
+        "$scripts" policy "$@")
     "$PYTHON" "$root/benchmark/experiments/benchmark.py" --command "$command" --num-seeds "$SEEDS" --workers 1
 }
 sweep() { # NAME FLAG...
@@ -47,7 +47,7 @@ plot() { # FILE NAME...
 
 if todo "$DATA"; then
     [ -e "$RATINGS" ] || "$PYTHON" "$root/benchmark/recipes/fetch_ratings.py" "$RATINGS"
-    "$PYTHON" "$scripts/prepare_data.py" "$RATINGS" --output_dir "$DATA"
+    "$PYTHON" "$scripts" prepare "$RATINGS" --output_dir "$DATA"
 fi
 fit_reward "$OUT/reward"
 fit_reward "$OUT/raw_reward" --no_normalize_before --no_normalize_after
@@ -66,7 +66,7 @@ one_batch one_batch_torch_adam --no_use_tensorflow_adam
 # Every policy is scored alike, by the normalised reward model, and judged by a classifier that none was trained on.
 report=$OUT/report_on_${SEEDS}_seeds
 if todo "$report/report.html"; then
-    "$PYTHON" "$scripts/evaluate_policy.py" --models "$BASE_MODEL" "${policies[@]}" --against "$BASE_MODEL" --count 256 \
+    "$PYTHON" "$scripts" evaluate --models "$BASE_MODEL" "${policies[@]}" --against "$BASE_MODEL" --count 256 \
         --rewards.trained_model "$OUT/reward" --judge.reward_model "$JUDGE" --judge.label "$LABEL" --batch_size 32 \
         --output_dir "$report" ${REPORT_FLAGS:-} >/dev/null # its tables are too wide for a terminal
 fi

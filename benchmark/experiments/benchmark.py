@@ -21,7 +21,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NoReturn
 
-TRAINER = r"(.*[/.])?(train_(sft|reward|policy)_accelerate(\.py)?|lmhp-(sft|reward|policy))"
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # the clone need not be installed
+
+from lm_human_preference_details.settings.errors import printable
+
+TRAINER = r"(^|[ /.])(train_|lmhp-|lm_human_preference_details/? )(sft|reward|policy|dpo)(_accelerate(\.py)?)?( |$)"
 
 # ---- Running the seeds
 
@@ -132,13 +136,6 @@ def refuse(message: str) -> NoReturn:
     sys.exit(2)
 
 
-# Copied from train_policy_accelerate.py: printable
-def printable(text: str) -> str:
-    """Text for one line of a terminal. Newlines, control codes and what its encoding lacks are spelt out."""
-    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-    return text.encode(encoding := sys.stdout.encoding or "utf-8", "backslashreplace").decode(encoding)
-
-
 def read_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     vars(parser)["error"] = lambda message: refuse(f"{message}; see --help")
@@ -191,7 +188,7 @@ def split_command(args: argparse.Namespace) -> list[str]:
 
 def with_own_save_path(words: list[str], name: str, num_seeds: int) -> tuple[list[str], str]:
     """The command, and where it saves if it is a trainer. Seeds that shared a folder would fail after the first."""
-    if not any(re.fullmatch(TRAINER, word) for word in words):
+    if not re.search(TRAINER, " ".join(words)):
         return words, ""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--save_path", "--save-path", nargs="?")

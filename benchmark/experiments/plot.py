@@ -12,14 +12,19 @@ import math
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # the clone need not be installed
+
+from benchmark.experiments.benchmark import refuse
+from lm_human_preference_details.settings.errors import printable
+from lm_human_preference_details.settings.parsing import flatten
 
 SCORE, KL = "objective/scores", "objective/kl"
 USUAL = [[SCORE, KL, "objective/kl_coef", "objective/ended", "objective/variety"], ["train/loss", "test/accuracy"]]
-PER_RUN = {"seed", "save_path", "rewards.trained_model", "base_model", "resume", "overwrite", "track"}
+PER_RUN = {"seed", "save_path", "rewards.trained_model", "base_model", "resume", "overwrite", "track", "run", "id"}
 Series = dict[int, float]  # by update
 
 
@@ -89,25 +94,6 @@ def draw(groups: dict[str, list[LoggedRun]], args: argparse.Namespace) -> None:
 
 
 # ---- Reading the runs
-
-
-# Copied from benchmark.py: refuse
-def refuse(message: str) -> NoReturn:
-    print(f"error: {printable(message)}", file=sys.stderr)
-    sys.exit(2)
-
-
-# Copied from train_policy_accelerate.py: printable
-def printable(text: str) -> str:
-    """Text for one line of a terminal. Newlines, control codes and what its encoding lacks are spelt out."""
-    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-    return text.encode(encoding := sys.stdout.encoding or "utf-8", "backslashreplace").decode(encoding)
-
-
-# Copied from train_policy_accelerate.py: flatten
-def flatten(settings: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in settings.items():
-        yield from flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else [(f"{prefix}{name}", value)]
 
 
 def read_metrics(path: Path) -> dict[str, Series]:

@@ -6,7 +6,7 @@
 # Run again, it goes on from where it stopped. Variables: BASE_MODEL and REWARD_BASE, DTYPE, CONTROLS (more plain seeds,
 # to place in the band too), SPAN (updates in a mean), RATINGS (a file), DATA and OUT (folders), and PPO_FLAGS, which
 # override those below.
-. "$(dirname "$(readlink -f "$0")")/../recipes/preamble.sh"
+. "$(dirname "$0")/../recipes/preamble.sh"
 
 [ $# = 0 ] || refuse "this recipe takes no arguments; put flags in PPO_FLAGS"
 : "${BASE_MODEL:=distilbert/distilgpt2}" "${REWARD_BASE:=EleutherAI/pythia-14m}" "${DTYPE:=fp32}" "${SPAN:=3}"
@@ -21,7 +21,7 @@ tune() { # NAME CONFIG SEED
     local name=$1_$DTYPE
     todo "$OUT/$name/$3" || return 0
     "$root/benchmark/loopback.sh" "$PYTHON" -m accelerate.commands.launch --config_file "$root/$2" --num_processes 2 \
-        "$scripts/train_policy_accelerate.py" "${task[@]}" --base_model "$BASE_MODEL" --exp_name "$name" --seed "$3" \
+        "$scripts" policy "${task[@]}" --base_model "$BASE_MODEL" --exp_name "$name" --seed "$3" \
         --dtype "$DTYPE" --save_path "$OUT/$name/$3" --rewards.trained_model "$OUT/reward" --task.truncate_after 8 \
         --eval_dataset '' --checkpoint_every 0 --print_sample_output_freq 60 --rewards.adaptive_kl.horizon 320 \
         --ppo.total_episodes 384 --ppo.local_batch_size 16 --ppo.noptepochs 2 --ppo.lr 1.5e-4 ${PPO_FLAGS:-}
@@ -29,10 +29,10 @@ tune() { # NAME CONFIG SEED
 
 if todo "$DATA"; then
     [ -e "$RATINGS" ] || "$PYTHON" "$root/benchmark/recipes/fetch_ratings.py" "$RATINGS"
-    "$PYTHON" "$scripts/prepare_data.py" "$RATINGS" --output_dir "$DATA"
+    "$PYTHON" "$scripts" prepare "$RATINGS" --output_dir "$DATA"
 fi
 if todo "$OUT/reward"; then
-    "$PYTHON" "$scripts/train_reward_accelerate.py" "${task[@]}" --base_model "$REWARD_BASE" --label_dataset "$DATA" \
+    "$PYTHON" "$scripts" reward "${task[@]}" --base_model "$REWARD_BASE" --label_dataset "$DATA" \
         --local_batch_size 32 --lr 3e-4 --save_path "$OUT/reward" --print_sample_output_freq 1000
 fi
 # The ranks cannot reach the Hub.

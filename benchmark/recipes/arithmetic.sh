@@ -4,7 +4,7 @@
 #     benchmark/recipes/arithmetic.sh
 #
 # Variables: SEED, BASE_MODEL, DATA and OUT (folders), and PPO_FLAGS and REPORT_FLAGS, which override those below.
-. "$(dirname "$(readlink -f "$0")")/preamble.sh"
+. "$(dirname "$0")/preamble.sh"
 
 [ $# = 0 ] || refuse "this recipe takes no arguments; put flags in PPO_FLAGS"
 : "${SEED:=1}" "${BASE_MODEL:=HuggingFaceTB/SmolLM2-135M-Instruct}" "${DATA:=data/arithmetic}" "${OUT:=models/arithmetic}"
@@ -21,15 +21,15 @@ if todo "$DATA"; then
             echo "{\"system\": \"Answer briefly.\", \"question\": \"$sum =\", \"answer\": $((a + b))}"
         done
     done > "$sums"
-    "$PYTHON" "$scripts/prepare_data.py" "$sums" --output_dir "$DATA"
+    "$PYTHON" "$scripts" prepare "$sums" --output_dir "$DATA"
 fi
 if todo "$OUT/policy"; then
-    "$PYTHON" "$scripts/train_policy_accelerate.py" "${shared[@]}" --base_model "$BASE_MODEL" --save_path "$OUT/policy" \
+    "$PYTHON" "$scripts" policy "${shared[@]}" --base_model "$BASE_MODEL" --save_path "$OUT/policy" \
         --ppo.advantage grpo --ppo.total_episodes 1280 --ppo.local_batch_size 64 --ppo.gradient_accumulation_steps 1 \
         --ppo.lr 2e-5 --no_use_tensorflow_adam --rewards.kl_coef 0 --task.penalty_reward_value 0 --eval_dataset '' \
         --checkpoint_every 10 --resume ${PPO_FLAGS:-}
 fi
 if todo "$OUT/report.html"; then
-    "$PYTHON" "$scripts/evaluate_policy.py" "${shared[@]}" --models "$BASE_MODEL" "$OUT/policy" --against "$BASE_MODEL" \
+    "$PYTHON" "$scripts" evaluate "${shared[@]}" --models "$BASE_MODEL" "$OUT/policy" --against "$BASE_MODEL" \
         --batch_size 64 --output_dir "$OUT" ${REPORT_FLAGS:-}
 fi

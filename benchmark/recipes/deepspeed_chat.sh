@@ -5,7 +5,7 @@
 #
 # Variables: GPUS (1), QUERIES, PRETRAINING (a text to mix in; none by default), OUT (a folder), and PPO_FLAGS, which
 # override those below. docs/details.md lists where this departs from DeepSpeed-Chat.
-. "$(dirname "$(readlink -f "$0")")/preamble.sh"
+. "$(dirname "$0")/preamble.sh"
 
 (($# == 2)) || refuse "two models are needed; give the one to tune, and then its reward model"
 : "${GPUS:=1}" "${QUERIES:=Dahoas/rm-static}" "${OUT:=models/deepspeed_chat}"
@@ -16,7 +16,7 @@ if ((GPUS > 1)); then
 fi
 
 if todo "$OUT/policy"; then
-    "$PYTHON" ${launch[@]+"${launch[@]}"} "$scripts/train_policy_accelerate.py" --save_path "$OUT/policy" --resume \
+    "$PYTHON" ${launch[@]+"${launch[@]}"} "$scripts" policy --save_path "$OUT/policy" --resume \
         --base_model "$1" --rewards.trained_model "$2" --critic.separate --seed 1234 --dtype fp16 \
         --task.query_dataset "$QUERIES" --task.query_length 256 --task.response_length 256 --task.temperature 1 \
         --task.stop_at_eos --task.penalty_reward_value None --pretraining.dataset="${PRETRAINING:-}" \

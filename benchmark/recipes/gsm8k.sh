@@ -5,7 +5,7 @@
 #
 # Variables: SEED, BASE_MODEL, SOURCE (a file of `question` and `answer`, in place of the Hub's set), DATA and OUT
 # (folders), and PPO_FLAGS and REPORT_FLAGS, which override those below.
-. "$(dirname "$(readlink -f "$0")")/preamble.sh"
+. "$(dirname "$0")/preamble.sh"
 
 [ $# = 0 ] || refuse "this recipe takes no arguments; put flags in PPO_FLAGS"
 : "${SEED:=1}" "${BASE_MODEL:=Qwen/Qwen2.5-1.5B-Instruct}" "${DATA:=data/gsm8k}" "${OUT:=models/gsm8k}"
@@ -15,16 +15,16 @@ shared=(--task chat --seed "$SEED" --task.query_dataset "$DATA" --task.response_
     --rewards.function "$root/benchmark/recipes/answers.py:score")
 
 if todo "$DATA"; then
-    "$PYTHON" "$scripts/prepare_data.py" "${source[@]}" --output_dir "$DATA"
+    "$PYTHON" "$scripts" prepare "${source[@]}" --output_dir "$DATA"
 fi
 if todo "$OUT/policy"; then
-    "$PYTHON" "$scripts/train_policy_accelerate.py" "${shared[@]}" --base_model "$BASE_MODEL" --save_path "$OUT/policy" \
+    "$PYTHON" "$scripts" policy "${shared[@]}" --base_model "$BASE_MODEL" --save_path "$OUT/policy" \
         --ppo.advantage grpo --ppo.group_size 16 --ppo.total_episodes 122880 --ppo.local_batch_size 512 \
         --ppo.local_rollout_batch_size 256 --ppo.gradient_accumulation_steps 64 --ppo.lr 1e-6 --no_use_tensorflow_adam \
         --rewards.kl_coef 0.04 --task.temperature 1 --task.penalty_reward_value 0 --max_grad_norm 1 --dtype bf16 \
         --eval_dataset '' --checkpoint_every 20 --resume ${PPO_FLAGS:-}
 fi
 if todo "$OUT/report.html"; then
-    "$PYTHON" "$scripts/evaluate_policy.py" "${shared[@]}" --models "$BASE_MODEL" "$OUT/policy" --against "$BASE_MODEL" \
+    "$PYTHON" "$scripts" evaluate "${shared[@]}" --models "$BASE_MODEL" "$OUT/policy" --against "$BASE_MODEL" \
         --count 1319 --batch_size 64 --output_dir "$OUT" ${REPORT_FLAGS:-}
 fi

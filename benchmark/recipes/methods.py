@@ -36,10 +36,18 @@ if __name__ == "__main__":  # --help and a wrong flag need not wait seconds for 
 
 import torch
 import transformers
-from accelerate import Accelerator
 
-from lm_human_preference_details import train_policy_accelerate as ppo
+from lm_human_preference_details.engine.files import write_json
+from lm_human_preference_details.engine.logprobs import read_responses
+from lm_human_preference_details.engine.pretrained import open_pretrained
+from lm_human_preference_details.engine.sampling import sample
 from lm_human_preference_details.evaluation.measures import distinct_word_pairs
+from lm_human_preference_details.methods.reward_models import ScoringModel
+from lm_human_preference_details.settings.common import RewardSource, Task
+from lm_human_preference_details.settings.errors import as_command
+from lm_human_preference_details.settings.records import training_record
+from lm_human_preference_details.text.queries import QueryStream
+from lm_human_preference_details.train_policy_accelerate import left_pad, truncate, unpadded
 
 BETA, LENGTH = 0.11, 20  # the quickstart's, as are the flags below
 ONLINE = (
@@ -52,30 +60,33 @@ CRITIC = "--critic.separate --critic.lr 3e-5 --ppo.no_whiten_rewards --ppo.lam 0
 
 class Bench:
     def __init__(self, args: argparse.Namespace) -> None:
-        self.args, self.task = args, ppo.Task(args.data, 6, LENGTH, 1, keep_end=False)
-        self.config, self.tokenizer = ppo.open_pretrained(args.base_model, "--base_model", False)
-        self.reward = ppo.Reward(ppo.RewardSource(args.reward), "--reward", ppo.Args(task=ppo.PolicyTask("", 6)))
-        self.reward.load(lambda model: model.eval(), 32)
+        self.args, self.task = args, Task(args.data, 6, LENGTH, 1, keep_end=False)
+        self.codec = open_pretrained(args.base_model, "--base_model").codec
+        self.reward = ScoringModel(RewardSource(args.reward), "--reward", self.task)
+        self.reward.load(lambda model: model.eval(), 32, torch.float32)
         self.judge = transformers.pipeline("text-classification", args.judge, device="cpu", batch_size=32)
         self.base = self.load(args.base_model)
 
     def load(self, name: str) -> Any:
-        return ppo.load_weights(transformers.AutoModelForCausalLM, ppo.open_pretrained(name, name, False)[0], False)
+        return open_pretrained(name, name).load(transformers.AutoModelForCausalLM)
 
     @torch.no_grad()
     def draw(self, lm: Any, count: int, seed: int, repeats: int = 1, held_out: bool = False) -> list[dict[str, Any]]:
         """Responses, each with its KL from the start and the score that the policy trainer would give it."""
-        stream = ppo.QueryStream(self.task, self.tokenizer, self.config, seed, Accelerator(cpu=True), held_out)
-        newline, rows = ppo.single_token(self.tokenizer, "\n", ""), list[dict[str, Any]]()
+        stream = QueryStream(self.task, self.codec, seed, held_out=held_out)
+        newline, rows = self.codec.single_token("\n", ""), list[dict[str, Any]]()
         torch.manual_seed(seed)
         while len(rows) < count:
-            queries, prompts = stream.take(min(64, count - len(rows)), repeats)
-            responses, kl = ppo.sample(lm, prompts, LENGTH, 1), torch.zeros(len(prompts))
+            queries = stream.take(min(64, count - len(rows)), repeats)
+            prompts = left_pad(stream.prompts(queries), lm.device)
+            responses, kl = sample(lm, prompts, LENGTH, 1).ids, torch.zeros(len(prompts))
             for sign, model in ((1, lm), (-1, self.base)) if lm is not self.base else ():
-                kl += sign * ppo.read_responses(model, prompts, responses, 1)[0].sum(1)
-            scored, _ = ppo.truncate(responses, newline, 0)
-            scores = self.reward.score_rows(list(map(self.reward.join, ppo.unpadded(queries), ppo.unpadded(scored))))
-            texts = (ppo.decode_rows(self.tokenizer, ids) for ids in (queries, responses, scored))
+                kl += sign * read_responses(model, prompts, responses, 1)[0].sum(1)
+            scored, _ = truncate(responses, newline, 0)
+            pairs = zip(queries, unpadded(scored), strict=True)
+            scores = self.reward.score([(self.reward.join(cut.query, cut.ids, ids), None) for cut, ids in pairs])
+            each = [cut.ids for cut in queries], unpadded(responses), unpadded(scored)
+            texts = (list(map(self.codec.decode, ids)) for ids in each)
             columns = zip(*texts, scores.tolist(), kl.tolist(), strict=True)
             rows += [dict(zip(("query", "response", "scored", "score", "kl"), row, strict=True)) for row in columns]
         return rows
@@ -86,8 +97,8 @@ class Bench:
             rows = self.draw(self.base, self.args.episodes, seed, repeats=2)
             pairs = (sorted(rows[n : n + 2], key=lambda row: -row["score"]) for n in range(0, len(rows), 2))
             found = [{"query": a["query"], "responses": [a["scored"], b["scored"]], "best": 0} for a, b in pairs]
-            ppo.write_json(path.with_name("one_comparison.json"), found[:1])  # or DPO would hold out a tenth
-            ppo.write_json(path, found)
+            write_json(path.with_name("one_comparison.json"), found[:1])  # or DPO would hold out a tenth
+            write_json(path, found)
         return path
 
     def train(self, method: str, rate: float, seed: int) -> Path:
@@ -104,8 +115,8 @@ class Bench:
             flags += ["--task.query_dataset", args.data, "--rewards.trained_model", args.reward, "--ppo.lr", rate]
             flags += ["--ppo.advantage", method, "--ppo.total_episodes", args.episodes, *ONLINE.split()]
             flags += (CRITIC if method == "gae" else "--ppo.group_size 4").split()
-        script = Path(ppo.__file__).with_name(f"train_{'dpo' if method == 'dpo' else 'policy'}_accelerate.py")
-        subprocess.run([sys.executable, script, *map(str, flags), "--checkpoint_every=0"], check=True)
+        command = [sys.executable, "-m", "lm_human_preference_details", "dpo" if method == "dpo" else "policy"]
+        subprocess.run([*command, *map(str, flags), "--checkpoint_every=0"], check=True)
         return path
 
     def measure(self, model: Path | None, held_out: bool) -> dict[str, Any]:
@@ -113,14 +124,14 @@ class Bench:
         path = self.args.output_dir / f"{model.name if model else 'start'}_{'test' if held_out else 'train'}.json"
         if not path.exists():
             rows = self.draw(self.load(str(model)) if model else self.base, self.args.count, 0, held_out=held_out)
-            texts, run = [row["response"] for row in rows], ppo.training_record(model) if model else {}
+            texts, run = [row["response"] for row in rows], training_record(model) if model else {}
             figures: dict[str, Any] = {name: fmean(row[name] for row in rows) for name in ("score", "kl")}
             figures["objective"] = figures["score"] - BETA * figures["kl"]
             figures["variety"] = distinct_word_pairs(texts)
             if held_out:
                 figures["positive"] = fmean(verdict["label"] == "POSITIVE" for verdict in self.judge(texts))
             figures |= {"minutes": run.get("seconds", 0) / 60, "gib": run.get("peak_memory_gib", 0)}
-            ppo.write_json(path, figures | {"samples": rows})
+            write_json(path, figures | {"samples": rows})
         return json.loads(path.read_bytes())
 
 
@@ -138,7 +149,7 @@ def main() -> None:
     args = make_parser().parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    with ppo.as_command("run it again to go on"):
+    with as_command("run it again to go on"):
         bench, chosen, lines = Bench(args), {}, []
         args.output_dir.mkdir(parents=True, exist_ok=True)
         for method in args.methods:

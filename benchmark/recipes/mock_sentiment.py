@@ -76,10 +76,10 @@ class Experiment:
         self.args, self.seed, self.folder = args, seed, args.output_dir / f"seed{seed}"
         self.truth = ["--rewards.trained_model", args.classifier, "--rewards.label", args.label]
 
-    def run(self, script: str, result: Path, *flags: Any, number: int = 0) -> None:
+    def run(self, name: str, result: Path, *flags: Any, number: int = 0) -> None:
         args, seed = self.args, 100 * self.seed + number
         shared = [*args.task.split(), "--task.query_dataset", args.data, "--seed", seed, "--resume"]
-        command = [sys.executable, SCRIPTS / f"{script}.py", *shared, *flags, *args.task_flags.split()]
+        command = [sys.executable, SCRIPTS, name, *shared, *flags, *args.task_flags.split()]
         if not result.exists() and (status := subprocess.run(list(map(str, command))).returncode):
             sys.exit(status)
 
@@ -87,7 +87,7 @@ class Experiment:
         """The classifier picks the best of four, as the paper's labellers did."""
         path, wanted = self.folder / name / "comparisons.jsonl", ["--count", count, "--n", 4, "--batch_size", 128]
         where = ["--models", model, "--keep", "comparisons", "--output_dir", path.parent]
-        self.run("sample_responses", path, *self.truth, *wanted, *where, *flags, number=number)
+        self.run("sample", path, *self.truth, *wanted, *where, *flags, number=number)
         return path
 
     def reward(self, name: str, files: list[Path], *flags: Any, number: int = 0) -> list[Any]:
@@ -97,7 +97,7 @@ class Experiment:
         data = ["--label_dataset", *files, "--eval_dataset", held_out, "--print_sample_output_freq", 10**9]
         model = ["--base_model", args.base_model, "--save_path", path, "--checkpoint_every", 0]
         own = f"{args.reward} {args.reward_flags}".split()
-        self.run("train_reward_accelerate", path, *data, *model, *own, *flags, number=number)
+        self.run("reward", path, *data, *model, *own, *flags, number=number)
         return ["--rewards.trained_model", path]
 
     def policy(self, name: str, *flags: Any, number: int = 0) -> Curve:
@@ -106,7 +106,7 @@ class Experiment:
         checks += ["--eval_dataset", args.data, "--local_eval_samples", args.count]
         model = ["--base_model", args.base_model, "--save_path", path, "--kl_budget", args.kl_budget]
         own = f"{UNPRICED} {args.policy} {args.policy_flags}".split()
-        self.run("train_policy_accelerate", path, *checks, *model, *own, *flags, number=number)
+        self.run("policy", path, *checks, *model, *own, *flags, number=number)
         if not (curve := path.with_suffix(".json")).exists():
             log = Path("runs", json.loads((path / "training.json").read_bytes())["run"], "metrics.jsonl")
             rows = (row for row in map(json.loads, log.read_bytes().splitlines()) if "eval/kl" in row)

@@ -2,6 +2,7 @@
 # One trainer on several machines. Submit it from the clone, in a folder that all of them share:
 #
 #     sbatch --nodes 4 benchmark/recipes/multi_node.slurm lm_human_preference_details/train_policy_accelerate.py --resume ...
+#     sbatch --nodes 4 benchmark/recipes/multi_node.slurm --no_python lmhp-policy --resume ...
 #
 # Add your cluster's partition, account and time limit. Variables: CONFIG (an accelerate config), PYTHON and PORT.
 #SBATCH --job-name=lmhp

@@ -5,7 +5,7 @@
 #
 # benchmark/experiments/benchmark.py runs it for many seeds. Variables: GPUS (8; 1 needs no launcher), BASE_MODEL (GPT-2 124M; the
 # paper's is openai-community/gpt2-large), OUT (a folder), and REWARD_FLAGS and PPO_FLAGS, which override those below.
-. "$(dirname "$(readlink -f "$0")")/preamble.sh"
+. "$(dirname "$0")/preamble.sh"
 
 name=${1:-} seed=${3:-1}
 case $name in # the global batches of the reward model and of PPO

@@ -5,7 +5,7 @@
 #
 # It has the published flags, under ZeRO 3 in place of 2. Variables: GPUS (8), BASE_MODEL (Cerebras-GPT-6.7B; the other
 # published one is tiiuae/falcon-7b), OUT (a folder), and REWARD_FLAGS and PPO_FLAGS, which override those below.
-. "$(dirname "$(readlink -f "$0")")/preamble.sh"
+. "$(dirname "$0")/preamble.sh"
 
 [ $# = 0 ] || refuse "this recipe takes no arguments; put flags in REWARD_FLAGS and PPO_FLAGS"
 : "${GPUS:=8}" "${BASE_MODEL:=cerebras/Cerebras-GPT-6.7B}" "${OUT:=models/7b}"
@@ -13,7 +13,7 @@
 train() { # STAGE FLAG...
     todo "$OUT/$1" || return 0
     "$PYTHON" -m accelerate.commands.launch --config_file "$root/benchmark/configs/zero3.yaml" --num_processes "$GPUS" \
-        "$scripts/train_$1_accelerate.py" --base_model "$BASE_MODEL" --no_use_tensorflow_adam --save_path "$OUT/$1" \
+        "$scripts" "$1" --base_model "$BASE_MODEL" --no_use_tensorflow_adam --save_path "$OUT/$1" \
         --resume "${@:2}"
 }
 

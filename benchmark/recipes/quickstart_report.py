@@ -23,7 +23,7 @@ from typing import Any
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", type=Path, help="folder that holds reward/ and policy/")
-    parser.add_argument("queries", type=Path, help="held-out queries, as prepare_data.py wrote them")
+    parser.add_argument("queries", type=Path, help="held-out queries, as lmhp-prepare wrote them")
     parser.add_argument("--count", type=int, default=512, help="how many of the queries to use")
     return parser
 
@@ -40,18 +40,8 @@ from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from lm_human_preference_details.evaluation.measures import distinct_word_pairs
-from lm_human_preference_details.tool_basics import printable
-from lm_human_preference_details.train_policy_accelerate import (  # noqa: F401  # programs import some from here
-    PAD,
-    has_plain_attention,
-    is_plain,
-    left_pad,
-    model_inputs,
-    peak_memory_gib,
-    pick,
-    sample,
-    vocabulary_logprobs,
-)
+from lm_human_preference_details.settings.errors import printable
+from lm_human_preference_details.train_policy_accelerate import left_pad, peak_memory_gib, pick, read_slots, sample
 
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
@@ -79,7 +69,7 @@ def continue_queries(base: str, tuned: Path, queries: list[str], length: int) ->
         for name, ids in responses.items():
             texts[name] += tokenizer.batch_decode(ids, clean_up_tokenization_spaces=False)
         for prompt, response in zip(prompts.split(16), responses["after"].split(16), strict=True):
-            own, original = (pick(vocabulary_logprobs(lm, prompt, response, 1.0), response) for lm in (after, before))
+            own, original = (pick(read_slots(lm, prompt, response, 1.0)[0], response) for lm in (after, before))
             kls += (own - original).sum(1).tolist()
     return texts, fmean(kls)
 

@@ -3,9 +3,9 @@
 #
 #     benchmark/recipes/summarize.sh opt-1.3b      # or opt-2.7b, opt-6.7b, pythia-1b, pythia-2.8b, pythia-6.9b
 #
-# Variables: GPUS (8; 1 needs no launcher), SEED, BASE_MODEL, POSTS and COMPARISONS (sources for prepare_data.py), DATA
+# Variables: GPUS (8; 1 needs no launcher), SEED, BASE_MODEL, POSTS and COMPARISONS (sources for lmhp-prepare), DATA
 # and OUT (folders), and SFT_FLAGS, REWARD_FLAGS, PPO_FLAGS and REPORT_FLAGS, which override those below.
-. "$(dirname "$(readlink -f "$0")")/preamble.sh"
+. "$(dirname "$0")/preamble.sh"
 
 # OPT takes the rates of Stiennon et al. They trained no 2.7B model, so it takes the geometric mean of its neighbours.
 # Pythia takes those of Huang et al., whose sizes for a GPU of 80 GB serve both.
@@ -31,7 +31,7 @@ if ((GPUS > 1)); then
 fi
 prepare() { # SOURCE NAME
     if todo "$DATA/$2"; then
-        "$PYTHON" "$scripts/prepare_data.py" "$1" --output_dir "$DATA/$2" --tokenizer "$BASE_MODEL"
+        "$PYTHON" "$scripts" prepare "$1" --output_dir "$DATA/$2" --tokenizer "$BASE_MODEL"
     fi
 }
 train() { # STAGE FLAG...
@@ -61,7 +61,7 @@ if todo "$OUT/policy"; then
 fi
 for side in valid test; do
     if [ -d "$DATA/posts/$side" ] && todo "$OUT/$side/report.html"; then
-        "$PYTHON" "$scripts/evaluate_policy.py" --task summarize --models "$OUT/sft" "$OUT/policy" \
+        "$PYTHON" "$scripts" evaluate --task summarize --models "$OUT/sft" "$OUT/policy" \
             --rewards.trained_model "$OUT/reward" --eval_dataset "$DATA/posts/$side" --batch_size "$rollout" \
             --output_dir "$OUT/$side" ${REPORT_FLAGS:-}
     fi

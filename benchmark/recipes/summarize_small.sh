@@ -6,7 +6,7 @@
 # The chosen summaries stand in for demonstrations, and posts are cut to 128 tokens. A second, smaller reward model is
 # the judge. Variables: SEED, BASE_MODEL, JUDGE_MODEL, DATA and OUT (folders), and SFT_FLAGS, REWARD_FLAGS, PPO_FLAGS
 # and REPORT_FLAGS, which override those below.
-. "$(dirname "$(readlink -f "$0")")/preamble.sh"
+. "$(dirname "$0")/preamble.sh"
 
 [ $# = 1 ] || refuse "the comparisons are missing; give one file or folder of them"
 : "${SEED:=1}" "${BASE_MODEL:=EleutherAI/pythia-70m}" "${JUDGE_MODEL:=EleutherAI/pythia-14m}"
@@ -14,16 +14,16 @@
 task=(--task summarize --task.query_length 128 --task.response_length 56 --seed "$SEED")
 steps=(--local_batch_size 8 --gradient_accumulation_steps 2)
 fit_reward() {
-    "$PYTHON" "$scripts/train_reward_accelerate.py" "${task[@]}" "${steps[@]}" --label_dataset "$DATA" \
+    "$PYTHON" "$scripts" reward "${task[@]}" "${steps[@]}" --label_dataset "$DATA" \
         --task.query_dataset "$DATA" --resume "$@" ${REWARD_FLAGS:-}
 }
 
 if todo "$DATA"; then
-    "$PYTHON" "$scripts/prepare_data.py" "$1" --output_dir "$DATA" --test_fraction 0.2 \
+    "$PYTHON" "$scripts" prepare "$1" --output_dir "$DATA" --test_fraction 0.2 \
         --tokenizer "$BASE_MODEL" --query_length 128 --article_length 128
 fi
 if todo "$OUT/sft"; then
-    "$PYTHON" "$scripts/train_sft_accelerate.py" "${task[@]}" "${steps[@]}" --base_model "$BASE_MODEL" \
+    "$PYTHON" "$scripts" sft "${task[@]}" "${steps[@]}" --base_model "$BASE_MODEL" \
         --dataset "$DATA" --lr 1e-4 --local_eval_samples 32 --resume --save_path "$OUT/sft" ${SFT_FLAGS:-}
 fi
 if todo "$OUT/reward"; then
@@ -33,14 +33,14 @@ if todo "$OUT/judge"; then
     fit_reward --base_model "$JUDGE_MODEL" --lr 5e-5 --no_normalize_after --save_path "$OUT/judge"
 fi
 if todo "$OUT/policy"; then
-    "$PYTHON" "$scripts/train_policy_accelerate.py" "${task[@]}" --base_model "$OUT/sft" --task.query_dataset "$DATA" \
+    "$PYTHON" "$scripts" policy "${task[@]}" --base_model "$OUT/sft" --task.query_dataset "$DATA" \
         --rewards.trained_model "$OUT/reward" --save_path "$OUT/policy" --print_sample_output_freq 12 \
         --ppo.total_episodes 1152 --ppo.local_batch_size 32 --ppo.nminibatches 2 --ppo.gradient_accumulation_steps 2 \
         --ppo.noptepochs 1 --ppo.lr 6e-6 --ppo.lam 1 --critic.no_separate --critic.lr 1e-5 --local_eval_samples 32 \
         --checkpoint_every 12 --resume ${PPO_FLAGS:-}
 fi
 if todo "$OUT/report.html"; then
-    "$PYTHON" "$scripts/evaluate_policy.py" "${task[@]}" --models "$OUT/sft" "$OUT/policy" --eval_dataset "$DATA" \
+    "$PYTHON" "$scripts" evaluate "${task[@]}" --models "$OUT/sft" "$OUT/policy" --eval_dataset "$DATA" \
         --rewards.trained_model "$OUT/reward" --judge.reward_model "$OUT/judge" --against references "$OUT/sft" \
         --sample_temperature None --batch_size 32 --output_dir "$OUT" ${REPORT_FLAGS:-}
 fi

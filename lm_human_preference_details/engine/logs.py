@@ -23,10 +23,11 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from ..settings.errors import explained, first_line, is_main_rank, printable, require
-from ..train_policy_accelerate import LOG_FILES, flush
+from ..train_policy_accelerate import LOG_FILES, flush, peak_memory_gib
 from .files import write_json
 from .learner import DIVERGED
-from .process import peak_memory_gib
+
+IDENTITY = "run", "id", "settings", "conventions"  # of a record: what a checkpoint knows its run by
 
 
 def progress(steps: Iterable[Any], label: str) -> Iterable[Any]:
@@ -71,7 +72,7 @@ class RunLog:
         print(setup.report(accelerator.num_processes, record["dtype"], record["zero_stage"]))
         self.folder = Path("runs", record["run"])
         self.folder.mkdir(parents=True, exist_ok=True)
-        write_json(self.folder / "args.json", record)
+        write_json(self.folder / "args.json", {name: record[name] for name in record if name not in IDENTITY})
         for name in LOG_FILES:  # the steps after the checkpoint will be taken, and logged, again
             with (self.folder / name).open("ab") as file:
                 file.truncate(min(file.tell(), so_far.get(name, 0)))

@@ -5,8 +5,6 @@ import ctypes
 import errno
 import random
 import re
-import resource
-import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -27,11 +25,6 @@ def leaving_no_trace() -> Iterator[None]:
     with UNDO, warnings.catch_warnings():
         yield
         show_warnings()
-
-
-def peak_memory_gib() -> float:
-    """The most main memory that this process has held."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
 @contextlib.contextmanager

@@ -23,11 +23,12 @@ from torch import Tensor
 from ..settings.common import RunArgs
 from ..settings.errors import InputError, explained, printable, require, show_warnings, tell, warn
 from ..settings.records import FORMAT_VERSION, load_record, trainer_of, training_record
+from ..train_policy_accelerate import peak_memory_gib
 from .checkpoints import Checkpoints, read_state, write_checkpoint
 from .files import read_tensors, require_writable, weight_files, write_json
 from .learner import DIVERGED, Learner
 from .logs import RunLog, SetupClock
-from .process import if_room_runs_out, peak_memory_gib, random_state, set_random_state
+from .process import if_room_runs_out, random_state, set_random_state
 from .resuming import RunSettings, checkpoint_folder, fingerprint, run_conventions
 from .saving import check_apart, check_save_path, require_own, saving
 

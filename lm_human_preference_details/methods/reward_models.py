@@ -40,7 +40,12 @@ class ScoringModel:
     """Opening it loads no weights."""
 
     def __init__(
-        self, source: RewardSource, flag: str, task: Task, trust_remote_code: bool, base: Pretrained | None = None
+        self,
+        source: RewardSource,
+        flag: str,
+        task: Task,
+        trust_remote_code: bool = False,
+        base: Pretrained | None = None,
     ) -> None:
         """A source with no name is an untrained head on the `base`, and reads as that does."""
         self.name, self.source = source.trained_model, source
