@@ -40,7 +40,7 @@ from lm_human_preference_details.engine.sampling import sample
 from lm_human_preference_details.methods.reward_models import ScoringModel
 from lm_human_preference_details.methods.sft import padded_logprobs
 from lm_human_preference_details.settings.common import RewardSource, Task
-from lm_human_preference_details.settings.errors import first_line
+from lm_human_preference_details.settings.errors import InputError, first_line
 from lm_human_preference_details.train_policy_accelerate import left_pad, pick
 
 TOLERANCE, EQUAL = 1e-3, "equal"
