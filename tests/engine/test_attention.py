@@ -2,8 +2,26 @@
 
 import pytest
 import torch
-from support import call, gradient, open_model, ppo, record_gradients, report, rm, save_model, sft, spy, write_rows
+from support import (
+    call,
+    command_line,
+    gradient,
+    open_model,
+    record_gradients,
+    report,
+    save_model,
+    sft,
+    write_rows,
+)
+from torch.nn.modules.module import register_module_forward_pre_hook
 from transformers import AutoModel, AutoModelForCausalLM
+from watching import TRAINERS
+
+from lm_human_preference_details.engine.packing import hidden_states
+from lm_human_preference_details.engine.pretrained import open_base
+from lm_human_preference_details.methods.sft import load_demonstrations
+from lm_human_preference_details.settings.errors import InputError
+from lm_human_preference_details.settings.records import Conventions
 
 TEXTS = [
     "The rain had not stopped since noon, and the harbour lights came on early.",
@@ -20,12 +38,14 @@ def error(actual, exact):
 def first_sft_step(name, flags, monkeypatch):
     """Its gradient, and a function that gives stock transformers' for the same rows, unfused and in any dtype."""
     write_rows("rows.jsonl", [{"query": text[:3], "response": text[3:]} for text in TEXTS])
-    steps, batches = record_gradients(monkeypatch, sft), spy(monkeypatch, sft, "fit_batch")
-    call(sft, f"--base_model {name} --dataset rows.jsonl --local_batch_size 4 --save_path= {flags}")
+    flags = f"--base_model {name} --dataset rows.jsonl --local_batch_size 4 --save_path= {flags}"
+    steps, args = record_gradients(monkeypatch), sft.parse_args(command_line(sft, flags))
+    call(sft, flags)
+    batch, _ = load_demonstrations(open_base(args, Conventions(), stops=True), len(TEXTS), args)
 
     def stock_gradient(dtype):
         stock = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="eager")
-        rows = map(torch.tensor, batches[0][0][1])
+        rows = (torch.tensor(row.ids) for row in batch)
         losses = [-stock(row[None]).logits[0, :-1].log_softmax(-1).gather(1, row[1:, None]) for row in rows]
         torch.cat(losses).mean().backward()
         return gradient(stock.parameters())
@@ -36,7 +56,7 @@ def first_sft_step(name, flags, monkeypatch):
 def test_an_sft_step_of_pythia_14m_has_the_fp64_gradient(monkeypatch):
     try:
         open_model("EleutherAI/pythia-14m")
-    except ppo.InputError as failure:
+    except InputError as failure:
         pytest.skip(str(failure))
     ours, stock = first_sft_step("EleutherAI/pythia-14m", "", monkeypatch)
     assert error(ours, stock("float64")) < 0.01
@@ -69,17 +89,17 @@ def test_the_packed_path_has_that_gradient_too():
     trunks = [
         AutoModel.from_pretrained(name, dtype=f"float{bits}", attn_implementation="eager") for bits in (32, 32, 64)
     ]
-    ppo.hidden_states(trunks[0], ids, torch.full((3, 1), 11))[..., 0].sum().backward()
+    hidden_states(trunks[0], ids, torch.full((3, 1), 11))[..., 0].sum().backward()
     for trunk in trunks[1:]:
         trunk(ids).last_hidden_state[:, -1, 0].sum().backward()
     ours, unfused, exact = (gradient(trunk.parameters()) for trunk in trunks)
     assert error(ours, exact) < 2 * error(unfused, exact)
 
 
-@pytest.mark.parametrize("script", [sft, rm, ppo, report], ids=["sft", "reward", "policy", "report"])
-def test_cudnn_attention_is_off_while_weights_are_in_use_and_only_then(script, monkeypatch):
+@pytest.mark.parametrize("script", [*TRAINERS, report], ids=lambda script: script.name)
+def test_cudnn_attention_is_off_while_weights_are_in_use_and_only_then(script):
     torch.backends.cuda.enable_cudnn_sdp(True)
-    owner, seen = ppo if script is report else script, set()
-    monkeypatch.setattr(owner, "fuse_gelu", lambda model: seen.add(torch.backends.cuda.cudnn_sdp_enabled()) or model)
-    call(script)
+    seen = set()
+    with register_module_forward_pre_hook(lambda *_: seen.add(torch.backends.cuda.cudnn_sdp_enabled())):
+        call(script)
     assert (seen, torch.backends.cuda.cudnn_sdp_enabled()) == ({False}, True)

@@ -1,16 +1,19 @@
 """runs/<name>/, TensorBoard, wandb and the terminal."""
 
 import contextlib
-import gc
 import itertools
 import json
 import re
+import time
 from pathlib import Path
 
-import torch
 import wandb
-from support import all_trainers, both_trainers, ppo, rm, run, sft, spy, write_rows
+from support import both_trainers, dpo, ppo, rm, run, sft, spy, write_rows
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from watching import live_numbers, with_dpo_too
+
+from lm_human_preference_details.engine.logs import RunLog
+from lm_human_preference_details.settings.parsing import flatten
 
 METRICS = {
     rm: {"train": "loss accuracy lr kl", "test": "accuracy"},
@@ -51,7 +54,7 @@ def test_every_published_metric_reaches_every_log(script, monkeypatch):
     assert len(started) == 1
     assert summaries[0][:3] == ("lab", "trial", 7)
     (stored,) = Path("wandb").glob("offline-run-*/*.wandb")
-    settings = {part for name, _ in ppo.flatten(record) for part in name.split(".")}
+    settings = {part for name, _ in flatten(record) for part in name.split(".")}
     assert [name for name in names | settings if name.encode() not in stored.read_bytes()] == []
     table = next(stored.parent.rglob("query_responses*.table.json"))
     assert json.loads(table.read_text())["columns"] == COLUMNS[script]
@@ -66,28 +69,20 @@ def test_samples_stay_text_even_in_an_ascii_terminal():
     assert "\x1b[2J" not in output
 
 
-@all_trainers
+@with_dpo_too
 def test_each_step_logs_what_it_cost(script, monkeypatch):
-    monkeypatch.setattr(script.time, "perf_counter", itertools.count().__next__)
-    steps = spy(monkeypatch, script.RunLog, "trained")
+    monkeypatch.setattr(time, "perf_counter", itertools.count().__next__)
+    steps = spy(monkeypatch, RunLog, "trained")
     row, sequences = run(script).rows[-1], steps[-1][0][1]
     phases = ["sample", "score", "train"] if script is ppo else ["train"]
     assert [name for name in row if name.startswith("time/")] == [f"time/{name}" for name in (*phases, "other")]
     seconds = sum(row[f"time/{name}"] for name in phases)
-    assert row["speed/episodes_per_second"] == {sft: 6, rm: 4 * 2, ppo: 16}[script] / seconds
+    assert row["speed/episodes_per_second"] == {sft: 6, rm: 4 * 2, ppo: 16, dpo: 4 * 2}[script] / seconds
     assert row["speed/tokens_per_second"] == sum(token >= 0 for ids in sequences for token in ids) / seconds
     assert 0.1 < row["memory/gib"] < 1.05 * row["memory/peak_gib"] < 20
 
 
 def test_no_tensor_outlives_its_update(monkeypatch):
-    record, counts = ppo.RunLog.metrics, []
-
-    def count(log, step, *rest, **options):
-        if step in (3, 20):
-            gc.collect()
-            counts.append(sum(thing.numel() for thing in gc.get_objects() if type(thing) is torch.Tensor))
-        record(log, step, *rest, **options)
-
-    monkeypatch.setattr(ppo.RunLog, "metrics", count)
+    counts = live_numbers(monkeypatch, RunLog, "metrics", steps=(3, 20))
     run(ppo, "--ppo.total_episodes 320 --task.query_length 1 --critic.separate")
     assert counts[0] == counts[1] > 0

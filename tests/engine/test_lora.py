@@ -24,6 +24,15 @@ from support import (
     weights_of,
 )
 
+from lm_human_preference_details.engine.logprobs import vocabulary_logprobs
+from lm_human_preference_details.engine.lora import adapter_layers
+from lm_human_preference_details.engine.models import Policy
+from lm_human_preference_details.engine.pretrained import Pretrained
+from lm_human_preference_details.engine.sampling import sample
+from lm_human_preference_details.methods import reward
+from lm_human_preference_details.methods.reward_setup import save_reward_model
+from lm_human_preference_details.train_policy_accelerate import Rollout, pick
+
 LORA = "--lora_rank 2 --lora_lr 0.03"
 PROBE = torch.tensor([[5, 60, 7, 280]])
 
@@ -63,7 +72,7 @@ def test_an_adapter_adds_its_product_over_the_rank(flags, scale):
 
 def test_each_part_has_its_own_rate(monkeypatch):
     """Adam's first step moves each weight by its rate."""
-    learner = last_learner(monkeypatch, ppo)
+    learner = last_learner(monkeypatch)
     rates = "--ppo.lr 1e-3 --lora_lr 2e-3 --critic.lr 3e-3 --critic.lora_lr 4e-3"
     one_step = "--ppo.total_episodes 16 --ppo.noptepochs 1 --ppo.eps 1e-12"
     (row,) = run(ppo, f"--lora_rank 2 --lora_train_rest --critic.separate {rates} {one_step}").metrics
@@ -84,10 +93,10 @@ def test_each_part_has_its_own_rate(monkeypatch):
     ],
 )
 def test_the_critic_has_settings_of_its_own(monkeypatch, flags, ranks, critic_moves):
-    learner = last_learner(monkeypatch, ppo)
+    learner = last_learner(monkeypatch)
     call(ppo, f"--critic.separate {flags} --save_path out")
     parts = learner().model.lm, learner().model.critic
-    assert [{layer.r["default"] for layer in ppo.adapter_layers(part).values()} for part in parts] == ranks
+    assert [{layer.r["default"] for layer in adapter_layers(part).values()} for part in parts] == ranks
     assert moved("reward", "out/critic") - {"score.weight"} == (critic_moves or weights_of("base").keys())
 
 
@@ -102,7 +111,7 @@ def test_the_critic_has_settings_of_its_own(monkeypatch, flags, ranks, critic_mo
     ],
 )
 def test_no_frozen_copy_of_an_adapted_model_is_held(monkeypatch, script, flags, loads):
-    loaded = spy(monkeypatch, script, "load_weights")
+    loaded = spy(monkeypatch, Pretrained, "load")
     result = run(script, f"{LORA} {flags} --dtype bf16")
     assert len(loaded) == loads
     assert result.metrics[-1]["train/kl" if script is rm else "objective/kl"] != 0
@@ -114,26 +123,34 @@ def test_no_frozen_copy_of_an_adapted_model_is_held(monkeypatch, script, flags, 
 def test_with_adapters_off_the_models_are_the_reference_and_the_reward(family, rollouts):
     call(rm, f"--base_model {family} --save_path scorer")
     run(ppo, f"{LORA} --base_model {family} --rewards.trained_model scorer --critic.separate")
-    last = ppo.Rollout(*(tensor.cpu() for tensor in rollouts()[-1]))
-    original = ppo.pick(ppo.vocabulary_logprobs(load_lm(family), last.prompts, last.responses, 0.7), last.responses)
+    last = Rollout(*(tensor.cpu() for tensor in rollouts()[-1]))
+    original = pick(vocabulary_logprobs(load_lm(family), last.prompts, last.responses, 0.7), last.responses)
     assert last.kl.abs().max() > 0.01
     close(last.logprobs - last.kl, original)
-    close(last.scores, load_reward_model("scorer")(torch.cat([last.queries, last.responses], dim=1)))
+    close(last.scores, load_reward_model("scorer")(torch.cat([last.prompts, last.responses], dim=1)))
 
 
 def test_the_reward_model_is_normalised_on_the_references_samples(monkeypatch):
-    original, seen = rm.sample, []
-    monkeypatch.setattr(rm, "sample", lambda lm, *rest: seen.append(lm(PROBE).logits) or original(lm, *rest))
+    seen = []
+
+    def probe_and_sample(lm, *rest):
+        seen.append(lm(PROBE).logits)
+        return sample(lm, *rest)
+
+    monkeypatch.setattr(reward, "sample", probe_and_sample)
     run(rm, f"{LORA} --print_sample_output_freq 0")
     close(torch.stack(seen), load_lm()(PROBE).logits.expand(2, -1, -1, -1))
 
 
 @pytest.mark.parametrize("flags", ["", LORA, f"{LORA} --lora_train_rest"], ids=["plain", "adapters", "and the rest"])
 def test_scores_survive_a_save_with_their_head(family, monkeypatch, flags):
-    original, scores = rm.save_reward_model, []
-    monkeypatch.setattr(
-        rm, "save_reward_model", lambda model, *rest: [scores.append(model(PROBE)), original(model, *rest)]
-    )
+    scores = []
+
+    def score_and_save(model, *rest):
+        scores.append(model(PROBE))
+        save_reward_model(model, *rest)
+
+    monkeypatch.setattr(reward, "save_reward_model", score_and_save)
     call(rm, f"--base_model {family} --lr 1e-2 {flags} --save_path out")
     close(load_reward_model("out")(PROBE), scores[0])
     assert Path("out/adapter").exists() == bool(flags)
@@ -149,14 +166,14 @@ def adapted_score(folder):
 @pytest.mark.parametrize("flags", ["", LORA, f"{LORA} --lora_train_rest"], ids=["plain", "adapters", "and the rest"])
 @pytest.mark.parametrize("critic", ["", "--critic.separate"], ids=["head", "separate"])
 def test_logprobs_and_values_survive_a_save(monkeypatch, flags, critic):
-    learner, batch = last_learner(monkeypatch, ppo), (random_ids([3, 5]), random_ids([4, 4]), 1)
+    learner, batch = last_learner(monkeypatch), (random_ids([3, 5]), random_ids([4, 4]), 1)
     call(ppo, f"{flags} {critic} --save_path out")
     trained = learner().model
     models = {"out": load_lm("out")}
     if flags:
         models["out/adapter"] = AutoPeftModelForCausalLM.from_pretrained("out/adapter").merge_and_unload()
     for folder, lm in models.items():
-        policy = ppo.Policy(lm, load_reward_model("out/critic") if critic else None)
+        policy = Policy(lm, load_reward_model("out/critic") if critic else None)
         if not critic:
             policy.value_head.load_state_dict(load_file(f"{folder}/value_head.safetensors"))
         close(torch.stack(policy(*batch)), torch.stack(trained(*batch)))
@@ -189,7 +206,7 @@ def test_a_model_with_adapters_and_an_average_may_be_overwritten():
 @all_trainers
 @pytest.mark.parametrize("targets", ["decoder.layers.", "c_attn,q_proj", "lm_head"])
 def test_a_target_that_matches_nothing_is_an_error_before_loading(monkeypatch, refused, script, targets):
-    monkeypatch.setattr(script, "load_weights", None)
+    monkeypatch.setattr(Pretrained, "load", None)
     refused(
         script, f"--lora_rank 2 --lora_targets {targets}", "is in no layer of base; give any of c_attn, c_proj, c_fc"
     )

@@ -1,16 +1,35 @@
 """Checkpointing, offload and chunks: each does its job, and leaves the gradient as it was."""
 
-import gc
-
 import pytest
 import torch
+from accelerate import Accelerator
 from launching import in_full
-from support import DEVICE, all_trainers, close, last_learner, needs_gpu, ppo, record_gradients, rm, run, sft, spy
+from support import (
+    DEVICE,
+    all_trainers,
+    at_each_step,
+    close,
+    last_learner,
+    needs_gpu,
+    ppo,
+    record_gradients,
+    rm,
+    run,
+    sft,
+    spy,
+)
+from watching import live_numbers, replace_everywhere, spy_everywhere
+
+from lm_human_preference_details.engine.packing import hidden_states
+from lm_human_preference_details.engine.placing import in_use, place_frozen
+from lm_human_preference_details.engine.process import return_freed_memory
+from lm_human_preference_details.engine.run import Run
+from lm_human_preference_details.engine.sampling import sample
 
 
 def recomputed(monkeypatch, script, flags):
     """Run, and return the gradients, and the trunks whose first layer ran again during a backward pass."""
-    original, trunks, in_backward = script.Accelerator.backward, set(), []
+    original, trunks, in_backward = Accelerator.backward, set(), []
 
     def backward(*args):
         in_backward.append(True)
@@ -22,8 +41,8 @@ def recomputed(monkeypatch, script, flags):
             trunks.add(module)
 
     with monkeypatch.context() as patch, torch.nn.modules.module.register_module_forward_pre_hook(note):
-        patch.setattr(script.Accelerator, "backward", backward)
-        gradients, learner = record_gradients(patch, script), last_learner(patch, script)
+        patch.setattr(Accelerator, "backward", backward)
+        gradients, learner = record_gradients(patch), last_learner(patch)
         run(script, flags)
     names = {name for name, module in learner().model.named_modules() if module in trunks}
     return torch.stack(gradients), {name.split(".")[0] for name in names if ".0." in name}
@@ -56,7 +75,7 @@ def test_either_model_can_be_checkpointed_alone(monkeypatch, flags, expected):
     ("flags", "expected"), [("", False), ("--lora_rank 2", True), ("--gradient_checkpointing", True)]
 )
 def test_only_a_run_that_saves_memory_pays_for_returning_it(monkeypatch, flags, expected):
-    calls = spy(monkeypatch, sft, "return_freed_memory")
+    calls = spy_everywhere(monkeypatch, return_freed_memory)
     run(sft, flags)
     assert bool(calls) == expected
 
@@ -72,20 +91,21 @@ def test_the_recomputation_has_the_same_precision_and_dropout(monkeypatch, more)
 )
 def test_an_offloaded_model_is_sent_to_the_device_only_for_its_work(monkeypatch, capsys, script, flags):
     """With no GPU every move is to the CPU, so this follows the requests."""
-    gradients = record_gradients(monkeypatch, script)
+    gradients = record_gradients(monkeypatch)
     run(script)
-    plain, original, left_behind = torch.stack(gradients), script.place_frozen, []
+    plain, left_behind = torch.stack(gradients), []
     gradients.clear()
     moves = spy(monkeypatch, torch.nn.Module, "to")
 
     def place(model, *args, **options):
         moves.clear()
-        original(model, *args, **options)
-        left_behind.extend([model] * (not moves))
+        place_frozen(model, *args, **options)
+        if not moves:
+            left_behind.append(model)
         return model
 
-    monkeypatch.setattr(script, "place_frozen", place)
-    visits = spy(monkeypatch, script, "in_use")
+    replace_everywhere(monkeypatch, place_frozen, place)
+    visits = spy_everywhere(monkeypatch, in_use)
     result = run(script, flags)
     assert len(left_behind) == 1
     trips = [args for args, _ in moves if args[0] is left_behind[0]]
@@ -97,48 +117,43 @@ def test_an_offloaded_model_is_sent_to_the_device_only_for_its_work(monkeypatch,
 def test_a_visit_ends_where_it_began(monkeypatch):
     model, moves = torch.nn.Linear(1, 1), []
     monkeypatch.setattr(model, "to", moves.append)
-    with ppo.in_use(model, torch.device("meta")):
+    with in_use(model, torch.device("meta")):
         assert moves == [torch.device("meta")]
     assert moves[1:] == [torch.device("cpu")]
 
 
 @needs_gpu
 def test_offloaded_models_are_off_the_gpu_during_the_steps(monkeypatch):
-    frozen, averages, seen = spy(monkeypatch, ppo, "place_frozen"), spy(monkeypatch, ppo, "keep_average"), set()
-    original = ppo.ppo_loss
+    frozen, learner = spy_everywhere(monkeypatch, place_frozen), last_learner(monkeypatch)
 
-    def loss(*args):
-        held = [*(weight for _, model in frozen for weight in model.parameters()), *averages[0][1].values()]
-        seen.update(tensor.device.type for tensor in held)
-        return original(*args)
+    def places(_):
+        held = [*(weight for _, model in frozen for weight in model.parameters()), *learner().average.values()]
+        return {tensor.device.type for tensor in held}
 
-    monkeypatch.setattr(ppo, "ppo_loss", loss)
+    seen = at_each_step(monkeypatch, places)
     result = run(ppo, "--offload_reference --offload_reward --ema_decay 0.9 --dtype bf16")
-    assert (seen, result.metrics[0]["objective/kl"]) == ({"cpu"}, 0)
+    assert (set().union(*seen), result.metrics[0]["objective/kl"]) == ({"cpu"}, 0)
+
+
+def rows_at_once(monkeypatch, script, flags):
+    """The sizes of the batches that are sampled, and of those that are read."""
+    samples, passes = spy_everywhere(monkeypatch, sample), spy_everywhere(monkeypatch, hidden_states)
+    run(script, flags)
+    return [{len(args[1]) for args, _ in calls} for calls in (samples, passes)]
 
 
 def test_rollouts_and_scoring_go_in_chunks(monkeypatch):
-    samples, passes = spy(monkeypatch, ppo, "sample"), spy(monkeypatch, ppo, "hidden_states")
-    run(ppo, "--critic.separate --ppo.local_rollout_batch_size 4 --ppo.gradient_accumulation_steps 8")
-    assert [{len(args[1]) for args, _ in calls} for calls in (samples, passes)] == [{4}, {2}]
+    flags = "--critic.separate --ppo.local_rollout_batch_size 4 --ppo.gradient_accumulation_steps 8"
+    assert rows_at_once(monkeypatch, ppo, flags) == [{4}, {2}]
 
 
 def test_normalisation_goes_in_chunks(monkeypatch):
-    samples, passes = spy(monkeypatch, rm, "sample"), spy(monkeypatch, rm, "hidden_states")
-    run(rm, "--local_rollout_batch_size 2 --local_batch_size 1 --print_sample_output_freq 0")
-    assert [{len(args[1]) for args, _ in calls} for calls in (samples, passes)] == [{2}, {2}]
+    flags = "--local_rollout_batch_size 2 --local_batch_size 1 --print_sample_output_freq 0"
+    assert rows_at_once(monkeypatch, rm, flags) == [{2}, {2}]
 
 
 def test_live_tensors_do_not_pile_up(monkeypatch):
-    original, held = ppo.Checkpoints.reached, {}
-
-    def reached(checkpoints, step, **extra):
-        if step in (3, 20):
-            gc.collect()
-            held[step] = sum(item.numel() for item in gc.get_objects() if type(item) is torch.Tensor)
-        original(checkpoints, step, **extra)
-
-    monkeypatch.setattr(ppo.Checkpoints, "reached", reached)
+    counts = live_numbers(monkeypatch, Run, "reached", steps=(3, 20))
     flags = "--dtype bf16 --lora_rank 2 --gradient_checkpointing --ema_decay 0.9 --task.query_dataset dummy"
     run(ppo, f"{flags} --ppo.total_episodes 320 --ppo.noptepochs 1")
-    assert held[20] == held[3] > 0
+    assert counts[0] == counts[1] > 0

@@ -4,34 +4,41 @@ import json
 import shlex
 import subprocess
 import sys
-from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from launching import in_full
-from support import ROOT, call, last_learner, load_lm, open_model, ppo, recipe, rm, run, save_model, sft, spy
+from support import ROOT, SCRIPTS, call, last_learner, load_lm, open_model, ppo, recipe, rm, run, save_model, sft, spy
+from watching import own_flag, spy_everywhere
 
 from benchmark import measure_memory, random_model
 from lm_human_preference_details import plan_memory
+from lm_human_preference_details.engine.logs import RunLog
+from lm_human_preference_details.engine.memory_plan import Network, layer_bytes
+from lm_human_preference_details.engine.models import RewardModel
+from lm_human_preference_details.engine.placing import place_frozen
+from lm_human_preference_details.engine.sampling import sample
+from lm_human_preference_details.engine.shapes import read_shape
+from lm_human_preference_details.settings.policy import settle
+from lm_human_preference_details.settings.reward import check as check_reward
+from lm_human_preference_details.settings.sft import check as check_sft
 
 TRAINERS = {"policy": ppo, "reward": rm, "sft": sft}
+CHECKS = {"policy": settle, "reward": check_reward, "sft": check_sft}
 SUMMARIZE = "--task summarize --base_model facebook/opt-6.7b"
 
 
 @pytest.fixture
-def plan(monkeypatch, capsys):
-    """The planner's report. The trainer parses the flags in this process, which is quicker."""
-
-    def read_flags(trainer, words):
-        return dict(ppo.flatten(asdict(TRAINERS[trainer].parse_args(words))))
+def plan(capsys):
+    """The planner's report."""
 
     def make(flags):
         capsys.readouterr()
         call(plan_memory, f"--json {flags}")
         return json.loads(capsys.readouterr().out)
 
-    monkeypatch.setattr(plan_memory, "read_flags", read_flags)
     return make
 
 
@@ -55,15 +62,14 @@ def size(tensors):
 )
 def test_weights_and_moments_are_those_that_a_run_holds(family, plan, monkeypatch, more):
     flags = f"--base_model {family} --rewards.trained_model= --critic.separate {more}"
-    learner, frozen = last_learner(monkeypatch, ppo), spy(monkeypatch, ppo, "place_frozen")
-    averages = spy(monkeypatch, ppo, "keep_average")
+    learner, frozen = last_learner(monkeypatch), spy_everywhere(monkeypatch, place_frozen)
     run(ppo, f"{flags} --ppo.total_episodes 16 --ppo.noptepochs 1")
     planned, policy = in_bytes(plan(f"--gpus 0 {flags}")), learner().model
     held = {
         "policy": size(policy.lm.parameters()),
         "critic": size(policy.critic.trunk.parameters()),
         "optimiser": 2 * size(state["exp_avg"] for state in learner().adam.state.values()),
-        "moving average": size(averages[0][1].values()),
+        "moving average": size(learner().average.values()),
     }
     assert {name: planned.get(name, 0) for name in held} == pytest.approx(held, abs=300)  # it leaves out the heads
     apart = size(weight for _, model in frozen for weight in model.parameters())
@@ -84,18 +90,18 @@ def test_a_layers_activations_are_those_that_autograd_keeps(family, dtype):
 
         half = torch.autocast("cpu", enabled=dtype == "bf16")
         with half, torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            ppo.RewardModel(lm)(torch.arange(700).view(7, 100) % 299)
+            RewardModel(lm)(torch.arange(700).view(7, 100) % 299)
         return sum(tensor.untyped_storage().nbytes() for tensor in storages.values())
 
     per_token = (kept(3) - kept(2)) / 700
-    network = plan_memory.Network(plan_memory.read_shape("deep", "--base_model", False), 0, 0, 0, False, False, False)
-    assert plan_memory.layer_bytes(network, 4 if dtype == "fp32" else 2, 100, 1) == pytest.approx(per_token, rel=0.15)
+    network = Network(read_shape("deep", "--base_model", False), 0, 0, 0, False, False, False)
+    assert layer_bytes(network, 4 if dtype == "fp32" else 2, 100, 1) == pytest.approx(per_token, rel=0.15)
 
 
 def test_the_cache_is_the_one_that_sampling_fills(plan, monkeypatch):
     save_model("grouped", "llama", num_key_value_heads=1)
-    caches = spy(monkeypatch, ppo.transformers, "StaticCache")
-    ppo.sample(load_lm("grouped"), torch.ones(64, 64, dtype=torch.long), 24, 1)
+    caches = spy(monkeypatch, transformers, "StaticCache")
+    sample(load_lm("grouped"), torch.ones(64, 64, dtype=torch.long), 24, 1)
     held = size(tensor for layer in caches[0][1].layers for tensor in (layer.keys, layer.values))
     assert in_bytes(plan("--base_model grouped"), "sampling")["cache"] == held
 
@@ -127,18 +133,18 @@ def test_each_switch_lowers_its_part(plan, flag, part):
 @pytest.mark.parametrize("trainer", TRAINERS)
 @pytest.mark.parametrize("machine", ["--gpus 1 --gpu_gib 40 --host_gib 64", "--gpus 8 --gpu_gib 80"])
 def test_the_advised_command_parses_and_fits(plan, trainer, machine):
-    own = f"--{'ppo.' * (trainer == 'policy')}gradient-accumulation-steps=1 --no-gradient-checkpointing --seed 7"
+    script = TRAINERS[trainer]
+    own = f"{own_flag(script, 'gradient-accumulation-steps')}=1 --no-gradient-checkpointing --seed 7"
     report = plan(f"--trainer {trainer} {machine} {SUMMARIZE} {own}")
     advice = report["advice"]
     assert (report["given"]["fits"], advice["fits"]) == (False, True)
-    launch, _, flags = advice["command"].partition(f"train_{trainer}_accelerate.py")
-    args = TRAINERS[trainer].parse_args(shlex.split(flags))
-    TRAINERS[trainer].check_sizes(args)
+    launch, _, flags = advice["command"].partition(f"lmhp-{trainer}")
+    args = script.parse_args(shlex.split(flags))
+    CHECKS[trainer](args)
     stage = advice["settings"]["zero_stage"]
     assert (args.seed, f"--zero_stage {stage}" in launch) == (7, stage > 0)
-    again = plan(
-        f"--trainer {trainer} {machine} --zero_stage {stage} {flags}" + " --offload_optimizer" * ("cpu" in launch)
-    )
+    offload = "--offload_optimizer" if "cpu" in launch else ""
+    again = plan(f"--trainer {trainer} {machine} --zero_stage {stage} {flags} {offload}")
     assert again["given"]["peak_gib"] == advice["peak_gib"]
 
 
@@ -184,7 +190,7 @@ def test_bad_input_is_refused(refused, flags, message):
         ("--base_model base --lora_rank 2 --lora_targets x_proj", "is in no layer"),
     ],
 )
-def test_a_run_that_cannot_be_is_refused(plan, refused, flags, message):
+def test_a_run_that_cannot_be_is_refused(refused, flags, message):
     refused(plan_memory, flags, message)
 
 
@@ -192,7 +198,10 @@ def test_a_random_model_is_whole_and_its_words_are_tokens(monkeypatch, refused):
     monkeypatch.setattr(random_model, "PART", 10000)
     call(random_model, "base/config.json made")
     assert len(list(Path("made").glob("*.safetensors"))) > 2
-    assert load_lm("made")(torch.tensor([open_model("made")[1].encode(" a b z")])).logits.isfinite().shape[1] == 3
+    assert (
+        load_lm("made")(torch.tensor([open_model("made").codec.tokenizer.encode(" a b z")])).logits.isfinite().shape[1]
+        == 3
+    )
     refused(random_model, "base made", "already exists")
 
 
@@ -201,9 +210,9 @@ def test_a_measured_setting_has_exactly_its_lengths(monkeypatch, trainer):
     call(random_model, "base made")
     flags = measure_memory.write_inputs(measure_memory.Setting("made", trainer, 2, 9, 5), Path())
     script = TRAINERS[trainer]
-    batches = spy(monkeypatch, script.RunLog, "trained")
+    batches = spy(monkeypatch, RunLog, "trained")
     script.train(script.parse_args([*flags, "--base_model", "made", "--save_path="]))
-    assert {len(ids) for args, _ in batches for ids in args[1]} == {9 + 5 - (trainer == "reward")}
+    assert {len(ids) for args, _ in batches for ids in args[1]} == {9 + (4 if trainer == "reward" else 5)}
     assert len(batches) == 2
 
 
@@ -211,7 +220,7 @@ def test_a_measured_setting_has_exactly_its_lengths(monkeypatch, trainer):
 def test_the_7b_recipe_fits_eight_cards_of_40_gb(plan, model):
     commands = recipe("published_7b", PYTHON="echo", BASE_MODEL=model, OUT="models/7b").stdout.splitlines()
     for trainer, command in zip(("reward", "policy"), commands, strict=True):
-        launch, _, flags = command.partition(f"train_{trainer}_accelerate.py")
+        launch, _, flags = command.partition(f"{SCRIPTS.name} {trainer} ")
         assert "zero3.yaml --num_processes 8" in launch
         assert plan(f"--trainer {trainer} --gpus 8 --gpu_gib 40 --zero_stage 3 {flags}")["given"]["fits"]
 

@@ -1,6 +1,7 @@
 """Checkpoints: however a run stops, it goes on to the result of an unbroken one."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -20,10 +21,10 @@ from launching import in_full
 from safetensors.torch import load_file
 from support import (
     SMALL,
-    all_trainers,
     call,
     command_line,
     comparisons,
+    dpo,
     edit_json,
     ppo,
     read_rows,
@@ -36,18 +37,26 @@ from support import (
     write_function,
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers import AutoModelForCausalLM
+from watching import TRAINERS, own_flag, with_dpo_too
 
 from benchmark.checks import kill_resume
+from lm_human_preference_details.engine import learner
+from lm_human_preference_details.engine.checkpoints import Checkpoints
+from lm_human_preference_details.engine.run import Run
+from lm_human_preference_details.settings.records import training_record
 
 # Six updates each, with every kind of state in play: PPO's β adapts, and its queries wrap round.
 SIX = {
     sft: "--epochs 2 --use_tensorflow_adam",
     rm: "--label_dataset more --labels.num_train 24 --print_sample_output_freq 2 --lr 1e-2",
     ppo: "--ppo.total_episodes 96 --print_sample_output_freq 2 --rewards.adaptive_kl.horizon 20",
+    dpo: "--label_dataset more --local_batch_size 6 --print_sample_output_freq 2",
 }
 OPTIONS = "--gradient_checkpointing --dropout 0.1 --warmup_steps 3 --max_grad_norm 0.5 --weight_decay 0.1"
 MIXED = "--ema_decay 0.9 --pretraining.dataset more/queries.jsonl"
 SAVES = Path("out.checkpoints")
+sft_and_dpo = pytest.mark.parametrize("script", [sft, dpo], ids=["sft", "dpo"])
 
 
 def flags(script, more=""):
@@ -62,16 +71,16 @@ def steps_stored():
 def after(monkeypatch):
     """Do something once, when a step has been logged and before its checkpoint."""
 
-    def arrange(script, step, action):
-        original, waiting = script.Checkpoints.reached, [step]
+    def arrange(step, action):
+        original, waiting = Run.reached, [step]
 
-        def reached(checkpoints, now, **extra):
+        def reached(run, now, **extra):
             if now in waiting:
                 waiting.clear()
-                action(checkpoints)
-            original(checkpoints, now, **extra)
+                action(run)
+            original(run, now, **extra)
 
-        monkeypatch.setattr(script.Checkpoints, "reached", reached)
+        monkeypatch.setattr(Run, "reached", reached)
 
     return arrange
 
@@ -81,7 +90,7 @@ def crash(after):
     """Run up to a step, and stop there with no chance to save."""
 
     def run(script, step, more=""):
-        after(script, step, lambda _: 1 / 0)
+        after(step, lambda _: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             call(script, flags(script, more))
 
@@ -103,14 +112,14 @@ def assert_ends_like_an_unbroken_run(script, more=""):
 @in_full(
     "script, more",
     [
-        *((script, more) for script in (sft, rm, ppo) for more in ("", f"{OPTIONS} --dtype bf16 --lora_rank 2")),
+        *((script, more) for script in TRAINERS for more in ("", f"{OPTIONS} --dtype bf16 --lora_rank 2")),
         (rm, "--normalize_to references"),
         (ppo, "--critic.separate"),
         (ppo, f"{OPTIONS} {MIXED} --critic.separate --dtype fp16"),
         (ppo, f"{MIXED} --critic.separate --lora_rank 2"),
         (ppo, "--critic.separate --lora_rank 2 --lora_train_rest"),
     ],
-    quick=slice(1, 9),
+    quick=slice(1, 11),
 )
 def test_a_resumed_run_equals_an_unbroken_one(crash, script, more):
     crash(script, 1, more)  # before any checkpoint
@@ -124,7 +133,7 @@ def test_a_resumed_run_equals_an_unbroken_one(crash, script, more):
 
 
 def test_the_loss_scale_resumes(crash, monkeypatch):
-    monkeypatch.setattr(ppo, "LOSS_SCALE_WINDOW", 3)  # so that it soon grows, and overflows
+    monkeypatch.setattr(learner, "LOSS_SCALE_WINDOW", 3)  # so that it soon grows, and overflows
     more = write_function("return [1e6 * n for n in range(len(queries))]") + " --dtype fp16"
     crash(ppo, 5, more)
     folder = assert_ends_like_an_unbroken_run(ppo, more)
@@ -164,7 +173,7 @@ FAILS = "return [len(text) / (not __import__('os').path.exists('fail')) for text
 @pytest.mark.parametrize(("step", "saved"), [(3, [2, 3]), (4, [2, 4])])
 def test_a_reward_function_that_raises_loses_no_finished_update(after, capsys, step, saved):
     more = write_function(FAILS)
-    after(ppo, step, lambda _: Path("fail").touch())
+    after(step, lambda _: Path("fail").touch())
     status, line = stopped(ppo, flags(ppo, more), capsys)
     assert (status, steps_stored()) == (2, saved)
     assert "ZeroDivisionError" in line and line.endswith(f"step_00000000{step}")
@@ -198,7 +207,7 @@ def test_a_default_that_gives_way_is_not_recorded_as_if_it_held(crash, refused, 
     monkeypatch.setitem(SMALL, ppo, SMALL[ppo].replace("--task.truncate_token None", "--task.truncate_after 2"))
     crash(ppo, 3, "--task.stop_at_eos")
     refused(ppo, flags(ppo, "--task.stop_at_eos --task.truncate_token 13 --resume"), "truncate_token was None, not 13")
-    assert ppo.training_record(Path("reward"))["labels"]["num_train"] == 16
+    assert training_record(Path("reward"))["labels"]["num_train"] == 16
 
 
 def test_optimiser_state_is_stored_by_the_names_of_the_weights(crash):
@@ -207,19 +216,21 @@ def test_optimiser_state_is_stored_by_the_names_of_the_weights(crash):
     assert state.keys() == {f"{name}.{moment}" for name in weights for moment in ("step", "exp_avg", "exp_avg_sq")}
 
 
-@in_full("script", [sft, rm, ppo], quick=[ppo])
+@in_full("script", TRAINERS, quick=[ppo])
 def test_sigkill_at_random_moments(script, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     words = command_line(script, f"{SIX[script]} --checkpoint_every 1")
-    places, same = kill_resume.trial(Path(script.__file__).stem, words, kills=4, seed=0)
+    places, same = kill_resume.trial(script.name, words, kills=4, seed=0)
     assert same["weights"] and all(same.values()), same
     assert set(places) != {"after the end"}
 
 
-@pytest.mark.parametrize(("script", "number"), [(sft, signal.SIGINT), (rm, signal.SIGTERM), (ppo, signal.SIGTERM)])
+@pytest.mark.parametrize(
+    ("script", "number"), [(sft, signal.SIGINT), (rm, signal.SIGTERM), (ppo, signal.SIGTERM), (dpo, signal.SIGTERM)]
+)
 def test_a_signal_saves_and_exits(after, capsys, script, number):
     usual = signal.getsignal(number)
-    after(script, 3, lambda _: [os.kill(os.getpid(), number) for _ in range(2)])  # as from a launcher too
+    after(3, lambda _: [os.kill(os.getpid(), number) for _ in range(2)])  # as from a launcher too
     status, line = stopped(script, flags(script), capsys)
     assert (status, steps_stored(), signal.getsignal(number)) == (128 + number, [2, 3], usual)
     assert line.endswith("step_000000003; pass --resume to go on.")
@@ -228,7 +239,7 @@ def test_a_signal_saves_and_exits(after, capsys, script, number):
 
 def test_only_the_last_two_are_kept_and_nothing_is_pickled(after):
     seen = []
-    after(sft, 6, lambda _: seen.extend([steps_stored(), {path.suffix for path in SAVES.glob("*/*")}]))
+    after(6, lambda _: seen.extend([steps_stored(), {path.suffix for path in SAVES.glob("*/*")}]))
     call(sft, flags(sft, "--checkpoint_every 1"))
     assert seen == [[4, 5], {".json", ".safetensors"}]
 
@@ -244,21 +255,32 @@ def flip_a_bit(path):
     path.write_bytes(data)
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors", "state.json"])
-@pytest.mark.parametrize("damage", [lambda path: os.truncate(path, 100), flip_a_bit, Path.unlink])
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(crash, capsys, name, damage):
-    crash(sft, 5)
+def cut_off(path):
+    os.truncate(path, 100)
+
+
+@pytest.mark.parametrize(
+    ("script", "name", "damage"),
+    [
+        *itertools.product(
+            [sft], ["model.safetensors", "optimizer.safetensors", "state.json"], [cut_off, flip_a_bit, Path.unlink]
+        ),
+        (dpo, "model.safetensors", flip_a_bit),
+    ],
+)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(crash, capsys, script, name, damage):
+    crash(script, 5)
     damage(SAVES / "step_000000004" / name)
-    assert_ends_like_an_unbroken_run(sft)
+    assert_ends_like_an_unbroken_run(script)
     error = capsys.readouterr().err
     assert f"step_000000004 in {SAVES.resolve()} is cut off or damaged" in error
     assert f"the last good checkpoint is {SAVES.resolve()}/step_000000002\n" in error
 
 
-@all_trainers
+@with_dpo_too
 def test_a_full_disk_leaves_the_last_good_checkpoint(after, capsys, script):
     usual = resource.getrlimit(resource.RLIMIT_FSIZE)  # the system then really refuses to write
-    after(script, 4, lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, usual[1])))
+    after(4, lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, usual[1])))
     try:
         status, line = stopped(script, flags(script), capsys)
     finally:
@@ -268,27 +290,30 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(after, capsys, script):
     assert_ends_like_an_unbroken_run(script)
 
 
-@all_trainers
+@with_dpo_too
 @pytest.mark.parametrize("step", [3, 4, 6])
 def test_nan_weights_replace_no_checkpoint(after, capsys, script, step):
-    after(script, step, lambda checkpoints: [it.data.fill_(torch.nan) for it, _ in checkpoints.weights.values()])
+    after(step, lambda run: [weight.data.fill_(torch.nan) for weight, _ in run.weights.values()])
     status, line = stopped(script, flags(script), capsys)
     assert (status, Path("out").exists(), steps_stored()[-1]) == (2, False, (step - 1) // 2 * 2)
     assert line.endswith(f"step_00000000{steps_stored()[-1]}")
 
 
-@pytest.mark.parametrize(("script", "flag"), [(sft, "--gradient_accumulation_steps"), (ppo, "--ppo.local_rollout")])
+@pytest.mark.parametrize(
+    ("script", "flag"),
+    [(sft, "--gradient_accumulation_steps"), (ppo, "--ppo.local_rollout"), (dpo, "--gradient_accumulation_steps")],
+)
 def test_running_out_of_memory_names_the_flags(after, capsys, script, flag):
-    after(script, 3, lambda _: torch.empty(2**60, dtype=torch.uint8))
+    after(3, lambda _: torch.empty(2**60, dtype=torch.uint8))
     status, line = stopped(script, flags(script), capsys)
     assert status == 2
     assert line.startswith("error: out of memory") and flag in line and line.endswith("step_000000002")
     assert Path(sys.executable).with_name(re.search(r"\((\S+) finds what fits", line)[1]).exists()
-    call(script, flags(script, f"--resume --{'ppo.' * (script is ppo)}gradient_accumulation_steps 2"))
+    call(script, flags(script, f"--resume {own_flag(script, 'gradient_accumulation_steps')} 2"))
 
 
 def test_running_out_of_memory_while_loading(monkeypatch, refused):
-    monkeypatch.setattr(rm.AutoModelForCausalLM, "from_pretrained", lambda *_, **__: bytearray(2**60))
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda *_, **__: bytearray(2**60))
     refused(rm, "", "out of memory; raise --gradient_accumulation_steps")
 
 
@@ -315,12 +340,22 @@ def test_settings_that_conflict_are_named(crash, refused, more, message):
         (ppo, lambda: flip_a_bit(Path("reward/model.safetensors")), "--rewards.trained_model holds other contents"),
         (sft, lambda: edit_json(SAVES / "step_000000002/state.json", format_version=3), "newer format (3, not 2)"),
         (sft, lambda: flip_a_bit(SAVES / "step_000000002/model.safetensors"), "damaged, and no other is left"),
+        (dpo, lambda: write_data("more", comparisons(40)[::-1]), "--label_dataset holds other contents"),
     ],
 )
 def test_files_that_have_changed_are_named(crash, refused, script, change, message):
     crash(script, 3)
     change()
     refused(script, flags(script, "--resume"), message)
+
+
+@pytest.mark.parametrize(("damage", "message"), [(flip_a_bit, "is damaged"), (Path.unlink, "cannot read")])
+def test_dpo_does_not_go_on_without_its_references_logprobs(crash, capsys, damage, message):
+    crash(dpo, 3)
+    damage(SAVES / "attached.jsonl")
+    status, line = stopped(dpo, flags(dpo, "--resume"), capsys)
+    assert (status, steps_stored()) == (2, [2])
+    assert message in line and "attached.jsonl" in line and "--overwrite" in line
 
 
 def test_data_and_models_may_move(crash):
@@ -337,13 +372,15 @@ def test_changes_that_are_allowed_take_effect(crash):
     assert (len(rows), rows[2]["ppo/lr"], rows[2]["objective/kl_coef"]) == (4, 0.25, 3)
 
 
-def test_overwrite_starts_again(crash):
-    crash(sft, 5)
-    crash(sft, 3, "--overwrite --lr 0.5")
+@sft_and_dpo
+def test_overwrite_starts_again(crash, refused, script):
+    crash(script, 5)
+    refused(script, flags(script), "pass --resume to go on from it, or --overwrite")
+    crash(script, 3, "--overwrite --lr 0.5")
     assert (steps_stored(), len(list(Path("runs").iterdir()))) == ([2], 2)
 
 
-@all_trainers
+@with_dpo_too
 def test_resuming_a_finished_run_changes_nothing(capsys, refused, script):
     call(script, "--save_path out --resume")
     before = snapshot()
@@ -355,19 +392,20 @@ def test_resuming_a_finished_run_changes_nothing(capsys, refused, script):
 
 def test_a_run_that_dies_between_saving_and_tidying(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(rm.Checkpoints, "remove", lambda _: 1 / 0)
+        patch.setattr(Checkpoints, "remove", lambda _: 1 / 0)
         call(rm, flags(rm))
     assert_ends_like_an_unbroken_run(rm)
     assert json.loads(Path("out/training.json").read_text())["held_out"]["items"] == 16
 
 
-def test_two_runs_cannot_share_checkpoints(crash, refused):
-    crash(sft, 3)
+@sft_and_dpo
+def test_two_runs_cannot_share_checkpoints(crash, refused, script):
+    crash(script, 3)
     holder = f"import fcntl; f = open('{SAVES}/lock', 'a'); fcntl.lockf(f, fcntl.LOCK_EX); print(flush=True); input()"
     (SAVES / "lock").unlink()  # this process may still hold that one
     with subprocess.Popen([sys.executable, "-c", holder], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()
-        refused(sft, flags(sft, "--resume"), "another run is using")
+        refused(script, flags(script, "--resume"), "another run is using")
         other.communicate(b"\n")
 
 
@@ -390,7 +428,7 @@ def test_wandb_keeps_one_run_and_gets_each_step_once(crash, monkeypatch, trackin
 
 
 def test_wandb_failing_in_mid_run(after, monkeypatch, capsys, tracking):
-    after(sft, 2, lambda _: monkeypatch.setattr(wandb, "log", lambda *_, **__: os.write(-1, b"")))
+    after(2, lambda _: monkeypatch.setattr(wandb, "log", lambda *_, **__: os.write(-1, b"")))
     call(sft, flags(sft, "--track"))
     assert capsys.readouterr().err.count("warning: wandb failed") == 1
     assert Path("out").exists()

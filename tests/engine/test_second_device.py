@@ -1,17 +1,19 @@
 """Each trainer runs off the CPU with the CPU's results, and seldom waits. `pytest -s` prints the waits."""
 
 import contextlib
-import importlib
 import multiprocessing
+import pkgutil
 from concurrent.futures import ProcessPoolExecutor
-from operator import attrgetter
 from pathlib import Path
 
 import pytest
 import second_device
 import torch
 from second_device import KIND, WAITS, Making
-from support import EOS, close, dpo, load_lm, ppo, random_ids, rm, run, save_model, sft, write_function
+from support import EOS, PAD, close, dpo, load_lm, ppo, random_ids, rm, run, save_model, sft, write_function
+
+from lm_human_preference_details.engine.placing import in_use
+from lm_human_preference_details.engine.sampling import sample
 
 
 @pytest.fixture(scope="module")
@@ -36,10 +38,10 @@ def count(function, *arguments):
     return function(*arguments), WAITS.total() - before
 
 
-def train(name, flags, part):
-    """The metrics, and the waits so far at the start and the end of each call of the script's `part`."""
-    script, totals = importlib.import_module(name), []
-    original = attrgetter(part)(script)
+def train(script, flags, part):
+    """The metrics, and the waits so far at the start and the end of each call of that `part` of the package."""
+    target, totals = f"lm_human_preference_details.{part}", []
+    original = pkgutil.resolve_name(target)
 
     def counted(*arguments):
         totals.append(WAITS.total())
@@ -48,18 +50,19 @@ def train(name, flags, part):
         return result
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(f"{name}.{part}", counted)
+        patch.setattr(target, counted)
         return run(script, flags).metrics, totals
 
 
 def compare(there, script, flags, part):
-    metrics, totals = there(train, script.__name__, flags, part)
+    metrics, totals = there(train, script, flags, part)
     for ours, theirs in zip(metrics, run(script, flags).metrics, strict=True):
         names = [name for name in theirs if not name.endswith("_hist")]
         close([ours[name] for name in names], [theirs[name] for name in names], 2e-3)
     return totals
 
 
+UPDATE, MICRO_BATCH = "methods.policy.run_epochs", "engine.learner.Learner.accumulate"
 ONE_STEP = "--ppo.noptepochs 1 --ppo.total_episodes 16 --task.stop_at_eos --print_sample_output_freq 0"
 
 
@@ -74,21 +77,24 @@ ONE_STEP = "--ppo.noptepochs 1 --ppo.total_episodes 16 --task.stop_at_eos --prin
 )
 def test_a_policys_micro_batch_does_not_wait(there, early_ends, flags):
     save_model("llama", "llama")
-    flags += f" {write_function('return [len(text) > 6 for text in responses]')}" * ("rloo" in flags)
+    if "rloo" in flags:
+        flags += f" {write_function('return [len(text) > 6 for text in responses]')}"
     few, many = (f"{ONE_STEP} {flags} --ppo.gradient_accumulation_steps {parts}" for parts in (1, 2))
-    (a, b), (c, d) = there(train, ppo.__name__, few, "run_epochs")[1], compare(there, ppo, many, "run_epochs")
+    (a, b), (c, d) = there(train, ppo, few, UPDATE)[1], compare(there, ppo, many, UPDATE)
     print(f"\nAn update of one micro-batch waits {b - a} times, and one of two {d - c} times.")
-    assert d - c == b - a <= 3  # for the ids, for the groups that teach, and for Adam's count of its steps
+    assert d - c == b - a <= 2  # for the ids, and for Adam's count of its steps
 
 
 @pytest.mark.parametrize(
-    ("script", "part", "most"), [(rm, "Learner.accumulate", 0), (sft, "Learner.accumulate", 2), (dpo, "Run.log", 2)]
+    ("script", "flags", "part", "most"),
+    [(rm, "--no_normalize_before", MICRO_BATCH, 0), (sft, "", MICRO_BATCH, 2), (dpo, "", "methods.dpo.train_step", 2)],
+    ids=["reward", "sft", "dpo"],
 )
-def test_the_other_trainers_seldom_wait(there, script, part, most):
-    totals = compare(there, script, "--print_sample_output_freq 0" + " --no_normalize_before" * (script is rm), part)
-    waits = totals[2] - totals[1] if script is dpo else totals[1] - totals[0]  # DPO's is from log to log: a whole step
-    print(f"\n{script.__name__}: {waits} waits.")
-    assert waits <= most
+def test_the_other_trainers_seldom_wait(there, script, flags, part, most):
+    totals = compare(there, script, f"--print_sample_output_freq 0 {flags}", part)
+    waits = [end - start for start, end in zip(totals[::2], totals[1::2], strict=True)]
+    print(f"\n{script.name}: {waits} waits in the calls of {part}.")
+    assert max(waits) <= most
 
 
 def draw(device, length):
@@ -96,20 +102,20 @@ def draw(device, length):
     lm.lm_head.bias = torch.nn.Parameter(3.0 * (torch.arange(300) == EOS))
     torch.manual_seed(0)
     prompts = random_ids([3, 5, 2]).repeat_interleave(8, 0).to(device)
-    responses, waits = count(ppo.sample, lm.to(device), prompts, length, 1, EOS)
-    return responses.tolist(), waits
+    samples, waits = count(sample, lm.to(device), prompts, length, 1, [EOS])
+    return samples.ids.tolist(), waits
 
 
 def test_sampling_waits_once_in_eight_tokens_and_draws_the_cpus(there):
     (_, few), (responses, many) = (there(draw, KIND, length) for length in (16, 48))
     print(f"\n16 tokens wait {few} times, and 48 tokens {many} times.")
-    assert responses == draw("cpu", 48)[0] and len({row.count(ppo.PAD) for row in responses}) > 8
+    assert responses == draw("cpu", 48)[0] and len({row.count(PAD) for row in responses}) > 8
     assert many - few == 32 / 8
 
 
 def visit():
     lm = load_lm()
-    with ppo.in_use(lm, torch.device(KIND)):
+    with in_use(lm, torch.device(KIND)):
         before = WAITS.total()
     return WAITS.total() - before, lm.device.type, lm.lm_head.weight is lm.transformer.wte.weight
 
@@ -124,10 +130,10 @@ def misuse(code):
 
 
 def test_the_device_counts_each_kind_of_wait_and_refuses_to_mix(there):
-    waiting = "here.sum().item()", "here.tolist()", "here[here > 0]", "here[ones.long()]", "ones.to(here.device)"
-    assert [there(misuse, code) for code in (*waiting, "here.nonzero()", "here.new_tensor([1])", "here * ones[0]")] == [
-        1
-    ] * 7 + [0]
+    reading = "here.sum().item()", "here.tolist()", "here[here > 0]", "here.nonzero()"
+    copying = "here[ones.long()]", "ones.to(here.device)", "here.new_tensor([1])"
+    assert {there(misuse, code) for code in (*reading, *copying)} == {1}
+    assert there(misuse, "here * ones[0]") == 0
     for code in ("here + ones", "ones[here.long()]", "here.to('cpu', non_blocking=True)"):
         with pytest.raises(AssertionError):
             there(misuse, code)

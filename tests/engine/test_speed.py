@@ -1,10 +1,12 @@
 """The tuned path gives the losses and gradients of a plain, slow one, and does the less work that it claims."""
 
+import itertools
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerate import Accelerator
 from support import (
     CPU,
     EOS,
@@ -12,7 +14,6 @@ from support import (
     LLAMA,
     PAD,
     close,
-    dpo,
     gradient,
     load_lm,
     ppo,
@@ -22,12 +23,27 @@ from support import (
     rm,
     run,
     save_model,
-    sft,
     spy,
     unpadded,
     write_function,
 )
 from transformers import AutoModelForCausalLM
+from watching import always_sample, spy_everywhere
+
+from lm_human_preference_details.engine.logprobs import BlockwiseSoftmax
+from lm_human_preference_details.engine.models import BarePolicy, Policy, RewardModel
+from lm_human_preference_details.engine.packing import has_plain_attention, hidden_states, is_plain
+from lm_human_preference_details.engine.placing import place_trained
+from lm_human_preference_details.engine.precision import mix_precision
+from lm_human_preference_details.engine.sampling import sample
+from lm_human_preference_details.methods.advantages import grpo
+from lm_human_preference_details.methods.dpo import response_logprobs
+from lm_human_preference_details.methods.policy import run_epochs
+from lm_human_preference_details.methods.reward import train_step
+from lm_human_preference_details.methods.sft import summed_loss
+from lm_human_preference_details.settings.common import Placement
+from lm_human_preference_details.text.comparisons import Choice
+from lm_human_preference_details.train_policy_accelerate import left_pad
 
 OTHERS = {
     "qwen3": {"family": "qwen3", "head_dim": 8},
@@ -40,7 +56,7 @@ OTHERS = {
 @pytest.fixture(params=[*FAMILIES, *OTHERS])
 def model(request, monkeypatch):
     """Families that take each shortcut, and families that must not."""
-    monkeypatch.setattr(ppo.BlockwiseSoftmax, "BLOCK", 128)
+    monkeypatch.setattr(BlockwiseSoftmax, "BLOCK", 128)
     if request.param in FAMILIES:
         return save_model("model", request.param)
     settings = LLAMA | {"num_key_value_heads": 1} | OTHERS[request.param]
@@ -54,7 +70,7 @@ def stock_lm(name):
 
 def plain_outputs(scorer, ids):
     states = scorer.trunk(torch.tensor([ids])).last_hidden_state[0]
-    return scorer.gain * scorer.head(states)[:, 0] + scorer.bias
+    return scorer.gain * scorer.head(states) + scorer.bias
 
 
 def plain_logprobs(lm, prompt, response, temperature=0.7):
@@ -79,7 +95,7 @@ def plain_ppo_loss(policy, rollout, rewards):
         if policy.critic:
             values = plain_outputs(policy.critic, prompt + response)
         else:
-            values = policy.value_head(policy.lm.base_model(ids).last_hidden_state[0])[:, 0]
+            values = policy.value_head(policy.lm.base_model(ids).last_hidden_state[0])
         old_values, advantages = [*rollout.values[n, :slots].tolist(), 0], [0]
         for t in reversed(range(slots)):
             advantages.insert(0, rewards[n, t].item() + old_values[t + 1] - old_values[t] + 0.95 * advantages[0])
@@ -98,14 +114,14 @@ def test_each_step_of_a_ppo_update_equals_the_plain_one(model, monkeypatch, crit
     responses = F.pad(random_ids([5] * 16).clamp(min=1), (0, 1), value=EOS)
     for row in range(10):
         responses[row, row % 5], responses[row, row % 5 + 1 :] = EOS, PAD
-    monkeypatch.setattr(ppo, "sample", lambda *_: responses)
-    weights, gradients = record_weights(monkeypatch, ppo), record_gradients(monkeypatch, ppo)
-    updates = spy(monkeypatch, ppo, "run_epochs")
+    always_sample(monkeypatch, responses)
+    weights, gradients = record_weights(monkeypatch), record_gradients(monkeypatch)
+    updates = spy_everywhere(monkeypatch, run_epochs)
     flags = "--task.stop_at_eos --ppo.no_whiten_rewards --ppo.gradient_accumulation_steps 4 --ppo.lr 3e-3"
     result = run(ppo, f"{flags} {critic} --base_model {model} --rewards.trained_model=")
     assert result.metrics[1]["ppo/policy/clipfrac_avg"] > 0
     _, rollout, rewards, *_ = updates[1][0]  # the second update, which has a KL and values
-    plain, losses = ppo.Policy(stock_lm(model), ppo.RewardModel(stock_lm(model)) if critic else None), []
+    plain, losses = Policy(stock_lm(model), RewardModel(stock_lm(model)) if critic else None), []
     for step in (2, 3):
         plain.load_state_dict(weights[step])
         plain.zero_grad()
@@ -118,13 +134,13 @@ def test_each_step_of_a_ppo_update_equals_the_plain_one(model, monkeypatch, crit
 
 
 def test_a_reward_step_equals_the_plain_one(model, monkeypatch):
-    weights, gradients = record_weights(monkeypatch, rm), record_gradients(monkeypatch, rm)
-    steps = spy(monkeypatch, rm, "train_step")
+    weights, gradients = record_weights(monkeypatch), record_gradients(monkeypatch)
+    steps = spy_everywhere(monkeypatch, train_step)
     result = run(rm, f"--base_model {model} --gradient_accumulation_steps 2 --print_sample_output_freq 0")
-    plain = rm.RewardModel(stock_lm(model))
+    plain = RewardModel(stock_lm(model))
     plain.load_state_dict(weights[-1])
     loss = 0
-    for item in steps[-1][0][1]:
+    for item in itertools.chain(*steps[-1][0][1]):
         scores = torch.stack([plain_outputs(plain, ids)[-1] for ids in item.sequences])
         loss -= scores.log_softmax(0)[int(item.label)] / 4
     loss.backward()
@@ -134,17 +150,20 @@ def test_a_reward_step_equals_the_plain_one(model, monkeypatch):
 
 def check_group_update(monkeypatch, model, method, beta):
     """The second update, in which the policy has left its reference. The first of its four groups scores alike."""
-    weights, gradients = record_weights(monkeypatch, ppo), record_gradients(monkeypatch, ppo)
-    updates, reward = spy(monkeypatch, ppo, "run_epochs"), write_function("return [0.1] * 4 + [1, 2, 0, 5, 3, 3] * 2")
+    weights, gradients = record_weights(monkeypatch), record_gradients(monkeypatch)
+    updates, reward = (
+        spy_everywhere(monkeypatch, run_epochs),
+        write_function("return [0.1] * 4 + [1, 2, 0, 5, 3, 3] * 2"),
+    )
     flags = f"--ppo.advantage {method} --ppo.group_size 4 --ppo.noptepochs 1 --ppo.gradient_accumulation_steps 2"
     result = run(ppo, f"{flags} --rewards.kl_coef {beta} --ppo.lr 1e-3 --base_model {model} {reward}")
-    rollout, plain, reference = updates[1][0][1], ppo.Policy(stock_lm(model), has_values=False), stock_lm(model)
+    rollout, plain, reference = updates[1][0][1], BarePolicy(stock_lm(model)), stock_lm(model)
     plain.load_state_dict(weights[1])
     rows = list(zip(unpadded(rollout.prompts), unpadded(rollout.responses), strict=True))
     new, start = (torch.stack([plain_logprobs(lm, *row) for row in rows]) for lm in (plain.lm, reference))
     kl = new - start.detach()
     if method == "grpo":
-        losses = beta * (torch.expm1(-kl) + kl).mean(1) - ppo.grpo(rollout.scores.view(4, 4)).flatten() * new.mean(1)
+        losses = beta * (torch.expm1(-kl) + kl).mean(1) - grpo(rollout.scores.view(4, 4)).flatten() * new.mean(1)
     else:
         losses = -ppo.rloo((rollout.scores - beta * kl.detach().sum(1)).view(4, 4)).flatten() * new.sum(1)
     losses.mean().backward()
@@ -162,59 +181,54 @@ def test_a_group_update_equals_the_plain_one(model, monkeypatch, unchecked, meth
 
 
 @pytest.mark.parametrize(("method", "beta"), [("grpo", 0), ("rloo", 0), ("rloo", 0.3)])
-def test_skipped_groups_and_samplings_logprobs_leave_it_so(monkeypatch, method, beta):
+def test_samplings_logprobs_leave_it_so(monkeypatch, method, beta):
     check_group_update(monkeypatch, "base", method, beta)
 
 
-@pytest.mark.parametrize(
-    ("flags", "scores", "groups"),
-    [("", [0, 0, 1, 1], 2), ("--rewards.kl_coef 0", [0, 0, 0, 1], 1), ("--rewards.kl_coef 0", [0, 0, 1, 1], 0)],
-)
+@pytest.mark.parametrize(("flags", "readers"), [("", 2), ("--rewards.kl_coef 0", 1)], ids=["with a reference", "alone"])
 def test_a_groups_query_is_read_once_a_pass_and_none_is_spent_on_old_logprobs(
-    monkeypatch, unchecked, rollouts, flags, scores, groups
+    monkeypatch, unchecked, rollouts, flags, readers
 ):
     passes = spy(monkeypatch, type(load_lm().transformer.h[0]), "forward")
     flags += " --ppo.advantage grpo --ppo.group_size 2 --ppo.noptepochs 1 --ppo.local_batch_size 4"
-    run(ppo, f"{flags} --ppo.total_episodes 4 {write_function(f'return {scores}')}")
+    run(ppo, f"{flags} --ppo.total_episodes 4 {write_function('return [0, 0, 0, 1]')}")
     first, *later = (tuple(inputs[1].shape[:2]) for inputs, _ in passes[::2])
     (rollout,) = rollouts()
-    starts = {
-        tuple(ids[:n]) for ids in unpadded(torch.cat(rollout[1:3], 1)[4 - 2 * groups :, :-1]) for n in range(1, 20)
-    }
-    assert first[0] == 2 and later == [(4, 1)] * 5 + [(1, max(len(starts), 1))] * (2 if groups == 2 else 1)
+    rows = unpadded(torch.cat([rollout.prompts, rollout.responses[:, :-1]], dim=1))
+    starts = {tuple(ids[:n]) for ids in rows for n in range(1, 20)}
+    assert first[0] == 2 and later == [(4, 1)] * 5 + [(1, len(starts))] * readers
 
 
 def test_a_group_is_sampled_as_its_rows_are_alone(model):
     lm, prompts = load_lm(model), random_ids([4, 2, 5])[[0, 0, 0, 1, 2, 2]]
-    out = (responses := ppo.sample(lm, prompts, 5, 0.7, list(range(60)))).logprobs
+    responses, logprobs = sample(lm, prompts, 5, 0.7, list(range(60)))
     rows = zip(unpadded(prompts), unpadded(responses), strict=True)
-    close(out[responses != PAD], torch.cat([plain_logprobs(lm, *row) for row in rows]), 1e-5)
-    assert (responses == PAD).any() and not out[responses == PAD].any()
+    close(logprobs[responses != PAD], torch.cat([plain_logprobs(lm, *row) for row in rows]), 1e-5)
+    assert (responses == PAD).any() and not logprobs[responses == PAD].any()
 
 
 def test_dpos_pass_equals_the_plain_one_and_reads_a_query_once(model, monkeypatch):
-    args = dpo.Args(base_model=model, dtype="fp32")
-    ours, plain = dpo.load_model(args, dpo.open_base(args)[0]), stock_lm(model)
-    items = [dpo.Item([4, 5, 6, 7], [[8, 9], [8], [3, 2, 1]]), dpo.Item([4], [[5, 6, 7], [9]])]
+    ours, plain = place_trained(load_lm(model), Placement(), Accelerator()), stock_lm(model)
+    items = [Choice([4, 5, 6, 7], [[8, 9], [8], [3, 2, 1]]), Choice([4], [[5, 6, 7], [9]])]
     reads, scales = spy(monkeypatch, ours.get_input_embeddings(), "forward"), torch.randn(5) / 5
-    found = torch.cat(dpo.response_logprobs(ours, items, args, CPU))
+    found = torch.cat(response_logprobs(BarePolicy(ours), items))
     expected = torch.stack([plain_logprobs(plain, prompt, it, 1).sum() for prompt, each in items for it in each])
     assert_same_gradient((ours, found @ scales), (plain, expected @ scales))
-    assert reads[0][1].shape[:2] == ((1, 3 + 6 + 4) if ppo.has_plain_attention(plain) else (5, 6))
+    assert reads[0][1].shape[:2] == ((1, 3 + 6 + 4) if has_plain_attention(plain) else (5, 6))
 
 
 def test_sfts_loss_equals_the_plain_one_without_whole_logits(model, monkeypatch):
     ours, plain, ids = load_lm(model), stock_lm(model), random_ids([6, 1, 3])
-    sft.mix_precision(ours, sft.Args(), None)
+    mix_precision(ours, "fp32", Accelerator())
     logits = spy(monkeypatch, ours.get_output_embeddings(), "forward")
     loss = -sum(plain_logprobs(plain, row[:1], row[1:], 1).sum() for row in unpadded(ids))
-    assert_same_gradient((ours, sft.summed_loss(ours, ids) / 7), (plain, loss / 7))
-    assert logits[0][1].shape == ((7,) if ppo.is_plain(plain) else (3, 6, 300))
+    assert_same_gradient((ours, summed_loss(ours, ids, ids) / 7), (plain, loss / 7))
+    assert logits[0][1].shape == ((7,) if is_plain(plain) else (3, 6, 300))
 
 
 @pytest.mark.parametrize("flags", ["--pretraining.dataset data", "--critic.separate --lora_rank 2"])
 def test_a_critics_warm_up_has_its_gradient_and_none_of_the_policys(monkeypatch, flags):
-    gradients = record_gradients(monkeypatch, ppo)
+    gradients = record_gradients(monkeypatch)
     for updates in (1, 0):
         run(ppo, f"{flags} --ppo.noptepochs 1 --critic.warmup_updates {updates}")
     warming, later, both, _ = gradients
@@ -229,7 +243,7 @@ def test_rows_that_share_any_starts_read_as_they_do_alone(seed):
     ids = torch.full((len(rows), 7), PAD)
     for row, tokens in zip(ids, rows, strict=True):
         row[sorted(rng.sample(range(7), len(tokens)))] = torch.tensor(tokens)
-    states = ppo.hidden_states(trunk, ids, torch.arange(7).expand_as(ids))
+    states = hidden_states(trunk, ids, torch.arange(7).expand_as(ids))
     plain = load_lm().base_model
     alone = torch.cat([plain(torch.tensor([row])).last_hidden_state[0] for row in rows])
     scales = torch.randn_like(alone)
@@ -238,9 +252,9 @@ def test_rows_that_share_any_starts_read_as_they_do_alone(seed):
 
 
 def test_no_pad_is_read_and_a_shared_query_is_read_once(monkeypatch):
-    scorer = ppo.RewardModel(load_lm())
+    scorer = RewardModel(load_lm())
     first, last = (spy(monkeypatch, layer.mlp.c_fc, "forward") for layer in scorer.trunk.h)
-    scorer(ppo.left_pad([[1, 2, 3, 4, 5], [1, 2, 3, 6], [7]], CPU))
+    scorer(left_pad([[1, 2, 3, 4, 5], [1, 2, 3, 6], [7]], CPU))
     assert [calls[0][1].shape[:2] for calls in (first, last)] == [(1, 3 + 2 + 1 + 1), (1, 3)]
 
 
@@ -248,7 +262,7 @@ def test_a_finished_row_leaves_the_sampling_batch(monkeypatch):
     lm = load_lm()
     lm.lm_head.bias = torch.nn.Parameter(5.0 * (torch.arange(300) == EOS))
     passes = spy(monkeypatch, lm.lm_head, "forward")
-    responses = ppo.sample(lm, random_ids([3] * 12), 30, 1, EOS)
+    responses = sample(lm, random_ids([3] * 12), 30, 1, [EOS]).ids
     assert [len(logits) for _, logits in passes] == [count for count in (responses != PAD).sum(0).tolist() if count]
     assert len(passes[-1][1]) < 12
 
@@ -256,14 +270,15 @@ def test_a_finished_row_leaves_the_sampling_batch(monkeypatch):
 @pytest.mark.parametrize("vocabulary", [1, 7, 8, 9, 16, 30])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(None, 1e-4), (torch.bfloat16, 0.05)])
 def test_the_blockwise_softmax_is_the_softmax_and_keeps_few_logits(monkeypatch, vocabulary, dtype, tolerance):
-    monkeypatch.setattr(ppo.BlockwiseSoftmax, "BLOCK", 8)
-    monkeypatch.setattr(ppo.BlockwiseSoftmax, "KEEP", 5 * 9)
+    monkeypatch.setattr(BlockwiseSoftmax, "BLOCK", 8)
+    monkeypatch.setattr(BlockwiseSoftmax, "KEEP", 5 * 9)
     hidden, weight, scale = (torch.randn(size).bfloat16().float() for size in ((5, 3), (vocabulary, 3), 5))
     inputs, tokens = [hidden.requires_grad_(), weight.requires_grad_()], torch.randint(vocabulary, (5,))
     with torch.autocast("cpu", dtype, enabled=bool(dtype)):
-        logprobs, entropy = ppo.BlockwiseSoftmax.apply(hidden, weight, tokens, 0.7)
+        logprobs, entropy = BlockwiseSoftmax.apply(hidden, weight, tokens, 0.7)
     choice = torch.distributions.Categorical(logits=hidden @ weight.T / 0.7)
-    assert sum(saved.numel() for saved in logprobs.grad_fn.saved_tensors[4:]) == 5 * vocabulary * (vocabulary <= 9)
+    kept = sum(saved.numel() for saved in logprobs.grad_fn.saved_tensors[4:])
+    assert kept == (5 * vocabulary if vocabulary <= 9 else 0)
     weight.grad = torch.ones_like(weight)  # an earlier micro-batch's, which only autograd may add to
     close(torch.stack([logprobs, entropy]), torch.stack([choice.log_prob(tokens), choice.entropy()]))
     ours, plain = (logprobs, entropy), (choice.log_prob(tokens), choice.entropy())
