@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from launching import in_full
-from support import ROOT, SCRIPTS, call, last_learner, load_lm, open_model, ppo, recipe, rm, run, save_model, sft, spy
+from support import SCRIPTS, call, last_learner, load_lm, open_model, ppo, recipe, rm, run, save_model, sft, spy
 from watching import own_flag, spy_everywhere
 
 from benchmark import measure_memory, random_model
@@ -225,6 +225,6 @@ def test_the_7b_recipe_fits_eight_cards_of_40_gb(plan, model):
         assert plan(f"--trainer {trainer} --gpus 8 --gpu_gib 40 --zero_stage 3 {flags}")["given"]["fits"]
 
 
-def test_the_planner_runs_from_its_first_place():
-    command = [sys.executable, ROOT / "benchmark/plan_memory.py", "--json", "--base_model", "base", "--gpus", "0"]
+def test_the_planner_runs_as_a_file():
+    command = [sys.executable, plan_memory.__file__, "--json", "--base_model", "base", "--gpus", "0"]
     assert json.loads(subprocess.check_output(command))["given"]["fits"]

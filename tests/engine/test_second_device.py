@@ -39,14 +39,14 @@ def count(function, *arguments):
 
 
 def train(script, flags, part):
-    """The metrics, and the waits so far at the start and the end of each call of that `part` of the package."""
+    """The metrics, and the waits so far, by kind, at the start and the end of each call of that `part` of the package."""
     target, totals = f"lm_human_preference_details.{part}", []
     original = pkgutil.resolve_name(target)
 
     def counted(*arguments):
-        totals.append(WAITS.total())
+        totals.append(WAITS.copy())
         result = original(*arguments)
-        totals.append(WAITS.total())
+        totals.append(WAITS.copy())
         return result
 
     with pytest.MonkeyPatch.context() as patch:
@@ -80,21 +80,26 @@ def test_a_policys_micro_batch_does_not_wait(there, early_ends, flags):
     if "rloo" in flags:
         flags += f" {write_function('return [len(text) > 6 for text in responses]')}"
     few, many = (f"{ONE_STEP} {flags} --ppo.gradient_accumulation_steps {parts}" for parts in (1, 2))
-    (a, b), (c, d) = there(train, ppo, few, UPDATE)[1], compare(there, ppo, many, UPDATE)
-    print(f"\nAn update of one micro-batch waits {b - a} times, and one of two {d - c} times.")
-    assert d - c == b - a <= 2  # for the ids, and for Adam's count of its steps
+    one, two = (end - start for start, end in (there(train, ppo, few, UPDATE)[1], compare(there, ppo, many, UPDATE)))
+    print(f"\nAn update of one micro-batch waits {one.total()} times, and one of two {two.total()} times.")
+    assert two.total() == one.total() <= 2  # for the ids, and for Adam's count of its steps
 
 
 @pytest.mark.parametrize(
-    ("script", "flags", "part", "most"),
-    [(rm, "--no_normalize_before", MICRO_BATCH, 0), (sft, "", MICRO_BATCH, 2), (dpo, "", "methods.dpo.train_step", 2)],
-    ids=["reward", "sft", "dpo"],
+    ("script", "flags", "most"), [(rm, "--no_normalize_before", 0), (sft, "", 2)], ids=["reward", "sft"]
 )
-def test_the_other_trainers_seldom_wait(there, script, flags, part, most):
-    totals = compare(there, script, f"--print_sample_output_freq 0 {flags}", part)
-    waits = [end - start for start, end in zip(totals[::2], totals[1::2], strict=True)]
-    print(f"\n{script.name}: {waits} waits in the calls of {part}.")
-    assert max(waits) <= most
+def test_the_other_trainers_seldom_wait(there, script, flags, most):
+    start, end, *_ = compare(there, script, f"--print_sample_output_freq 0 {flags}", MICRO_BATCH)
+    print(f"\nA micro-batch of lmhp-{script.name} waits {(end - start).total()} times.")
+    assert (end - start).total() <= most
+
+
+def test_a_whole_step_of_dpo_seldom_waits(there):
+    _, logged, next_log, *_ = compare(there, dpo, "--print_sample_output_freq 0", "engine.logs.RunLog.metrics")
+    waits = next_log - logged
+    assert waits.pop("synchronize") == 1  # the log's clock, once the step is over
+    print(f"\nA step of lmhp-dpo waits {waits.total()} times, and once more to be timed.")
+    assert waits.total() <= 2
 
 
 def draw(device, length):

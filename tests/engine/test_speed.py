@@ -185,13 +185,16 @@ def test_samplings_logprobs_leave_it_so(monkeypatch, method, beta):
     check_group_update(monkeypatch, "base", method, beta)
 
 
-@pytest.mark.parametrize(("flags", "readers"), [("", 2), ("--rewards.kl_coef 0", 1)], ids=["with a reference", "alone"])
+@pytest.mark.parametrize(
+    ("flags", "scores", "readers"),
+    [("", [0, 0, 1, 1], 2), ("--rewards.kl_coef 0", [0, 0, 0, 1], 1), ("--rewards.kl_coef 0", [0, 0, 1, 1], 1)],
+)
 def test_a_groups_query_is_read_once_a_pass_and_none_is_spent_on_old_logprobs(
-    monkeypatch, unchecked, rollouts, flags, readers
+    monkeypatch, unchecked, rollouts, flags, scores, readers
 ):
     passes = spy(monkeypatch, type(load_lm().transformer.h[0]), "forward")
     flags += " --ppo.advantage grpo --ppo.group_size 2 --ppo.noptepochs 1 --ppo.local_batch_size 4"
-    run(ppo, f"{flags} --ppo.total_episodes 4 {write_function('return [0, 0, 0, 1]')}")
+    run(ppo, f"{flags} --ppo.total_episodes 4 {write_function(f'return {scores}')}")
     first, *later = (tuple(inputs[1].shape[:2]) for inputs, _ in passes[::2])
     (rollout,) = rollouts()
     rows = unpadded(torch.cat([rollout.prompts, rollout.responses[:, :-1]], dim=1))
