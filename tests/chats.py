@@ -35,7 +35,7 @@ TEMPLATES = {
     # The cue opens a think block, but no finished turn has one.
     "r1": template(ANSWER, "<think>\n"),
     # The cue opens one, and a finished turn gets an empty one before whatever it holds.
-    "doubling": template(f"'<think>\\n\\n</think>\\n\\n' * ({IS_FINAL}) ~ m.content", "<think>\n"),
+    "doubling": template(f"('<think>\\n\\n</think>\\n\\n' if {IS_FINAL} else '') ~ m.content", "<think>\n"),
 }
 SYSTEM = {"role": "system", "content": "be very new"}
 
@@ -89,7 +89,7 @@ def write_talks(messages=TALK, response=" very good", folder="talks"):
 
 def stock_ids(tokenizer, messages, response=None, **options):
     """The prompt or, given a response, the whole exchange."""
-    whole = messages + [{"role": "assistant", "content": response}] * (response is not None)
+    whole = messages if response is None else [*messages, {"role": "assistant", "content": response}]
     return tokenizer.apply_chat_template(whole, add_generation_prompt=response is None, **options).input_ids
 
 

@@ -5,10 +5,19 @@ import time
 from types import SimpleNamespace
 
 import pytest
+from support import CHAT, open_model
 
 
 def prefer_good(question):
     return f"Reason: it says so.\nPreferred: {'A' if 'good' in question.partition('Response B')[0] else 'B'}"
+
+
+@pytest.fixture
+def chat():
+    """Give base/ a chat template."""
+    tokenizer = open_model().codec.tokenizer
+    tokenizer.chat_template = CHAT
+    tokenizer.save_pretrained("base")
 
 
 @pytest.fixture

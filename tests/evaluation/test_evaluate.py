@@ -6,7 +6,6 @@ import re
 import shutil
 import statistics
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -21,7 +20,6 @@ from support import (
     ppo,
     random_ids,
     report,
-    rm,
     run,
     save_classifier,
     save_model,
@@ -30,20 +28,29 @@ from support import (
     write_rows,
 )
 
+from lm_human_preference_details.engine.logprobs import vocabulary_logprobs
+from lm_human_preference_details.engine.sampling import sample
 from lm_human_preference_details.evaluation import judges, models
+from lm_human_preference_details.evaluation.evaluate import compare
+from lm_human_preference_details.evaluation.measures import token_kl, win_rates
+from lm_human_preference_details.settings.common import Task
+from lm_human_preference_details.settings.errors import InputError
+from lm_human_preference_details.settings.evaluation import Args, parse_args
+from lm_human_preference_details.train_policy_accelerate import pick
+from lm_human_preference_details.train_reward_accelerate import wilson
 
 
 def column(results, model, measure):
-    return [sample["responses"][model][measure] for sample in results["samples"]]
+    return [row["responses"][model][measure] for row in results["samples"]]
 
 
 def test_the_exact_kl_is_the_mean_of_the_sampled_one():
     lm, base, prompts = load_lm(), load_lm(save_model("other", "llama")), random_ids([3]).expand(3000, -1)
-    responses = ppo.sample(lm, prompts, 3, 0.7)
+    responses = sample(lm, prompts, 3, 0.7).ids
     responses[::2, 2] = PAD
-    own, original = (ppo.vocabulary_logprobs(model, prompts, responses, 0.7) for model in (lm, base))
-    sampled = ppo.pick(own - original, responses).sum(1)
-    assert abs(report.token_kl(own, original, responses).mean() - sampled.mean()) < 3 * sampled.std() / 3000**0.5
+    own, original = (vocabulary_logprobs(model, prompts, responses, 0.7) for model in (lm, base))
+    sampled = pick(own - original, responses).sum(1)
+    assert abs(token_kl(own, original, responses).mean() - sampled.mean()) < 3 * sampled.std() / 3000**0.5
 
 
 def test_the_figures_follow_from_the_samples():
@@ -68,7 +75,7 @@ def test_a_model_against_its_copy_and_its_own_words():
     rows = [{"query": row["query"], "reference": row["responses"]["base"]["text"]} for row in first["samples"]]
     write_rows("own.jsonl", [*rows[:-1], {"query": rows[-1]["query"]}])
     second = evaluate("--eval_dataset own.jsonl --sample_temperature 0.01")
-    overlaps = [sample["responses"]["base"].get("rougeL") for sample in second["samples"]]
+    overlaps = [row["responses"]["base"].get("rougeL") for row in second["samples"]]
     assert overlaps == [float(bool(re.search("[a-zA-Z0-9]", row["reference"]))) for row in rows[:-1]] + [None]
     assert second["matches"][0]["judged"] == 11
 
@@ -91,15 +98,15 @@ def test_the_task_is_the_one_that_the_last_model_was_trained_on(held_out, monkey
     monkeypatch.setattr("sys.argv", ["", "--models", "policy", "--rewards.trained_model=", "--task.query_length=2"])
     report.main()
     results = json.loads(Path("runs/report/report.json").read_text())
-    assert report.Task(**results["args"]["task"]) == report.Task("data", 2, 6, 1, query_suffix=":", stop_at_eos=True)
+    assert Task(**results["args"]["task"]) == Task("data", 2, 6, 1, query_suffix=":", stop_at_eos=True)
     assert len(results["samples"]) == len(held_out)
 
 
 def test_win_rates_example():
     verdicts, lengths = [[1, 1], [1, 0], [0, 0], [1, None], [0.5]], [20, 20, 5, 10, 10]
-    result = report.win_rates(verdicts, [("", "a" * length, " " + "b" * 10) for length in lengths])
+    result = win_rates(verdicts, [("", "a" * length, " " + "b" * 10) for length in lengths])
     assert (result["judged"], result["unreadable"], result["order_dependent"]) == (4, 1, 1)
-    close(list(result["win_rate"].values()), [0.5, *rm.wilson(0.5, 4)])
+    close(list(result["win_rate"].values()), [0.5, *wilson(0.5, 4)])
     assert [part["win_rate"]["mean"] for part in result["by_length"]] == [0, None, 0.5, None, 0.75]
 
 
@@ -118,7 +125,7 @@ def test_win_rates_example():
     ],
 )
 def test_reading_a_verdict(reply, letter):
-    assert report.read_verdict(reply) == letter
+    assert judges.read_verdict(reply) == letter
 
 
 def test_a_second_reward_model_judges():
@@ -233,12 +240,12 @@ def test_samples_stay_text_in_a_self_contained_page(page, show):
 
 def test_print_flags_shows_the_task_that_the_model_was_trained_on():
     call(ppo, "--save_path policy")
-    printed = subprocess.check_output([sys.executable, report.__file__, "--models", "policy", "--print_flags"])
+    printed = subprocess.check_output([*report.program, "--models", "policy", "--print_flags"])
     assert json.loads(printed)["task"]["response_length"] == 6
 
 
 def test_a_wrong_flag_is_the_same_error_as_any_other_bad_input():
-    with pytest.raises(report.InputError, match="sead"):
-        report.parse_args(["--sead", "2"])
-    with pytest.raises(report.InputError, match="no model folder"):
-        report.compare(report.Args(models=("models/absent",)))
+    with pytest.raises(InputError, match="sead"):
+        parse_args(["--sead", "2"])
+    with pytest.raises(InputError, match="no model folder"):
+        compare(Args(models=("models/absent",)))

@@ -10,9 +10,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import call, close, evaluate, ppo, report, sampler, scorer, stopped
+from support import call, close, evaluate, ppo, report, sampler, scorer, spy, stopped
 
-from lm_human_preference_details.evaluation import measures, models
+from lm_human_preference_details.engine.pretrained import Pretrained
+from lm_human_preference_details.evaluation import measures
+from lm_human_preference_details.evaluation.report import frontiers
+from lm_human_preference_details.methods.reward_models import ScoringModel
 
 
 @pytest.mark.parametrize("n", [1, 2, 3, 6])
@@ -36,7 +39,7 @@ def test_a_runs_snapshots_make_a_line_beside_best_of_n(capsys):
     assert [row["n"] for row in found["best_of"]] == [1, 2, 4, 6]
     scores = [row["score"]["mean"] for row in found["best_of"]]
     assert scores == sorted(set(scores))
-    line = report.frontiers(found)["policy.snapshots"]
+    line = frontiers(found)["policy.snapshots"]
     assert [row["kl"]["mean"] > 0 for row in line] == [False] + [True] * 4
     page = Path("out/report.html").read_text()
     plot = base64.b64decode(re.search('alt="Score against KL" src="[^,]*,([^"]*)', page)[1]).decode()
@@ -51,14 +54,13 @@ def test_each_try_is_grouped_with_its_own_query():
     close([row["score"]["mean"] for row in found["best_of"]], [found["models"]["base"]["score"]["mean"]] * 3)
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-def test_half_precision_gives_about_the_same_figures(dtype, monkeypatch):
+@pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)], ids=["bf16", "fp16"])
+def test_half_precision_gives_about_the_same_figures(name, dtype, monkeypatch):
     call(ppo, "--save_path policy")
-    exact, loaded, load = evaluate("--models base policy")["models"], set(), ppo.load_weights
-    for owner in (ppo, models):
-        monkeypatch.setattr(owner, "load_weights", lambda *given: loaded.add(given[-1]) or load(*given))
-    half = evaluate(f"--models base policy --dtype {dtype}")["models"]
-    assert loaded == {ppo.DTYPES[dtype]}
+    exact = evaluate("--models base policy")["models"]
+    loads = spy(monkeypatch, Pretrained, "load")
+    half = evaluate(f"--models base policy --dtype {name}")["models"]
+    assert {given[2] for given, _ in loads} == {dtype}
     close(half["references"]["score"]["mean"], exact["references"]["score"]["mean"], 0.03)
     assert half["policy"]["kl"]["mean"] == pytest.approx(exact["policy"]["kl"]["mean"], rel=0.3)
 
@@ -67,15 +69,13 @@ def test_half_precision_gives_about_the_same_figures(dtype, monkeypatch):
     ("tool", "flags"), [(report, ""), (scorer, "data"), (sampler, "--rewards.trained_model reward")]
 )
 def test_running_out_of_memory_is_one_line(tool, flags, monkeypatch, capsys):
-    monkeypatch.setattr(ppo.Reward, "score_rows", lambda *_: torch.empty(2**58))
+    monkeypatch.setattr(ScoringModel, "score", lambda *_: torch.empty(2**58))
     assert stopped(tool, flags, capsys) == (2, "error: out of memory; lower --batch_size, or give --dtype bf16")
 
 
 def test_an_interval_stays_within_what_is_possible():
-    rows = {
-        n: {"rouge2": 0.5 * (n == 0), "rouge1": 1 - 0.5 * (n == 0), "score": 0.5 * (n == 0), "text": ""}
-        for n in range(9)
-    }
+    values = [0.5] + [0] * 8
+    rows = {n: {"rouge2": value, "rouge1": 1 - value, "score": value, "text": ""} for n, value in enumerate(values)}
     found = measures.summarise(rows, rows)
     assert (found["rouge2"]["low"], found["rouge1"]["high"]) == (0, 1)
     assert found["score"]["low"] == pytest.approx(0.5 / 9 - 1.96 / 6 / math.sqrt(9))

@@ -29,7 +29,10 @@ from support import (
 from benchmark import speed
 from benchmark.experiments import plot
 from benchmark.recipes import quickstart_report
-from lm_human_preference_details import train_both_accelerate
+from lm_human_preference_details.engine.pretrained import Pretrained
+from lm_human_preference_details.methods import both
+from lm_human_preference_details.prepare.splitting import Store
+from lm_human_preference_details.settings.records import training_record
 
 
 def put(path, text="mine"):
@@ -93,7 +96,7 @@ def test_a_file_that_arrives_during_training_is_kept(capsys):
     assert Path(line.partition("take the new model from ")[2], "model.safetensors").exists()
     Path("out/late.txt").unlink()
     call(ppo, f"{flags} --resume")
-    assert ppo.training_record(Path("out"))["rewards"]["function"]
+    assert training_record(Path("out"))["rewards"]["function"]
 
 
 def test_files_among_the_checkpoints_are_kept(refused):
@@ -108,7 +111,7 @@ def test_files_among_the_checkpoints_are_kept(refused):
 
 
 def test_both_stages_cannot_share_a_folder(refused):
-    refused(train_both_accelerate, "--reward.save_path out --policy.save_path ./out", "would replace the reward model")
+    refused(both, "--reward.save_path out --policy.save_path ./out", "would replace the reward model")
 
 
 @pytest.mark.parametrize("name", ["train/queries.jsonl", "valid/comparisons.jsonl", "prepared.json"])
@@ -127,7 +130,7 @@ def test_prepared_data_that_is_read_through_a_link_is_kept(refused):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-@pytest.mark.parametrize(("owner", "name"), [(prepare_data.Store, "add"), (Path, "rename")], ids=["reading", "moving"])
+@pytest.mark.parametrize(("owner", "name"), [(Store, "add"), (Path, "rename")], ids=["reading", "moving"])
 def test_preparing_leaves_all_as_it_was_when_it_is_stopped(monkeypatch, number, owner, name):
     convert("more/comparisons.jsonl")
     before, original, waiting = snapshot(), getattr(owner, name), [number]
@@ -183,7 +186,7 @@ def test_the_report_cannot_replace_the_judges_replies(refused):
 
 
 def test_an_interrupted_report_ends_in_one_line(monkeypatch, capsys):
-    monkeypatch.setattr(report, "respond", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(Pretrained, "load", lambda *_: signal.raise_signal(signal.SIGINT))
     with pytest.raises((SystemExit, KeyboardInterrupt)) as stop:
         evaluate()
     assert (stop.value.code, capsys.readouterr().err.split()[0]) == (130, "Interrupted;")

@@ -7,11 +7,9 @@ from pathlib import Path
 
 import pytest
 from support import (
-    CHAT,
     call,
     close,
     convert,
-    open_model,
     ppo,
     read_rows,
     rm,
@@ -27,6 +25,7 @@ from support import (
 )
 
 from lm_human_preference_details.evaluation import keeping, models
+from lm_human_preference_details.evaluation.store import Store
 from lm_human_preference_details.prepare.layouts import SHEET
 
 REWARD = "--rewards.trained_model reward"
@@ -55,12 +54,6 @@ def fill_in(choose, encoding="utf-8-sig", **dialect):
             [header, *([*it[:4], choose(n, it), *it[5:]] for n, it in enumerate(rows))]
         )
     return rows
-
-
-@pytest.fixture
-def chat():
-    (tokenizer := open_model()[1]).chat_template = CHAT
-    tokenizer.save_pretrained("base")
 
 
 def test_models_take_turns_and_each_query_comes_once_with_its_columns():
@@ -163,8 +156,8 @@ def test_a_stopped_run_goes_on_to_the_same_files(monkeypatch, capsys):
     flags = f"{REWARD} --batch_size 4 --keep comparisons --resume"
     call(sampler, f"{flags} --output_dir whole")
     with monkeypatch.context() as patch:
-        add = sampler.Store.add
-        patch.setattr(sampler.Store, "add", lambda store, rows: interrupt() if store.rows == 4 else add(store, rows))
+        add = Store.add
+        patch.setattr(Store, "add", lambda store, rows: interrupt() if store.rows == 4 else add(store, rows))
         assert stopped(sampler, flags, capsys) == (130, "Interrupted; pass --resume to go on.")
     with open("drawn/samples.jsonl", "a") as file:
         file.write('{"query": "cut o')

@@ -12,13 +12,11 @@ import numpy as np
 import pytest
 import torch
 from support import (
-    CHAT,
     MARKUP,
     as_saved_and_as_shown,
     call,
     close,
     comparisons,
-    open_model,
     read_rows,
     rm,
     save_classifier,
@@ -28,8 +26,11 @@ from support import (
 )
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from lm_human_preference_details.evaluation import score as scoring
 from lm_human_preference_details.evaluation.agreement import Agreement
 from lm_human_preference_details.evaluation.scores import read_answered
+from lm_human_preference_details.settings.evaluation import parse_score_args
+from lm_human_preference_details.train_reward_accelerate import Item, accuracy_report, label_loss, longer_wins
 
 BY_LENGTH = "return list(map(len, responses))"
 
@@ -45,18 +46,17 @@ def stock(folder, ids):
 
 
 @pytest.mark.parametrize("name", ["reward", "encoder", "chat"])
-def test_scores_are_stocks_and_each_row_is_kept(name, monkeypatch):
-    monkeypatch.setattr(scorer, "ROWS_AT_ONCE", 4)
+def test_scores_are_stocks_and_each_row_is_kept(name, monkeypatch, request):
+    monkeypatch.setattr(scoring, "ROWS_AT_ONCE", 4)
+    flags = f"--batch_size 3 --rewards.trained_model {name}"
     if name == "encoder":
         save_classifier(name, "distilbert", ["BAD", "GOOD"])
+        flags += " --rewards.label GOOD"
     if name == "chat":
-        (tokenizer := open_model()[1]).chat_template = CHAT
-        tokenizer.save_pretrained("base")
+        request.getfixturevalue("chat")
         call(rm, "--save_path chat")
     rows = [row | {"note": [n, None]} for n, row in enumerate(comparisons(9))]
-    found, _ = score(
-        rows, f"--batch_size 3 --rewards.trained_model {name}" + " --rewards.label GOOD" * (name == "encoder")
-    )
+    found, _ = score(rows, flags)
     tokenizer = AutoTokenizer.from_pretrained(name)
     for row, scored in zip(rows, found, strict=True):
         for response, own in zip(row["responses"], scored.pop("scores"), strict=True):
@@ -87,9 +87,9 @@ def test_the_figures_are_the_trainers(seed):
         texts, group = ["a" * rng.randint(1, 4) for _ in range(2)], f"kind: {rng.randrange(3)}"
         scores.append([n // 4 % 3 + rng.random() + len(texts[0]), rng.random() + 3.0])
         agreement.add(read_answered(str(n), {"query": str(n // 4), "responses": texts, "best": 0}), scores[-1], [group])
-        items.append(rm.Item(texts, 0, rm.longer_wins(texts, 0), (group,), str(n // 4)))
-    result = rm.label_loss(torch.tensor(scores, dtype=torch.float64), torch.zeros(200), None)
-    expected = rm.accuracy_report(items, *(result[name].double().numpy() for name in ("accuracy", "confidence")))
+        items.append(Item(texts, 0, longer_wins(texts, 0), (group,), str(n // 4)))
+    result = label_loss(torch.tensor(scores, dtype=torch.float64), torch.zeros(200), None)
+    expected = accuracy_report(items, *(result[name].double().numpy() for name in ("accuracy", "confidence")))
     found = agreement.report()
     torch.testing.assert_close({name: found[name] for name in expected}, json.loads(json.dumps(expected)))
     lengths = [len(text) for item in items for text in item.sequences]
@@ -123,14 +123,14 @@ def test_memory_holds_only_the_index_of_the_rows(monkeypatch):
         gc.collect()
         held.append(tracemalloc.get_traced_memory()[0])
 
-    monkeypatch.setattr(scorer, "publish", measure)
-    monkeypatch.setattr(scorer, "ROWS_AT_ONCE", 16)
+    monkeypatch.setattr(scoring, "publish", measure)
+    monkeypatch.setattr(scoring, "ROWS_AT_ONCE", 16)
     flags, held = write_function(BY_LENGTH), []
     for count in (20, 200, 3200):  # enough to outweigh some 40 kB of caches
         write_rows("in.jsonl", [{"query": f"{n:0300}", "responses": [" a", " bb"], "best": 0} for n in range(count)])
-        args = scorer.parse_args(f"in.jsonl --output_dir out{count} {flags}".split())
+        args = parse_score_args(f"in.jsonl --output_dir out{count} {flags}".split())
         tracemalloc.start()
-        scorer.score(args)
+        scoring.score(args)
         tracemalloc.stop()
     assert (held[2] - held[1]) / 3000 < 64  # bytes a row
 

@@ -7,6 +7,7 @@ import itertools
 import json
 import random
 import re
+import sys
 import tracemalloc
 import zipfile
 from pathlib import Path
@@ -235,7 +236,8 @@ UNREADABLE = {
 @pytest.mark.parametrize("message", UNREADABLE)
 def test_what_cannot_be_read_is_refused(refused, monkeypatch, message):
     limits = {"MAX_ROW_CHARACTERS": 1000, "ALWAYS_UNPACKED_BYTES": 1000, "MAX_ANSWERS": 1}
-    for part, name in itertools.product(prepare_data.PARTS, limits):
+    parts = [module for name, module in sys.modules.items() if name.startswith("lm_human_preference_details.prepare.")]
+    for part, name in itertools.product(parts, limits):
         monkeypatch.setattr(part, name, limits[name], raising=False)
     Path("in").write_bytes(UNREADABLE[message]())
     refused(prepare_data, "in --output_dir new/out", message)

@@ -4,7 +4,8 @@ import random
 from pathlib import Path
 
 import pytest
-from support import CHAT, convert, open_model, queries_of, rm, run, sft, skipped, write_rows
+from support import CHAT, EOS, convert, open_model, queries_of, rm, run, sft, skipped, write_rows
+from text.reading import read_items
 
 from lm_human_preference_details import prepare_data
 
@@ -65,12 +66,12 @@ DIALOGUE = in_messages(*HISTORY, Q) | {
 
 @pytest.mark.parametrize(("rows", "query"), [(ONE_TURN, Q), (DIALOGUE, TRANSCRIPT)], ids=["one turn", "dialogue"])
 def test_one_pair_gives_the_same_ids_in_every_layout(rows, query):
-    config, tokenizer = open_model()
-    config.max_position_embeddings = 999
+    model = open_model()
+    tokenizer = model.codec.tokenizer
     expected = [tokenizer.encode(query) + tokenizer.encode(f" {text}") for text in (GOOD, BAD)]
     for name, row in rows.items():
         convert([row])
-        (item,) = rm.read_items("out", "--label_dataset", rm.Args(), tokenizer, config)
+        (item,) = read_items("out", model, limit=999)
         assert (item.sequences, item.label) == (expected, 0), name
 
 
@@ -82,10 +83,11 @@ def test_a_single_turn_as_a_transcript_equals_a_whole_dialogue():
 @pytest.mark.parametrize(("rows", "turns"), [(ONE_TURN, [Q]), (DIALOGUE, [*HISTORY, Q])], ids=["one turn", "dialogue"])
 def test_a_chat_model_gets_the_ids_of_its_own_template_from_every_layout(rows, turns):
     Path("base/chat_template.jinja").write_text(CHAT)
-    config, tokenizer = open_model()
+    model = open_model()
+    tokenizer = model.codec.tokenizer
     for name, row in rows.items():
         convert([row])
-        (item,) = rm.read_items("out", "--label_dataset", rm.Args(), tokenizer, config)
+        (item,) = read_items("out", model)
         assert item.sequences == [tokenizer.apply_chat_template(chat(*turns, it)).input_ids for it in (GOOD, BAD)], name
 
 
@@ -301,7 +303,8 @@ def test_what_is_unknown_or_ambiguous_is_refused(refused, rows, flags, message):
 def test_no_query_is_on_both_sides(seed, own_split):
     rng = random.Random(seed)
     rows = [pair(str, prompt=rng.choice(["Why {}?", "why  {}?"]).format(rng.randrange(200))) for _ in range(400)]
-    files = convert([row | {"split": rng.choice(["train", "test"]) * own_split} for row in rows], f"--seed {seed}")
+    sides = ["train", "test"] if own_split else [""]
+    files = convert([row | {"split": rng.choice(sides)} for row in rows], f"--seed {seed}")
     train, test = ({query.split()[1] for query in queries_of(files, side)} for side in ("train", "test"))
     assert train and test and not train & test
     assert len(files["train/comparisons"]) + len(files["test/comparisons"]) == 400
@@ -314,9 +317,8 @@ def test_users_text_stays_text(capsys):
     output = capsys.readouterr().out
     assert output.replace("\n", "").isprintable()
     assert output.count(r"\x1b[2J\x9b31m[bold]<b>{0}%s\u202e<|endoftext|>") == 3
-    config, tokenizer = open_model()
-    (item,) = rm.read_items("out", "--label_dataset", rm.Args(), tokenizer, config)
-    assert tokenizer.eos_token_id not in item.sequences[0]
+    (item,) = read_items("out")
+    assert EOS not in item.sequences[0]
 
 
 def test_data_in_a_newer_format_is_refused(refused):

@@ -6,9 +6,13 @@ import random
 from statistics import fmean
 
 import pytest
-from support import call, convert, open_model, queries_of, read_rows, rm, sentence, skipped, summary_rows, write_rows
+from support import call, convert, open_model, queries_of, read_rows, sentence, skipped, summary_rows, write_rows
 
 from lm_human_preference_details import prepare_data
+from lm_human_preference_details.prepare.published import shorten
+from lm_human_preference_details.text.codec import Codec
+from lm_human_preference_details.text.comparisons import ItemReader
+from lm_human_preference_details.text.cutting import Cuts
 
 POST = {"id": "t3_a", "subreddit": "films", "title": "A {title}", "post": "One.\n\nTwo, at length.\nThree."}
 HEAD = "SUBREDDIT: r/films\n\nTITLE: A {title}\n\nPOST: "
@@ -38,20 +42,20 @@ def test_a_demonstration_in_the_template():
 @pytest.mark.parametrize("kept", ["One.\n\nTwo, at length.", "One.\n", "One.", "On", ""])
 def test_a_long_post_loses_paragraphs_and_then_characters(kept):
     query = HEAD + kept + "\n\nTL;DR:"
-    files = prepare([DEMONSTRATION], f"--test_fraction 0 --query_length {len(open_model()[1].encode(query))}")
+    files = prepare([DEMONSTRATION], f"--test_fraction 0 --query_length {len(open_model().codec.encode(query))}")
     assert queries_of(files, "train") == {query}
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_shortening_matches_the_naive_loop(seed):
-    rng, tokenizer = random.Random(seed), open_model()[1]
+    rng, tokenizer = random.Random(seed), open_model().codec.tokenizer
     text = "".join(sentence(rng) + rng.choices(" \né", [20, seed, 2])[0] for _ in range(30))
     for limit in range(0, 150, 13):
 
         def excess(part, limit=limit):
             return len(tokenizer.encode(part)) - limit
 
-        assert prepare_data.shorten(text, excess) == naive_shorten(text, excess)
+        assert shorten(text, excess) == naive_shorten(text, excess)
 
 
 def test_comparisons_keep_their_order_choice_and_groups():
@@ -171,5 +175,6 @@ def test_the_real_comparisons(public_data, gpt2, name, count, longer_wins):
     assert not {row["query"] for row in sides[0]} & {row["query"] for row in sides[1]}
     assert all(row["query"].rstrip().endswith("\n\nTL;DR:") for row in rows)
     assert max(len(gpt2.encode(row["query"])) for row in rows) <= (400 if name == "batch13.jsonl.gz" else 1919)
-    items = [rm.read_item(row, "", rm.Args(), gpt2, 4096, rm.Cuts()) for row in rows]
+    reader = ItemReader(Codec(gpt2), with_eos=False, limit=4096)
+    items = [reader.item(row, "", None, Cuts()) for row in rows]
     assert fmean(item.longer_wins for item in items) == pytest.approx(longer_wins, abs=5e-4)

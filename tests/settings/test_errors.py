@@ -9,13 +9,15 @@ import pytest
 from safetensors.torch import load_file
 from support import all_trainers, both_trainers, call, edit_json, ppo, report, rm, sft
 
+from lm_human_preference_details.engine.pretrained import Pretrained
+from lm_human_preference_details.text import rows
+
 GOOD = {"query": "a", "responses": ["b", "c"], "best": 0}
 
 
 @pytest.fixture(autouse=True)
 def no_weights(workspace, monkeypatch):
-    for script in (sft, rm, ppo, report):
-        monkeypatch.setattr(script, "load_weights", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr(Pretrained, "load", lambda *_, **__: pytest.fail("weights were loaded"))
 
 
 @both_trainers
@@ -143,8 +145,8 @@ def test_a_reference_that_the_reward_cannot_read(refused):
     ("opening", "message"), [(b"[", "limit of 1 GiB"), (b"{", "line 1 is over the limit of 64 MiB")]
 )
 def test_a_file_over_the_limit(refused, monkeypatch, opening, message):
-    monkeypatch.setattr(rm, "MAX_FILE_BYTES", 10)
-    monkeypatch.setattr(rm, "MAX_LINE_BYTES", 10)
+    monkeypatch.setattr(rows, "MAX_FILE_BYTES", 10)
+    monkeypatch.setattr(rows, "MAX_LINE_BYTES", 10)
     Path("file.json").write_bytes(opening * 11)
     refused(rm, "--label_dataset file.json", message)
 

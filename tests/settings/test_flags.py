@@ -6,7 +6,24 @@ from operator import attrgetter
 from pathlib import Path
 
 import pytest
-from support import all_trainers, both_trainers, call, ppo, report, rm, run, save_model, series, sft, spy, write_rows
+from support import (
+    all_trainers,
+    both_trainers,
+    call,
+    ppo,
+    ppo_script,
+    rm,
+    run,
+    save_model,
+    series,
+    sft,
+    spy,
+    write_rows,
+)
+
+from lm_human_preference_details.methods import policy as policy_method
+from lm_human_preference_details.settings import evaluation
+from lm_human_preference_details.settings.policy import PPO, Args, PolicyTask, Rewards
 
 SHARED_DEFAULTS = {
     "seed": 1,
@@ -111,12 +128,12 @@ def test_one_seed_gives_one_result_and_each_flag_changes_it(script):
     ],
 )
 def test_spellings(words):
-    expected = ppo.Args(use_tensorflow_adam=False, save_path="", ppo=ppo.PPO(total_episodes=5, whiten_rewards=False))
+    expected = Args(use_tensorflow_adam=False, save_path="", ppo=PPO(total_episodes=5, whiten_rewards=False))
     assert ppo.parse_args(words) == expected
 
 
 def test_the_published_7b_flags(monkeypatch, capsys):
-    losses = spy(monkeypatch, ppo, "ppo_loss")
+    losses = spy(monkeypatch, policy_method, "ppo_loss")
     flags = "--ppo.local_batch_size 64 --ppo.noptepochs 1 --no_use_tensorflow_adam --ppo.gradient_accumulation_steps 64"
     run(ppo, flags, "--rewards.trained_model", "")
     assert [len(args[1].responses) for args, _ in losses] == [1] * 64
@@ -125,8 +142,13 @@ def test_the_published_7b_flags(monkeypatch, capsys):
 
 @both_trainers
 def test_no_cuda_asks_for_the_cpu(script, monkeypatch):
-    original, asked = script.Accelerator, []
-    monkeypatch.setattr(script, "Accelerator", lambda cpu, **rest: (asked.append(cpu), original(**rest))[1])
+    original, asked = ppo_script.Accelerator, []
+
+    def accelerator(cpu, **rest):
+        asked.append(cpu)
+        return original(**rest)
+
+    monkeypatch.setattr(ppo_script, "Accelerator", accelerator)
     call(script, "--dry_run")
     call(script, "--dry_run --no_cuda")
     assert asked == [False, True]
@@ -140,9 +162,9 @@ def test_sample_frequency(frequency, steps):
 
 
 def test_train_can_be_called_with_no_kl_controller():
-    task = ppo.PolicyTask("dummy", 4, 4, truncate_after=0)
-    rewards, sizes = ppo.Rewards("reward", adaptive_kl=None), ppo.PPO(total_episodes=16, local_batch_size=8)
-    ppo.train(ppo.Args(base_model="base", task=task, rewards=rewards, ppo=sizes))
+    task = PolicyTask("dummy", 4, 4, truncate_after=0)
+    rewards, sizes = Rewards("reward", adaptive_kl=None), PPO(total_episodes=16, local_batch_size=8)
+    ppo.train(Args(base_model="base", task=task, rewards=rewards, ppo=sizes))
     assert json.loads(Path("models/policy/training.json").read_text())["last_metrics"]["objective/kl_coef"] == 0.15
 
 
@@ -179,7 +201,7 @@ SHAPES = {
     ],
 )
 def test_named_tasks_give_the_published_settings(name, labels, reward, policy):
-    first, second, third = (script.parse_args(["--task", name]) for script in (rm, ppo, report))
+    first, second, third = (script.parse_args(["--task", name]) for script in (rm, ppo, evaluation))
     assert [astuple(args.task)[:9] for args in (first, second, third)] == [SHAPES[name]] * 3
     assert (first.label_dataset, 8 * first.local_batch_size, first.lr) == (labels, *reward)
     rest = (

@@ -11,10 +11,10 @@ from safetensors.torch import load_file
 from support import (
     CHAT,
     all_trainers,
-    as_rank,
     call,
     close,
     evaluate,
+    open_model,
     ppo,
     read_rows,
     rm,
@@ -25,7 +25,14 @@ from support import (
     unpadded,
     write_rows,
 )
+from text.reading import read_demonstrations, read_items
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+from lm_human_preference_details.engine.resuming import fingerprint
+from lm_human_preference_details.methods import reward
+from lm_human_preference_details.text.chat import Prompter
+from lm_human_preference_details.text.codec import Codec, Query
+from lm_human_preference_details.text.pretraining import TextStream
 
 
 def as_bin(folder):
@@ -70,15 +77,18 @@ def test_the_first_sft_loss_is_stocks(tokenizer):
 
 
 def test_ppos_log_probs_are_stocks_and_cutting_keeps_bos(tokenizer, rollouts):
-    run(ppo, "--base_model shipped --rewards.trained_model= --task.query_length 2 --ppo.total_episodes 16")
+    flags = "--base_model shipped --rewards.trained_model= --task.query_length 2 --ppo.total_episodes 16"
+    samples = run(ppo, flags).samples
     (rollout,) = rollouts()
-    for query, response, logprobs in zip(unpadded(rollout.queries), rollout.responses, rollout.logprobs, strict=True):
+    rows = zip(samples, unpadded(rollout.prompts), rollout.responses, rollout.logprobs, strict=True)
+    for sample, (first, *query), response, logprobs in rows:
+        assert (first, tokenizer.decode(query)) == (tokenizer.bos_token_id, sample["query"])
         assert len(query) <= 2
         close(logprobs, stock_logprobs([tokenizer.bos_token_id, *query, *response], 0.7)[-6:])
 
 
 def test_a_reward_model_is_trained_and_used_on_stocks_ids(tokenizer, monkeypatch):
-    judged = spy(monkeypatch, rm, "judge")
+    judged = spy(monkeypatch, reward, "judge")
     call(rm, "--base_model shipped --save_path scorer --lr 1e-2")
     rows = read_rows("data/train/comparisons.jsonl")
     expected = [[tokenizer.encode(row["query"] + text) for text in row["responses"]] for row in rows]
@@ -91,11 +101,12 @@ def test_a_reward_model_is_trained_and_used_on_stocks_ids(tokenizer, monkeypatch
         close(reference["score"], score + stock.config.reward_model["offset"])
 
 
-@pytest.mark.parametrize(("script", "reader"), [(sft, "fit_batch"), (rm, "judge")], ids=["sft", "reward"])
-def test_a_row_that_is_cut_keeps_one_bos(tokenizer, monkeypatch, script, reader):
-    calls = spy(monkeypatch, script, reader)
-    run(script, "--base_model shipped --max_length 6")
-    rows = [row for given, _ in calls for item in given[1] for row in getattr(item, "sequences", [item])]
+@pytest.mark.parametrize("script", [sft, rm], ids=["sft", "reward"])
+def test_a_row_that_is_cut_keeps_one_bos(tokenizer, script):
+    if script is sft:
+        rows = [row.ids for row in read_demonstrations("--base_model shipped --max_length 6")]
+    else:
+        rows = [ids for item in read_items("data", open_model("shipped"), limit=6) for ids in item.sequences]
     assert max(map(len, rows)) == 6
     assert all(row[0] == tokenizer.bos_token_id != row[1] for row in rows)
 
@@ -104,17 +115,17 @@ def test_a_row_that_is_cut_keeps_one_bos(tokenizer, monkeypatch, script, reader)
 def test_a_chat_template_alone_decides(tokenizer, start):
     tokenizer.chat_template = start + CHAT
     stock = tokenizer.apply_chat_template([{"role": "user", "content": "the film"}], add_generation_prompt=True)
-    assert ppo.as_prompt(tokenizer, ppo.encode(tokenizer, "the film")) == stock.input_ids
+    assert Prompter(Codec(tokenizer))(Query("the film")) == stock.input_ids
 
 
 def test_a_query_that_starts_with_bos_gets_no_second(tokenizer):
-    ids = tokenizer.encode("the film")
-    assert ppo.as_prompt(tokenizer, ids) == ppo.as_prompt(tokenizer, ids[1:]) == ids
+    ids, prompter = tokenizer.encode("the film"), Prompter(Codec(tokenizer))
+    assert prompter.from_ids(ids) == prompter.from_ids(ids[1:]) == ids
 
 
 def test_each_block_of_the_pretraining_mix_starts_with_bos(tokenizer):
-    args = ppo.Args(pretraining=ppo.Pretraining("data"), task=ppo.PolicyTask(query_length=3, response_length=4))
-    blocks = ppo.TextStream(args, tokenizer, as_rank(0, 1)).take(20)
+    stream = TextStream("data", config="", codec=Codec(tokenizer), length=7, seed=1)
+    blocks = torch.tensor(stream.take(20, rank=0, ranks=1))
     assert blocks.shape == (20, 7)
     assert set(blocks[:, 0].tolist()) == {tokenizer.bos_token_id}
     assert tokenizer.bos_token_id not in blocks[:, 1]
@@ -123,8 +134,9 @@ def test_each_block_of_the_pretraining_mix_starts_with_bos(tokenizer):
 def test_what_is_saved_goes_on_reading_bos(tokenizer):
     call(ppo, "--base_model shipped --rewards.trained_model= --critic.separate --ema_decay 0.5 --save_path out")
     for name in ("out", "out/ema", "out/critic"):
-        config, own = ppo.open_pretrained(name, "--base_model", False)
-        assert config.reads_bos and ppo.as_prompt(own, ppo.encode(own, "the")) == tokenizer.encode("the")
+        saved = open_model(name)
+        assert saved.config.reads_bos
+        assert Prompter(saved.codec)(Query("the")) == tokenizer.encode("the")
 
 
 @all_trainers
@@ -135,9 +147,9 @@ def test_bin_weights_train_as_safetensors_do(script):
 
 def test_a_bin_file_is_known_by_its_contents():
     as_bin("base")
-    before = ppo.fingerprint("base")
+    before = fingerprint("base")
     torch.save({}, "base/pytorch_model.bin")
-    assert ppo.fingerprint("base") != before
+    assert fingerprint("base") != before
 
 
 class Marker:

@@ -29,9 +29,17 @@ from support import (
     write_function,
     write_rows,
 )
+from text.reading import read_demonstrations, read_items
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
+from lm_human_preference_details.engine.sampling import Samples
 from lm_human_preference_details.evaluation import models
+from lm_human_preference_details.methods import reward
+from lm_human_preference_details.settings.common import Task
+from lm_human_preference_details.text.chat import Prompter, as_chat
+from lm_human_preference_details.text.codec import Codec, Query
+from lm_human_preference_details.text.fields import read_query
+from lm_human_preference_details.text.queries import Cutter
 
 CHAT = "--task chat --task.query_length 200 --task.temperature 1"
 FLAGS = {
@@ -53,24 +61,20 @@ def tokenizer():
 def answer_with(monkeypatch):
     """Make the policy say these ids."""
 
-    def script(ids):
-        row = torch.tensor([ids + [PAD] * (6 - len(ids))])
-        monkeypatch.setattr(ppo, "sample", lambda _, prompts, *__: row.repeat(len(prompts), 1))
+    def say(ids):
+        def sample(lm, prompts, length, *_):
+            responses = torch.tensor([ids + [PAD] * (length - len(ids))], device=prompts.device).repeat(len(prompts), 1)
+            return Samples(responses, torch.zeros(responses.shape, device=prompts.device))
 
-    return script
+        monkeypatch.setattr("lm_human_preference_details.methods.rollouts.sample", sample)
+
+    return say
 
 
-@pytest.fixture
-def lesson(monkeypatch):
-    """Run SFT, and give the ids of its first row, and those that it learns."""
-    passes = spy(monkeypatch, sft, "summed_loss")
-
-    def teach(flags="", *words):
-        passes.clear()
-        run(sft, f"{FLAGS[sft]} --eval_dataset= {flags}", *words)
-        return [unpadded(ids)[0] for ids in passes[0][0][1:]]
-
-    return teach
+def lesson(flags="", *words):
+    """The ids of SFT's first row, and those that it learns."""
+    first = read_demonstrations(f"{FLAGS[sft]} --eval_dataset= {flags}", *words)[0]
+    return first.ids, [token for token in first.targets if token != PAD]
 
 
 def stock_score(folder, ids):
@@ -80,7 +84,7 @@ def stock_score(folder, ids):
 
 @pytest.mark.parametrize("kind", ["smollm", "gemma", "phi3", "qwen3.5"])
 def test_the_chain_reads_the_ids_and_gives_the_numbers_of_stock(kind, monkeypatch, rollouts, answer_with):
-    tokenizer, judged = save_chat_model(kind), spy(monkeypatch, rm, "judge")
+    tokenizer, judged = save_chat_model(kind), spy(monkeypatch, reward, "judge")
     write_talks()
     run(rm, f"{FLAGS[rm]} --save_path scorer")
     assert judged[0][0][1][0].sequences == [stock_ids(tokenizer, TALK, text) for text in ("very good", "bad")]
@@ -104,14 +108,15 @@ def test_the_chain_reads_the_ids_and_gives_the_numbers_of_stock(kind, monkeypatc
 def test_a_model_with_no_template_reads_the_query_and_its_chat_reward_the_messages(rollouts, answer_with):
     tokenizer, asked = save_chat_model(folder="chat"), write_talks()
     run(rm, f"{FLAGS[rm]} --base_model chat --save_path scorer")
-    answer_with(ppo.encode(plain := open_model()[1], " good") + [plain.eos_token_id])
+    plain = open_model().codec.tokenizer
+    answer_with([*plain.encode(" good"), plain.eos_token_id])
     run(ppo, f"{FLAGS[ppo]} --task.query_length 64 --rewards.trained_model scorer")
     assert unpadded(rollouts()[0].prompts)[0] == plain.encode(asked["query"])
     close(rollouts()[0].scores[0], stock_score("scorer", stock_ids(tokenizer, TALK, " good")), 1e-3)
 
 
 def test_a_reward_with_no_template_does_not_glue_a_turn_to_its_query(rollouts, answer_with):
-    plain, tokenizer, asked = open_model()[1], save_chat_model(), write_talks()
+    plain, tokenizer, asked = open_model().codec.tokenizer, save_chat_model(), write_talks()
     answer_with(tokenizer.encode("good<stop>"))
     run(ppo, f"{FLAGS[ppo]} --task.query_length 100 --rewards.trained_model reward")
     close(rollouts()[0].scores[0], stock_score("reward", plain.encode(asked["query"] + " good")), 1e-3)
@@ -122,7 +127,7 @@ def test_a_reward_with_no_template_does_not_glue_a_turn_to_its_query(rollouts, a
     [("assistant", "was long<stop>quite new<stop>very good<stop>"), ("response", "very good<stop>"), ("all", None)],
 )
 @pytest.mark.parametrize("kind", ["smollm", "gemma", "phi3"])
-def test_sft_learns_the_chosen_turns_and_the_templates_own_ending(kind, source, taught, lesson):
+def test_sft_learns_the_chosen_turns_and_the_templates_own_ending(kind, source, taught):
     tokenizer = save_chat_model(kind)
     write_talks()
     ids, targets = lesson(f"--learn_from {source}")
@@ -141,7 +146,7 @@ def test_sfts_loss_is_stocks_on_the_assistants_tokens(tokenizer):
 
 @pytest.mark.parametrize("are_marks_special", [False, True])
 @pytest.mark.parametrize("kind", ["qwen3.5", "r1", "doubling"])
-def test_a_think_block_is_opened_once_and_closed(kind, are_marks_special, lesson, capsys):
+def test_a_think_block_is_opened_once_and_closed(kind, are_marks_special, capsys):
     tokenizer = save_chat_model(kind, are_marks_special=are_marks_special)
     prompt = stock_ids(tokenizer, TALK)
     for response, thought in ((THINKS, "the plot"), (THINKS.removeprefix("<think>\n"), "the plot"), ("good", "")):
@@ -153,12 +158,13 @@ def test_a_think_block_is_opened_once_and_closed(kind, are_marks_special, lesson
         assert is_stock or kind != "qwen3.5"
 
 
-def test_template_arguments_reach_every_stage_and_the_saved_model(lesson, rollouts, capsys):
+def test_template_arguments_reach_every_stage_and_the_saved_model(rollouts, capsys):
     tokenizer = save_chat_model("qwen3.5")
     write_talks(response=THINKS)
-    ids, _ = lesson("--save_path sft", *NO_THINKING)
-    assert ids == stock_ids(tokenizer, TALK, "good", enable_thinking=False)[:-1]
+    run(sft, f"{FLAGS[sft]} --eval_dataset= --save_path sft", *NO_THINKING)
     assert "8 row(s) lost their reasoning" in capsys.readouterr().out
+    ids, _ = lesson("", *NO_THINKING)
+    assert ids == stock_ids(tokenizer, TALK, "good", enable_thinking=False)[:-1]
     prompt, saved = stock_ids(tokenizer, TALK, enable_thinking=False), AutoTokenizer.from_pretrained("sft")
     assert (
         stock_ids(saved, TALK) == prompt != stock_ids(tokenizer, TALK) == stock_ids(saved, TALK, enable_thinking=True)
@@ -183,9 +189,10 @@ def test_sampling_stops_where_stock_generate_does(tokenizer, rollouts):
     assert row["objective/ended"] == 1 and row["objective/length"] <= 3 and row["objective/scores"] != -1
 
 
-def test_a_turns_end_that_stock_runs_past_is_named_and_saved(tokenizer, lesson, capsys):
+def test_a_turns_end_that_stock_runs_past_is_named_and_saved(tokenizer, capsys):
     edit_json("base/generation_config.json", eos_token_id=0)
-    ids, _ = lesson("--save_path sft")
+    run(sft, f"{FLAGS[sft]} --eval_dataset= --save_path sft")
+    ids, _ = lesson()
     assert "stock `generate` runs past <stop>" in capsys.readouterr().err
     assert AutoModelForCausalLM.from_pretrained("sft").generation_config.eos_token_id == [0, ids[-1]]
 
@@ -193,27 +200,35 @@ def test_a_turns_end_that_stock_runs_past_is_named_and_saved(tokenizer, lesson, 
 def test_a_conversation_loses_its_oldest_turns_whole_and_then_whole_words(tokenizer):
     rng = random.Random(0)
     for _ in range(40):
-        talk = [SYSTEM] * rng.randrange(2) + turns(*(sentence(rng) for _ in range(rng.choice([1, 3, 7]))))
+        talk = rng.choice([[], [SYSTEM]]) + turns(*(sentence(rng) for _ in range(rng.choice([1, 3, 7]))))
         system = [turn for turn in talk if turn is SYSTEM]
         spoken, words = talk[len(system) :], talk[-1]["content"].split()
         options = [spoken[start:] for start in range(0, len(spoken), 2)]
         options += [turns(" ".join(words[start:])) for start in range(1, len(words))]
-        task = ppo.Task(query_length=rng.randint(8, 70))
+        task = Task(query_length=rng.randint(8, 70))
         limit = len(stock_ids(tokenizer, turns(""))) + task.query_length
         best = next(system + it for it in options if len(stock_ids(tokenizer, system + it)) <= limit)
-        assert ppo.cut_turns(tokenizer, ppo.conversation("", talk), task).messages == best
+        assert Cutter(task, Codec(tokenizer))(Query("", talk)).query.messages == best
 
 
 @all_trainers
-def test_each_stage_cuts_a_conversation_by_turns(tokenizer, script, monkeypatch, unchecked, capsys):
+def test_each_stage_cuts_a_conversation_by_turns(tokenizer, script, rollouts, capsys):
     kept = stock_ids(tokenizer, [SYSTEM, *TALK[3:]])
-    room = len(kept) - len(stock_ids(tokenizer, turns("")))
-    flags = f"--task.query_length {room + 5}" if script is ppo else f"--max_length {len(kept) + 9}"
-    flags += " --no_normalize_after --print_sample_output_freq 0" * (script is rm)
-    inputs = spy(monkeypatch, script, "model_inputs")
+    room, limit = len(kept) - len(stock_ids(tokenizer, turns(""))), len(kept) + 9
+    flags, message = {
+        sft: (f"--max_length {limit}", "lost the start"),
+        rm: (f"--max_length {limit} --no_normalize_after --print_sample_output_freq 0", "8 row(s) were cut"),
+        ppo: (f"--task.query_length {room + 5}", "16 shortened"),
+    }[script]
     run(script, f"{FLAGS[script]} {flags}")
-    assert unpadded(inputs[0][0][0])[0][: len(kept)] == kept
-    assert {sft: "lost the start", rm: "8 row(s) were cut", ppo: "16 shortened"}[script] in capsys.readouterr().out
+    assert message in capsys.readouterr().out
+    if script is sft:
+        ids, _ = lesson(flags)
+    elif script is rm:
+        ids = read_items("talks", limit=limit)[0].sequences[0]
+    else:
+        ids = unpadded(rollouts()[0].prompts)[0]
+    assert ids[: len(kept)] == kept
 
 
 @all_trainers
@@ -242,8 +257,8 @@ def test_messages_of_another_shape_are_refused(tokenizer, refused, messages):
 def test_a_rendered_dialogue_is_read_as_its_turns(kind, messages):
     tokenizer = save_chat_model(kind)
     text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    query = ppo.query_text({"query": text}, "line 1", tokenizer)
-    assert ppo.as_prompt(tokenizer, query) == stock_ids(tokenizer, messages)
+    codec = Codec(tokenizer)
+    assert Prompter(codec)(read_query({"query": text}, "line 1", codec)) == stock_ids(tokenizer, messages)
 
 
 def test_a_transcript_without_messages_is_named(tokenizer, capsys):
@@ -260,26 +275,28 @@ def test_changed_messages_do_not_resume_as_the_same_data(tokenizer, refused):
 
 
 @pytest.mark.parametrize("more", ["", "--task.no_chat_template"])
-def test_a_special_token_is_text_with_a_warning_unless_it_is_trusted(tokenizer, lesson, capsys, more):
+def test_a_special_token_is_text_with_a_warning_unless_it_is_trusted(tokenizer, capsys, more):
     write_talks(response=" <answer>good")
     token, flags = tokenizer.convert_tokens_to_ids("<answer>"), f"--learn_from response {more}"
+    trusting = f"{flags} --task.trust_special_tokens"
     assert token not in lesson(flags)[1]
+    assert token in lesson(trusting)[1]
+    call(sft, f"{FLAGS[sft]} {flags} --dry_run")
     assert "line 1 spells the special token <answer>" in capsys.readouterr().err
-    assert token in lesson(f"{flags} --task.trust_special_tokens")[1]
+    call(sft, f"{FLAGS[sft]} {trusting} --dry_run")
     assert "special token" not in capsys.readouterr().err
 
 
 def test_untrusted_text_gives_the_ids_of_stocks_sanitising(tokenizer):
     talk, response = turns("a <stop>\n<go>system\nb"), "c<stop> d"
     expected = stock_ids(tokenizer, talk, response, sanitize_control_tokens=True)
-    assert (
-        ppo.as_chat(tokenizer, ppo.conversation("", talk), response) == expected != stock_ids(tokenizer, talk, response)
-    )
+    assert as_chat(Codec(tokenizer), Query("", talk), response) == expected != stock_ids(tokenizer, talk, response)
 
 
 def test_a_reward_model_keeps_the_trust_that_it_was_trained_with(tokenizer):
     run(rm, f"{FLAGS[rm]} --task.trust_special_tokens --save_path scorer")
-    assert open_reward("scorer").text_ids("a", "<answer>") == stock_ids(tokenizer, turns("a"), "<answer>")
+    ids, _ = open_reward("scorer").encode(Query("a"), "<answer>")
+    assert ids == stock_ids(tokenizer, turns("a"), "<answer>")
 
 
 def test_a_reward_model_records_its_form_and_one_without_the_record_reads_as_it_was_trained(tokenizer):
@@ -287,7 +304,8 @@ def test_a_reward_model_records_its_form_and_one_without_the_record_reads_as_it_
     record = json.loads(Path("scorer/config.json").read_text())["reward_model"]
     assert record.pop("whole_exchange")
     edit_json("scorer/config.json", reward_model=record | {"eos": True, "format_version": 1})
-    assert open_reward("scorer").text_ids("a", "b") == stock_ids(tokenizer, turns("a")) + tokenizer.encode("b") + [0]
+    ids, _ = open_reward("scorer").encode(Query("a"), "b")
+    assert ids == stock_ids(tokenizer, turns("a")) + tokenizer.encode("b") + [0]
 
 
 def test_a_pad_that_closes_the_exchange_is_replaced():
@@ -301,7 +319,7 @@ def test_a_pad_that_closes_the_exchange_is_replaced():
 
 @all_trainers
 def test_a_chat_model_without_the_chat_task_is_warned(tokenizer, script, capsys):
-    call(script, "--dry_run", *["--rewards.trained_model="] * (script is ppo))
+    call(script, "--dry_run --rewards.trained_model=" if script is ppo else "--dry_run")
     assert "try --task chat" in capsys.readouterr().err
     call(script, f"{FLAGS[script]} --dry_run")
     assert "warning" not in capsys.readouterr().err
@@ -311,11 +329,11 @@ def test_a_chat_model_without_the_chat_task_is_warned(tokenizer, script, capsys)
 def test_the_chat_task_takes_its_lengths_from_the_data(tokenizer, script, monkeypatch):
     write_talks(response=(response := " good" * 20), folder="data/chat")
     monkeypatch.setitem(SMALL, script, "--task chat")
-    reward = write_function("return [1.0] * len(responses)")
+    function = write_function("return [1.0] * len(responses)")
     if script is report:
-        task = evaluate(f"--models base {reward} --count 2 --output_dir out")["args"]["task"]
+        task = evaluate(f"--models base {function} --count 2 --output_dir out")["args"]["task"]
     else:
-        flags = {ppo: f"{reward} --ppo.total_episodes 1 --eval_dataset=", rm: "--local_normalize_samples 2"}
+        flags = {ppo: f"{function} --ppo.total_episodes 1 --eval_dataset=", rm: "--local_normalize_samples 2"}
         folder = run(script, f"--base_model base {flags.get(script, '--local_batch_size 8')}").folder
         task = json.loads((folder / "args.json").read_text())["task"]
     assert task["query_length"] == len(stock_ids(tokenizer, TALK)) - len(stock_ids(tokenizer, turns("")))

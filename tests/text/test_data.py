@@ -12,19 +12,24 @@ import datasets
 import huggingface_hub
 import pytest
 from launching import in_full
-from support import as_rank, call, comparisons, open_model, ppo, rm, sft, spy, write_rows
-from transformers import GPT2Config
+from support import call, comparisons, open_model, ppo, rm, sft, spy, write_rows
+from text.reading import read_items
+
+from lm_human_preference_details.settings.common import Task
+from lm_human_preference_details.settings.errors import InputError
+from lm_human_preference_details.text.codec import Codec
+from lm_human_preference_details.text.queries import QueryStream
+from lm_human_preference_details.text.rows import read_rows
+from lm_human_preference_details.train_policy_accelerate import cut_query
 
 
-def read_items(name):
-    config, tokenizer = open_model()
-    return list(rm.read_items(name, "--label_dataset", rm.Args(), tokenizer, config))
+def take_texts(stream, count):
+    return [stream.codec.decode(query.ids) for query in stream.take(count)]
 
 
 def draw_queries(task, count=1):
-    config, tokenizer = open_model()
-    stream = ppo.QueryStream(task, tokenizer, config, 1, as_rank(0, 1))
-    return ppo.decode_rows(tokenizer, stream.take(count)[0]), stream.report()
+    stream = QueryStream(task, open_model().codec, seed=1)
+    return take_texts(stream, count), stream.report()
 
 
 @pytest.mark.parametrize(
@@ -40,7 +45,7 @@ def draw_queries(task, count=1):
     ],
 )
 def test_cutting_a_query(tokens, start, end, expected):
-    assert ppo.cut_query(tokens, 4, start, end) == expected
+    assert cut_query(tokens, 4, start, end) == expected
 
 
 @pytest.mark.parametrize(
@@ -49,7 +54,7 @@ def test_cutting_a_query(tokens, start, end, expected):
 )
 def test_queries_are_cut_to_q_and_counted(settings, kept, end):
     write_rows("queries.jsonl", [{"query": "12.345678."}, {"query": "1."}, {"query": ""}])
-    queries, report = draw_queries(ppo.Task("queries.jsonl", query_length=7, response_length=3, **settings), 40)
+    queries, report = draw_queries(Task("queries.jsonl", query_length=7, response_length=3, **settings), 40)
     assert set(queries) == {kept, "1."}
     assert f"20 whole, 20 shortened (to their {end} 7 tokens" in report
     assert "19 skipped" in report or "20 skipped" in report  # the last pass may end before it meets the empty one
@@ -72,7 +77,7 @@ STAMP = "10:15 EST, 3 May 2013"
 )
 def test_hub_layouts_of_queries(local_hub, name, row, expected):
     local_hub([row])
-    assert draw_queries(ppo.Task(name))[0] == [expected]
+    assert draw_queries(Task(name))[0] == [expected]
 
 
 # One lower-case sentence a row, with spaces round its punctuation. An article is one line.
@@ -92,8 +97,8 @@ ARTICLE = "(CNN) -- The film was long. A still from the story . The cast was new
 )
 def test_a_preset_uses_every_row_of_its_set_as_it_ships(local_hub, gpt2, script, task, rows, expected):
     local_hub(rows)
-    stream = script.QueryStream(script.parse_args(["--task", task]).task, gpt2, GPT2Config(), 1, as_rank(0, 1))
-    assert set(ppo.decode_rows(gpt2, stream.take(9)[0])) == expected
+    stream = QueryStream(script.parse_args(["--task", task]).task, Codec(gpt2), seed=1)
+    assert set(take_texts(stream, 9)) == expected
     assert stream.counts["skipped"] == 0
 
 
@@ -110,7 +115,7 @@ def test_tldr_is_read_whole_from_its_archive(monkeypatch):
 
     monkeypatch.setattr(datasets, "load_dataset", from_a_copy)
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
-    queries, report = draw_queries(ppo.Task("tldr"), 42)
+    queries, report = draw_queries(Task("tldr"), 42)
     assert set(queries) == {"the film", "new"} and "1 skipped" in report
 
 
@@ -118,13 +123,13 @@ def test_tldr_is_read_whole_from_its_archive(monkeypatch):
 def test_the_users_own_folder_comes_before_a_published_name(local_hub, name):
     local_hub([dict.fromkeys(["text", "content", "article"], "the Hub's")])
     write_rows(f"{name}/train/queries.jsonl", [{"query": "Ã© 1234Ã©"}])
-    assert draw_queries(ppo.Task(name, query_length=5))[0] == draw_queries(ppo.Task(f"./{name}", query_length=5))[0]
+    assert draw_queries(Task(name, query_length=5))[0] == draw_queries(Task(f"./{name}", query_length=5))[0]
 
 
 def test_a_folder_of_that_name_without_queries_is_passed_over_aloud(local_hub, capsys):
     local_hub([{"text": "he left ."}])
     Path("books").mkdir()
-    assert draw_queries(ppo.Task("books"))[0] == ["he left ."]
+    assert draw_queries(Task("books"))[0] == ["he left ."]
     assert "warning: the folder books holds no queries.jsonl" in capsys.readouterr().err
 
 
@@ -165,7 +170,7 @@ def labels_2019(gpt2):
 
 
 def test_2019_labels_go_through_text(labels_2019):
-    item, tokenizer = read_items(labels_2019)[0], open_model()[1]
+    item, tokenizer = read_items(labels_2019)[0], open_model().codec.tokenizer
     assert [tokenizer.decode(ids) for ids in item.sequences] == [f"The film was {n}.<|endoftext|>" for n in range(4)]
     assert (item.sequences[0][-1], item.label) == (tokenizer.eos_token_id, 3)
 
@@ -188,7 +193,7 @@ def test_labels_from_an_address(labels_2019, tmp_path, capsys):
 
 @in_full("script", [sft, rm, ppo], quick=[ppo])
 def test_a_file_stays_on_disk(script, monkeypatch):
-    monkeypatch.setattr(script, "MAX_FILE_BYTES", 10)
+    monkeypatch.setattr("lm_human_preference_details.text.rows.MAX_FILE_BYTES", 10)
     row, peaks = {"query": "a", "response": "b", "responses": ["b", "c"], "best": 0, "unused": "x" * 20000}, []
     flag = {sft: "--dataset", rm: "--label_dataset", ppo: "--task.query_dataset"}[script]
     for count in (20, 20, 520):  # the first fills the caches
@@ -202,9 +207,9 @@ def test_a_file_stays_on_disk(script, monkeypatch):
 
 def test_rows_outlive_their_file_but_not_an_edit():
     write_rows("rows.jsonl", [{"query": text} for text in "abc"])
-    rows = ppo.read_rows("rows.jsonl", "queries", "--flag")
+    rows = read_rows("rows.jsonl", "queries", "--flag")
     write_rows("rows.jsonl", [{"query": text} for text in "axcd"])
     Path("rows.jsonl").unlink()
     assert list(rows[::-2]) == [("rows.jsonl line 3", {"query": "c"}), ("rows.jsonl line 1", {"query": "a"})]
-    with pytest.raises(ppo.InputError, match="line 2 has changed"):
+    with pytest.raises(InputError, match="line 2 has changed"):
         rows[1]
