@@ -4,11 +4,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from episodes import ratios_of, record_micro_batches
 from support import (
     CHAT,
     EOS,
     close,
     evaluate,
+    last_learner,
     open_model,
     ppo,
     read_rows,
@@ -22,6 +24,10 @@ from support import (
 )
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
+from lm_human_preference_details.engine import logprobs, packing, sampling
+from lm_human_preference_details.text.chat import as_chat
+from lm_human_preference_details.text.codec import Query
+
 
 def chain(base):
     first = run(sft, f"--base_model {base} --epochs 4 --save_path sft")
@@ -31,20 +37,21 @@ def chain(base):
 
 
 def test_the_stages_chain_on_every_family(family, held_out, monkeypatch):
-    losses, saves = spy(monkeypatch, ppo, "ppo_loss"), spy(monkeypatch, ppo, "save_policy")
+    batches, learner = record_micro_batches(monkeypatch), last_learner(monkeypatch)
     first, second, third, results = chain(family)
     assert first.metrics[-1]["test/loss"] < first.metrics[0]["train/loss"] - 1
     assert second.metrics[-1]["test/accuracy_low"] < second.metrics[-1]["test/accuracy_high"]
     assert third.metrics[0]["objective/kl"] == 0
     assert third.metrics[0]["objective/length"] < 6  # so the ratios below include padded responses
-    close(torch.cat([stats["ratios"] for _, (_, stats) in losses[:4]]), torch.ones(16, 6))
+    close(ratios_of(batches()[:4]), torch.ones(16, 6))
     assert results["models"]["policy"]["kl"]["mean"] > 0
 
-    policy, ids = saves[0][0][0], torch.tensor([[5, 6, 7]])
+    policy, ids = learner().model, torch.tensor([[5, 6, 7]])
     close(AutoModelForCausalLM.from_pretrained("policy")(ids).logits, policy.lm(ids).logits)
     critic = AutoModelForSequenceClassification.from_pretrained("policy/critic")
     close(critic(ids).logits[0] + critic.config.reward_model["offset"], policy.critic(ids))
-    scorer, tokenizer = AutoModelForSequenceClassification.from_pretrained("scorer"), open_model("scorer")[1]
+    scorer = AutoModelForSequenceClassification.from_pretrained("scorer")
+    tokenizer = open_model("scorer").codec.tokenizer
     sample = results["samples"][0]
     reference = sample["responses"]["references"]
     ids = torch.tensor([tokenizer.encode(sample["query"]) + tokenizer.encode(reference["text"]) + [EOS]])
@@ -66,25 +73,35 @@ def test_the_template_is_applied_once_and_alike_in_every_stage(chat_tokenizer, m
     query = stock_prompt(chat_tokenizer, "the film", tokenize=False) if already else "the film"
     for path in Path("data/train").iterdir():
         write_rows(path, [row | {"query": query} for row in read_rows(path)])
-    inputs = [spy(monkeypatch, script, "model_inputs") for script in (sft, rm, ppo)]  # and evaluation calls PPO's
-    run(sft, "--eval_dataset data/train --local_batch_size 11 --save_path sft")
-    run(rm, "--base_model sft --task.stop_at_eos --save_path scorer")
-    run(ppo, "--base_model sft --task.stop_at_eos --rewards.trained_model scorer --critic.separate --save_path policy")
-    evaluate("--models sft policy --rewards.trained_model scorer")
     expected = stock_prompt(chat_tokenizer, "the film")["input_ids"]
-    for calls in inputs:
-        assert {tuple(row[: len(expected)]) for args, _ in calls for row in unpadded(args[0])} == {tuple(expected)}
+    passes = [spy(monkeypatch, module, "model_inputs") for module in (logprobs, packing, sampling)]
+
+    def check_what_models_read():
+        starts = set()
+        for calls in passes:
+            starts |= {tuple(row[: len(expected)]) for args, _ in calls for row in unpadded(args[0])}
+            calls.clear()
+        assert starts == {tuple(expected)}
+
+    run(sft, "--eval_dataset data/train --local_batch_size 11 --save_path sft")
+    check_what_models_read()
+    run(rm, "--base_model sft --task.stop_at_eos --save_path scorer")
+    check_what_models_read()
+    run(ppo, "--base_model sft --task.stop_at_eos --rewards.trained_model scorer --critic.separate --save_path policy")
+    check_what_models_read()
+    evaluate("--models sft policy --rewards.trained_model scorer")
+    check_what_models_read()
 
 
-def test_a_template_that_is_switched_off_stays_off(chat_tokenizer, monkeypatch):
-    passes = spy(monkeypatch, sft, "summed_loss")
-    run(sft, "--task.no_chat_template --save_path sft")
-    assert all(row.count(EOS) == 1 for row in unpadded(passes[0][0][1]))
-    assert open_model("sft")[1].chat_template is None
+def test_a_template_that_is_switched_off_stays_off(chat_tokenizer):
+    switched_off = run(sft, "--task.no_chat_template --save_path sft")
+    assert open_model("sft").codec.tokenizer.chat_template is None
+    Path("base/chat_template.jinja").unlink()
+    assert switched_off.metrics == run(sft).metrics
 
 
 def test_a_special_token_in_a_chat_stays_text(chat_tokenizer):
-    ids = ppo.as_chat(chat_tokenizer, "a<|endoftext|>")
+    ids = as_chat(open_model().codec, Query("a<|endoftext|>"))
     assert chat_tokenizer.decode(ids) == stock_prompt(chat_tokenizer, "a<|endoftext|>", tokenize=False)
     assert ids.count(EOS) == 2  # the template's own
 

@@ -2,12 +2,15 @@
 
 import pytest
 import torch
+from episodes import always_sample, change_on_load, ratios_of, record_micro_batches
 from support import (
     EOS,
     PAD,
+    at_each_step,
     call,
     close,
     gradient,
+    last_learner,
     load_lm,
     load_reward_model,
     open_model,
@@ -25,6 +28,12 @@ from support import (
     write_function,
 )
 
+from lm_human_preference_details.engine.models import Policy
+from lm_human_preference_details.engine.sampling import sample
+from lm_human_preference_details.methods import rollouts as collecting
+from lm_human_preference_details.methods.policy_inputs import find_truncate_token
+from lm_human_preference_details.settings.policy import settle
+
 STOP = "--task.stop_at_eos --ppo.no_whiten_rewards"
 LENGTHS = [1, 3, 5, 6, 6, 2, 4, 1] * 2
 
@@ -35,44 +44,36 @@ def scripted(monkeypatch):
     rows = [torch.randint(1, 300, (length - 1,)).tolist() + [EOS] + [PAD] * (6 - length) for length in LENGTHS]
     responses = torch.tensor(rows)
     responses[4::8, -1] = 7
-    monkeypatch.setattr(ppo, "sample", lambda *_: responses)
+    always_sample(monkeypatch, responses)
     return responses
 
 
 def bias_eos(lm, bias):
-    lm.get_output_embeddings().bias = torch.nn.Parameter(float(bias) * (torch.arange(300) == EOS))
+    lm.get_output_embeddings().bias = torch.nn.Parameter(torch.where(torch.arange(300) == EOS, float(bias), 0))
     return lm
 
 
 @pytest.fixture
 def eos_bias(monkeypatch):
-    load = ppo.load_weights
-
-    def set_bias(bias):
-        def biased(kind, *rest):
-            return bias_eos(load(kind, *rest), bias) if kind is ppo.AutoModelForCausalLM else load(kind, *rest)
-
-        monkeypatch.setattr(ppo, "load_weights", biased)
-
-    return set_bias
+    return lambda bias: change_on_load(monkeypatch, lambda lm: bias_eos(lm, bias))
 
 
 def test_stopping_at_eos_only_pads_what_follows_it(family):
     lm, prompts = bias_eos(load_lm(family), 5), random_ids([3, 6, 2] * 4)
     prompts[:, -2] = EOS  # as where BOS and EOS are one token
     drawn = []
-    for eos in (None, EOS):
+    for ends in ([], [EOS]):
         torch.manual_seed(1)
-        drawn.append(ppo.sample(lm, prompts, 40, 1, eos))
+        drawn.append(sample(lm, prompts, 40, 1, ends).ids)
     expected = [row[: row.index(EOS) + 1] for row in drawn[0].tolist()]
     assert len({len(row) for row in expected}) > 2
     assert drawn[1].tolist() == [row + [PAD] * (40 - len(row)) for row in expected]
 
 
 def test_each_real_tokens_return_is_the_score(scripted, monkeypatch):
-    losses = spy(monkeypatch, ppo, "ppo_loss")
+    batches = record_micro_batches(monkeypatch)
     run(ppo, f"{STOP} --ppo.lam 1 --ppo.lr 0")
-    _, batch, _, returns, *_ = losses[0][0]
+    batch, _, returns, _ = batches()[0]
     for response, row, score in zip(unpadded(batch.responses), returns, batch.scores, strict=True):
         slots = min(len(response) + 1, 6)
         close(row, [score] * slots + [0] * (6 - slots))
@@ -80,10 +81,11 @@ def test_each_real_tokens_return_is_the_score(scripted, monkeypatch):
 
 @pytest.mark.parametrize("parts", [1, 4, 16])
 @pytest.mark.parametrize("whitening", ["", "--ppo.whiten_rewards"])
-def test_the_gradient_is_that_of_a_naive_update_with_a_critic(scripted, monkeypatch, parts, whitening):
-    calls, steps = spy(monkeypatch, ppo, "collect_rollout"), record_gradients(monkeypatch, ppo)
+def test_the_gradient_is_that_of_a_naive_update_with_a_critic(scripted, monkeypatch, rollouts, parts, whitening):
+    steps = record_gradients(monkeypatch)
     run(ppo, f"{STOP} {whitening} --critic.separate --ppo.lr 0 --ppo.gradient_accumulation_steps {parts}")
-    (policy, *_), rollout = calls[0]
+    policy, rollout = Policy(load_lm(), load_reward_model("reward")), rollouts()[0]
+    policy.critic.bias.requires_grad_(False)
     logprobs, values, rewards = [], [], []
     for prompt, response, score in zip(unpadded(rollout.prompts), unpadded(scripted), rollout.scores, strict=True):
         ids, critic = torch.tensor([prompt + response]), policy.critic
@@ -106,8 +108,8 @@ def test_the_gradient_is_that_of_a_naive_update_with_a_critic(scripted, monkeypa
     close(steps[0], gradient(policy.parameters()), 1e-5)
 
 
-def test_statistics_count_no_pad_and_ignore_the_micro_batch_size(scripted, monkeypatch, rollouts, unchecked):
-    passes = spy(monkeypatch, ppo.Policy, "forward")
+def test_statistics_count_no_pad_and_ignore_the_micro_batch_size(scripted, monkeypatch, rollouts):
+    passes = spy(monkeypatch, Policy, "forward")
     flags = f"{STOP} --critic.separate --ppo.lr 1e-3 --ppo.total_episodes 16 --ppo.gradient_accumulation_steps"
     whole, split = (run(ppo, flags, parts).metrics[0] for parts in "18")
     for name in (name for name in whole if name.endswith(("_avg", "var", "mean", "vpred", "error", "ratio"))):
@@ -120,43 +122,41 @@ def test_statistics_count_no_pad_and_ignore_the_micro_batch_size(scripted, monke
 
 def test_in_every_epoch_at_rate_0_the_ratio_is_1(family, eos_bias, monkeypatch):
     eos_bias(3)
-    losses = spy(monkeypatch, ppo, "ppo_loss")
+    batches = record_micro_batches(monkeypatch)
     run(ppo, f"{STOP} --base_model {family} --rewards.trained_model= --ppo.lr 0 --ppo.gradient_accumulation_steps 2")
-    last = torch.cat([batch.responses[:, -1] for (_, batch, *_), _ in losses])
+    last = torch.cat([batch.rollout.responses[:, -1] for batch in batches()])
     assert (last == PAD).any() and (last > EOS).any()
-    close(torch.cat([stats["ratios"] for _, (_, stats) in losses]), torch.ones(64, 6))
+    close(ratios_of(batches()), torch.ones(64, 6))
 
 
 def test_a_response_that_never_ends_trains_as_sampled_and_is_penalised(eos_bias, monkeypatch):
     eos_bias(-100)
-    samples, losses = spy(monkeypatch, ppo, "sample"), spy(monkeypatch, ppo, "ppo_loss")
+    samples, batches = spy(monkeypatch, collecting, "sample"), record_micro_batches(monkeypatch)
     result = run(ppo, STOP)
-    assert sorted(losses[0][0][1].responses.tolist()) == sorted(samples[0][1].tolist())
+    assert sorted(batches()[0].rollout.responses.tolist()) == sorted(samples[0][1].ids.tolist())
     assert (series(result, "objective/scores"), series(result, "objective/ended")) == ([-1, -1], [0, 0])
 
 
 @pytest.mark.parametrize("flags", ["--critic.separate", "--ppo.whiten_rewards --ppo.gradient_accumulation_steps 16"])
 def test_empty_responses_train(eos_bias, flags):
     eos_bias(100)
-    assert series(run(ppo, f"{STOP} {flags}"), "objective/length") == [
-        1,
-        1,
-    ]  # a metric that is not finite would stop it
+    result = run(ppo, f"{STOP} {flags}")  # a metric that is not finite would stop it
+    assert series(result, "objective/length") == [1, 1]
 
 
 def test_the_default_full_stop_gives_way_to_eos():
-    tokenizer = open_model()[1]
-    tasks = [ppo.parse_args(["--task.stop_at_eos", *more]).task for more in ([], ["--task.truncate_token=13"])]
-    assert [ppo.find_truncate_token(task, tokenizer) for task in tasks] == [None, *tokenizer.encode(".")]
+    codec = open_model().codec
+    tasks = [settle(ppo.parse_args(["--task.stop_at_eos", *more])).task for more in ([], ["--task.truncate_token=13"])]
+    assert [find_truncate_token(task, codec) for task in tasks] == [None, *codec.encode(".")]
 
 
 @pytest.mark.parametrize("trained_with_eos", [True, False])
 def test_the_score_is_read_where_the_reward_model_was_trained(scripted, rollouts, trained_with_eos):
-    run(rm, "--save_path saved" + " --task.stop_at_eos" * trained_with_eos)
+    run(rm, "--save_path saved", "--task.stop_at_eos" if trained_with_eos else "--task.no_stop_at_eos")
     run(ppo, f"{STOP} --rewards.trained_model saved --critic.separate")
     rollout, model = rollouts()[0], load_reward_model("saved")
     for row in (0, 1, 2, 3):
-        ids = unpadded(rollout.queries)[row] + unpadded(scripted)[row]
+        ids = unpadded(rollout.prompts)[row] + unpadded(scripted)[row]
         states = model.trunk(torch.tensor([ids])).last_hidden_state[0]
         close(rollout.scores[row], model.head(states[-1 if trained_with_eos else -2])[0])
     if trained_with_eos:  # so the critic starts by knowing the score once it has read EOS
@@ -169,16 +169,14 @@ def weights(model):
 
 @pytest.mark.parametrize("flags", ["", "--critic.separate"], ids=["head", "separate"])
 def test_only_the_critic_trains_while_it_warms_up(monkeypatch, flags):
-    collect, seen = ppo.collect_rollout, []
-
-    def record(policy, reference, *rest):
-        seen.append([weights(part) for part in (policy.lm, policy.critic or policy.value_head, reference)])
-        return collect(policy, reference, *rest)
-
-    monkeypatch.setattr(ppo, "collect_rollout", record)
+    steps = at_each_step(monkeypatch, lambda policy: [weights(policy.lm), weights(policy.critic or policy.value_head)])
+    collections = spy(monkeypatch, collecting.Collector, "collect")
     result = run(ppo, f"{flags} --critic.warmup_updates 2 --critic.lr 4e-3 --ppo.total_episodes 64 --weight_decay 0.1")
+    seen = steps[::2]  # as each update begins
     moved = [[not torch.equal(*pair) for pair in zip(*seen[n : n + 2], strict=True)] for n in range(3)]
-    assert moved == [[False, True, False], [False, True, False], [True, True, False]]
+    assert moved == [[False, True], [False, True], [True, True]]
+    (collector, *_), _ = collections[-1]
+    assert torch.equal(weights(collector.reference), seen[0][0])
     assert series(result, "ppo/critic_lr") == pytest.approx([4e-3, 3e-3, 2e-3, 1e-3])
     assert series(result, "objective/kl_coef")[:3] == [0.15] * 3
 
@@ -186,10 +184,10 @@ def test_only_the_critic_trains_while_it_warms_up(monkeypatch, flags):
 @pytest.mark.parametrize("function", [False, True], ids=["from the reward model", "from the base"])
 def test_the_critic_is_saved_and_can_start_another_run(monkeypatch, function):
     flags = write_function("return [len(text) for text in responses]") if function else ""
-    saves, before = spy(monkeypatch, ppo, "save_policy"), snapshot("reward")
+    learner, before = last_learner(monkeypatch), snapshot("reward")
     run(ppo, f"{flags} --critic.separate --save_path policy")
     batch = random_ids([5, 3]), torch.arange(5).expand(2, 5)
-    close(load_reward_model("policy/critic").at(*batch), saves[0][0][0].critic.at(*batch))
+    close(load_reward_model("policy/critic")(*batch), learner().model.critic(*batch))
     call(ppo, f"{flags} --critic.model policy/critic --save_path second")
     assert snapshot("reward") == before
 
@@ -207,8 +205,8 @@ def test_held_out_checks_leave_training_as_it_was(held_out, rollouts):
     flags = f"{STOP} --print_sample_output_freq 1 --local_eval_samples 11"
     checked, plain = run(ppo, flags), run(ppo, flags, "--eval_dataset=")
     _, first, _, second, *_ = rollouts()
-    tokenizer = open_model()[1]
-    assert sorted(unpadded(first.queries)) == sorted(tokenizer.encode(row["query"])[:8] for row in held_out)
-    assert torch.equal(first.queries, second.queries)
+    tokenizer = open_model().codec.tokenizer
+    assert sorted(unpadded(first.prompts)) == sorted(tokenizer.encode(row["query"])[:8] for row in held_out)
+    assert torch.equal(first.prompts, second.prompts)
     close(series(checked, "eval/kl"), [first.kl.sum(1).mean(), second.kl.sum(1).mean()])
     assert [{name: row[name] for name in plain.metrics[0]} for row in checked.metrics] == plain.metrics

@@ -8,19 +8,21 @@ import pytest
 import torch
 from launching import assert_same_weights, saved
 from support import (
+    all_trainers,
     call,
     close,
     comparisons,
     load_lm,
     load_reward_model,
+    open_model,
     ppo,
     random_ids,
+    read_rows,
     rm,
     run,
     save_classifier,
     save_model,
     series,
-    sft,
     spy,
     stop_after,
     swap_two_ids,
@@ -29,6 +31,12 @@ from support import (
     write_function,
 )
 from transformers import AutoModelForCausalLM
+
+from lm_human_preference_details.engine.logprobs import vocabulary_logprobs
+from lm_human_preference_details.methods import reward as method
+from lm_human_preference_details.methods.reward_inputs import load_labels
+from lm_human_preference_details.text.comparisons import ItemReader
+from lm_human_preference_details.train_policy_accelerate import pick
 
 FOUR = "--ppo.total_episodes 64 --ppo.noptepochs 1"
 SECOND = "--eval_dataset more --eval_rewards.function second.py:score"
@@ -65,7 +73,7 @@ def test_snapshots_and_held_out_scores_change_no_trained_weight(flags):
 def test_the_second_source_chooses_the_best_across_a_stop():
     second_gives(1, 5)
     flags = f"{FOUR} {SECOND} --save_path policy --save_every 1 --resume"
-    stop_after(2, ppo, lambda: call(ppo, flags))
+    stop_after(2, lambda: call(ppo, flags))
     second_gives(3, 4)
     call(ppo, flags)
     assert [record(f"policy.snapshots/{name}")["held_out_score"] for name in names()] == [1, 5, 3, 4, 5]
@@ -108,7 +116,7 @@ def test_a_second_round_is_held_to_the_first_model(rollouts, flags):
     run(ppo, f"--base_model first --reference_model base {flags}")
     rollout = rollouts()[2]
     own, base = (
-        ppo.pick(ppo.vocabulary_logprobs(load_lm(name), rollout.prompts, rollout.responses, 0.7), rollout.responses)
+        pick(vocabulary_logprobs(load_lm(name), rollout.prompts, rollout.responses, 0.7), rollout.responses)
         for name in ("first", "base")
     )
     close(rollout.kl, own - base)
@@ -121,23 +129,24 @@ def test_a_second_round_is_held_to_the_first_model(rollouts, flags):
 def test_a_finished_run_is_extended_from_all_that_it_saved(monkeypatch, refused, rollouts, flags):
     flags += " --save_path policy --resume --rewards.adaptive_kl.horizon 100"
     whole, first = (run(ppo, f"{flags} {more}") for more in (f"{FOUR} --save_path whole", "--ppo.noptepochs 1"))
-    before, start = saved("policy"), spy(monkeypatch, ppo.Learner, "begin")
+    before = saved("policy")
     refused(ppo, f"{flags} {FOUR}", "pass --allow_changes")
     refused(ppo, f"{flags} {FOUR} --allow_changes --ppo.total_episodes 16", "ended after 32 episodes")
     shutil.copytree("policy", "kept")
     still = "--ppo.lr 0 --lora_lr 0" if "lora" in flags else "--ppo.lr 0"
-    monkeypatch.setattr(ppo, "follow", lambda *_: None)
-    stop_after(3, ppo, lambda: call(ppo, f"{flags} {FOUR} --allow_changes {still}"))
+    monkeypatch.setattr(torch.optim.AdamW, "register_step_post_hook", lambda *_: None)  # the average stands still too
+    stop_after(3, lambda: call(ppo, f"{flags} {FOUR} --allow_changes {still}"))
     assert_same_weights("policy", "kept")
     call(ppo, f"{flags} {FOUR} --allow_changes {still}")
     torch.testing.assert_close(saved("policy"), before)
     if "critic" in flags:
         close(*(load_reward_model(f"{name}/critic").bias for name in ("policy", "kept")))
-    rows = [json.loads(line) for line in (first.folder / "metrics.jsonl").read_text().splitlines()]
-    assert [row["step"] for row in rows] == [1, 2, 3, 4] and len(start) == 2
+    rows = read_rows(first.folder / "metrics.jsonl")
+    assert [row["step"] for row in rows] == [1, 2, 3, 4]
+    assert len(rollouts()) == 4 + 4  # no update was taken twice
     assert rows[2]["objective/kl_coef"] == whole.metrics[2]["objective/kl_coef"] != 0.15
     assert rows[2]["objective/kl"] > 0
-    assert torch.equal(rollouts()[-1].queries, rollouts()[3].queries)
+    assert torch.equal(rollouts()[-1].prompts, rollouts()[3].prompts)
 
 
 @pytest.mark.parametrize("flags", ["", pytest.param("--lora_rank 2 --lora_lr 0", marks=pytest.mark.full)])
@@ -149,7 +158,7 @@ def test_a_reward_model_as_the_base_keeps_its_head(family, flags):
 
 
 def test_a_reward_model_goes_on_learning_and_is_normalised_on_its_first_base(monkeypatch):
-    samples = spy(monkeypatch, rm, "sample")
+    samples = spy(monkeypatch, method, "sample")
     call(rm, "--base_model reward --save_path second --lr 1e-2")
     assert not torch.equal(*(weights_of(name)["transformer.h.0.mlp.c_fc.weight"] for name in ("second", "reward")))
     call(rm, "--base_model second --save_path=")
@@ -157,21 +166,27 @@ def test_a_reward_model_goes_on_learning_and_is_normalised_on_its_first_base(mon
     assert [given[0].name_or_path for given, _ in samples] == ["base"] * 4 + ["other"] * 2
 
 
-@pytest.mark.parametrize("script", [sft, rm, ppo])
+@all_trainers
 def test_a_head_that_cannot_be_kept_is_not_dropped_silently(script, capsys):
     save_classifier("classifier", "gpt2", ["BAD", "GOOD"])
     call(script, "--base_model classifier --dry_run")
     assert "drops its head" in capsys.readouterr().err
 
 
-def test_each_of_several_label_files_has_a_part_held_out(monkeypatch, held_out):
+def test_each_of_several_label_files_has_a_part_held_out(held_out):
     write_data("new", [row | {"query": "fresh"} for row in comparisons(20)])
-    loads = spy(monkeypatch, rm, "load_labels")
+    reader = ItemReader(open_model().codec, with_eos=False, limit=128)
+    fresh = reader.items("new", "--label_dataset", None, None)[0].query
+
+    def counts(flags):
+        """Of all the items and of the fresh ones, in training and held out."""
+        sides = load_labels(reader, 4, rm.parse_args(f"--label_dataset data new {flags}".split()))[:2]
+        return [(len(side), sum(item.query == fresh for item in side)) for side in sides]
+
+    assert counts("") == [(40, 18), (13, 2)]
+    assert counts("--eval_dataset more") == [(40, 18), (40, 0)]
     call(rm, "--label_dataset data new --save_path both")
-    call(rm, "--label_dataset data new --eval_dataset more --dry_run")
-    new = loads[0][1][0][-1].query
-    found = [[(len(side), sum(item.query == new for item in side)) for side in sides[:2]] for _, sides in loads]
-    assert found == [[(40, 18), (13, 2)], [(40, 18), (40, 0)]]
+    assert (record("both")["labels"]["num_train"], record("both")["held_out"]["items"]) == (40, 13)
     assert json.loads(Path("both/config.json").read_text())["reward_model"]["label_dataset"] == "data, new"
 
 

@@ -9,9 +9,29 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from episodes import record_loads
 from launching import assert_same_weights
-from support import PAD, call, close, dpo, ppo, record_gradients, run, series, spy, stop_after, write_function
+from support import (
+    PAD,
+    call,
+    close,
+    dpo,
+    last_learner,
+    ppo,
+    record_gradients,
+    run,
+    series,
+    stop_after,
+    write_function,
+)
 from torch.nn.utils.rnn import pad_sequence
+
+from lm_human_preference_details.methods.advantages import grpo, rloo
+from lm_human_preference_details.methods.dpo import dpo_loss
+from lm_human_preference_details.methods.losses import Objective, estimate_kl
+from lm_human_preference_details.methods.policy import run_epochs
+from lm_human_preference_details.settings.policy import with_method
+from lm_human_preference_details.train_policy_accelerate import Rollout, masks, shape_rewards
 
 TRL = json.loads(Path(__file__).with_name("trl.json").read_text())["cases"]  # see record_trl.py
 both_methods = pytest.mark.parametrize("method", ["rloo", "grpo"])
@@ -19,23 +39,25 @@ both_methods = pytest.mark.parametrize("method", ["rloo", "grpo"])
 
 def step_on(flags, new, old, reference, scores):
     """The first step's advantages, in the rollout's order, and its loss. Log-probs come as a list a response."""
-    args = ppo.with_method(ppo.parse_args(f"--ppo.noptepochs 2 --ppo.advantage {flags}".split()))
+    args = with_method(ppo.parse_args(f"--ppo.noptepochs 2 --ppo.advantage {flags}".split()))
     responses = pad_sequence([torch.zeros(len(row), dtype=torch.long) for row in new], True, PAD)
     new, old, reference = (pad_sequence(list(map(torch.as_tensor, rows)), True) for rows in (new, old, reference))
     numbers, scores, steps = torch.arange(len(new))[:, None], torch.as_tensor(scores), []
-    rollout = ppo.Rollout(numbers, numbers, responses, old, 0 * old, old - reference, scores, scores)
-    price = args.rewards.kl_coef * (args.ppo.kl_in == "reward")
-    rewards = ppo.shape_rewards(scores, rollout.kl, price, ppo.masks(responses)[1])
+    rollout = Rollout(numbers, responses, old, 0 * old, old - reference, scores, scores)
+    price = args.rewards.kl_coef if args.ppo.kl_in == "reward" else 0
+    rewards = shape_rewards(scores, rollout.kl, price, masks(responses)[1])
 
     def learn(compute, policy, batch, advantages, *rest):
-        steps.append((advantages[batch.prompts[:, 0].argsort(), 0], compute(policy, batch, advantages, *rest)[0]))
-        return {}
+        loss, stats = compute(policy, batch, advantages, *rest)
+        steps.append((advantages[batch.prompts[:, 0].argsort(), 0], loss))
+        return stats
 
     def policy(prompts, *_):
         return (rows := new[prompts[:, 0]]), 0 * rows.detach(), 0 * rows.detach()
 
     accelerator = SimpleNamespace(reduce=lambda counts, _: counts)
-    ppo.run_epochs(SimpleNamespace(learn=learn, forward=policy, accelerator=accelerator), rollout, rewards, None, args)
+    learner = SimpleNamespace(learn=learn, forward=policy, accelerator=accelerator)
+    run_epochs(learner, rollout, rewards, Objective(args.ppo, args.task.temperature, args.rewards.kl_coef))
     return steps[0]
 
 
@@ -53,7 +75,8 @@ def test_dpos_losses_are_trls(flags):
     case, args = TRL[flags], dpo.parse_args([*flags.split()[1:], "--beta=0.3"])
     ratios = torch.tensor([sum(new) - sum(old) for new, old in zip(case["new"], case["reference"], strict=True)])
     lengths = torch.tensor(list(map(len, case["new"])))
-    losses = [dpo.dpo_loss(*pair, args) for pair in zip(ratios.view(2, -1).T, lengths.view(2, -1).T, strict=True)]
+    pairs = zip(ratios.view(2, -1).T, lengths.view(2, -1).T, strict=True)
+    losses = [dpo_loss(*pair, args.beta, args.loss, args.label_smoothing) for pair in pairs]
     expected, share = case["loss"], args.label_smoothing
     if share:  # TRL has only the robust loss, ((1 - ε) a - ε b) / (1 - 2ε), where b = a + β × the gap
         gap = 0.3 * (ratios[:8] - ratios[8:]).mean()
@@ -62,10 +85,10 @@ def test_dpos_losses_are_trls(flags):
 
 
 def naive_step(method, weights, new, old, reference, scores, size, beta=0.3):
-    advantages, total = [], 0
+    advantages, total, price = [], 0, beta if method == "rloo" else 0
     for n, length in enumerate(map(len, new)):
         group = range(n - n % size, n - n % size + size)
-        returns = [scores[m] - beta * (method == "rloo") * (sum(old[m]) - sum(reference[m])) for m in group]
+        returns = [scores[m] - price * (sum(old[m]) - sum(reference[m])) for m in group]
         own = returns.pop(n % size)
         if method == "rloo":
             advantages.append(own - statistics.mean(returns))
@@ -90,7 +113,7 @@ def test_advantages_and_losses_are_the_naive_ones(method, weights, size):
         close(ours, naive)
 
 
-@pytest.mark.parametrize("advantage", [ppo.rloo, ppo.grpo])
+@pytest.mark.parametrize("advantage", [rloo, grpo])
 def test_a_groups_advantages_sum_to_0_and_ignore_its_level_and_the_other_groups(advantage):
     returns = torch.randn(20, 5)
     close(advantage(returns).sum(1), torch.zeros(20))
@@ -106,7 +129,7 @@ def test_each_estimators_gradient_as_a_loss_summed_over_all_tokens(estimator, gr
     logits, start = torch.randn(7, requires_grad=True), torch.randn(7).log_softmax(0)
     new = logits.log_softmax(0)
     kls = {"nothing": 0 * new[0], "the KL": new.exp() @ (new - start), "the opposite KL": start.exp() @ (start - new)}
-    loss = new.detach().exp() @ ppo.estimate_kl(new - start, estimator, (new - new.detach()).exp())
+    loss = new.detach().exp() @ estimate_kl(new - start, estimator, (new - new.detach()).exp())
     close(*(torch.autograd.grad(it, logits, retain_graph=True)[0] for it in (loss, kls[gradient_of])), 1e-6)
     assert torch.isclose(loss, kls["the KL"]) == (estimator != "k2")
 
@@ -116,7 +139,7 @@ def test_in_a_reward_only_k1_gives_the_gradient_of_the_kl_summed_over_all_respon
     tables = torch.randn(2, 4, 3, requires_grad=True)  # the policy and the reference: at the start, and after a token
     responses = torch.tensor(list(itertools.product(range(3), repeat=2)))
     new, start = tables.log_softmax(-1)[:, torch.stack([0 * responses[:, 0], 1 + responses[:, 0]], 1), responses]
-    chance, paid = new.sum(1).exp(), ppo.estimate_kl(new - start, estimator).sum(1)
+    chance, paid = new.sum(1).exp(), estimate_kl(new - start, estimator).sum(1)
     ours, kl = chance.detach() @ (paid.detach() * new.sum(1)), chance @ (new - start).sum(1)
     gradients = (torch.autograd.grad(it, tables, retain_graph=True)[0][0] for it in (ours, kl))
     assert torch.allclose(*gradients, atol=1e-6) == (estimator == "k1")
@@ -124,19 +147,19 @@ def test_in_a_reward_only_k1_gives_the_gradient_of_the_kl_summed_over_all_respon
 
 @both_methods
 def test_a_group_shares_its_query_and_no_critic_is_run_logged_or_saved(monkeypatch, rollouts, method):
-    heads, reward = spy(monkeypatch, ppo.Head, "__init__"), write_function("return ['e' in it for it in responses]")
+    learner, reward = last_learner(monkeypatch), write_function("return ['e' in it for it in responses]")
     result = run(ppo, f"--ppo.advantage {method} --ppo.group_size 4 --save_path out {reward}")
     prompts, scores = rollouts()[0].prompts.view(4, 4, -1), rollouts()[0].scores.view(4, 4)
     assert (prompts == prompts[:, :1]).all() and len(prompts[:, 0].unique(dim=0)) > 1
     assert result.metrics[0]["objective/equal_groups"] == sum(len({*row}) == 1 for row in scores.tolist()) / 4
-    assert len(heads) == 1  # in the comparison with stock
+    assert [name for name, _ in learner().model.named_children()] == ["lm"]
     assert not {"ppo/loss/value", "ppo/val/mean", "ppo/critic_lr"} & result.metrics[0].keys()
     assert [path.name for path in Path("out").rglob("*.safetensors")] == ["model.safetensors"]
 
 
 def test_each_method_has_its_papers_defaults_which_give_way_to_flags_and_tasks():
     def settings(flags):
-        args = ppo.with_method(ppo.parse_args(f"--ppo.advantage {flags}".split()))
+        args = with_method(ppo.parse_args(f"--ppo.advantage {flags}".split()))
         own = (getattr(args.ppo, name) for name in ("noptepochs", "token_weights", "kl_estimator", "kl_in"))
         return args.rewards.kl_coef, args.rewards.adaptive_kl.target, *own
 
@@ -149,9 +172,10 @@ def test_each_method_has_its_papers_defaults_which_give_way_to_flags_and_tasks()
 
 
 def test_at_no_price_for_kl_no_reference_is_loaded_and_no_kl_is_claimed(monkeypatch, held_out):
-    references = spy(monkeypatch, ppo, "load_reference")
+    loaded = record_loads(monkeypatch)
     result = run(ppo, "--ppo.advantage grpo --rewards.kl_coef 0 --ppo.total_episodes 112")
-    assert not references and "eval/scores" in result.metrics[-1]
+    assert loaded() == ["base", "reward"]
+    assert "eval/scores" in result.metrics[-1]
     assert not {"objective/kl", "eval/kl", "kl"} & {*result.metrics[-1], *result.samples[0]}
 
 
@@ -159,13 +183,10 @@ def test_at_no_price_for_kl_no_reference_is_loaded_and_no_kl_is_claimed(monkeypa
     "flags", ["rloo", "grpo", "grpo --ppo.token_weights constant", "gae --ppo.kl_in loss --ppo.kl_estimator k2"]
 )
 def test_micro_batches_leave_the_step_unchanged(monkeypatch, early_ends, flags):
-    steps = record_gradients(monkeypatch, ppo)
+    steps = record_gradients(monkeypatch)
     flags = f"--ppo.advantage {flags} --task.stop_at_eos --ppo.ent_coef 0.1 --ppo.total_episodes 16 --ppo.lr 1e-3"
     for parts in (1, 4):
-        run(
-            ppo,
-            f"{flags} --ppo.gradient_accumulation_steps {parts}",
-        )
+        run(ppo, f"{flags} --ppo.gradient_accumulation_steps {parts}")
     close(torch.stack(steps[:2]), torch.stack(steps[2:]))
 
 
@@ -183,7 +204,7 @@ def test_the_entropy_bonus_raises_the_entropy():
 def test_a_resumed_run_ends_as_an_unbroken_one(flags):
     flags = f"--ppo.advantage {flags} --ppo.total_episodes 64 --checkpoint_every 1"
     call(ppo, f"{flags} --save_path whole")
-    stop_after(2, ppo, lambda: call(ppo, f"{flags} --save_path parts"))
+    stop_after(2, lambda: call(ppo, f"{flags} --save_path parts"))
     call(ppo, f"{flags} --save_path parts --resume")
     assert_same_weights("parts", "whole")
 

@@ -1,18 +1,23 @@
 """Warnings about a run that is going wrong."""
 
-import json
 from pathlib import Path
 
 import pytest
 import torch
-from support import call, comparisons, ppo, rm, run, write_function, write_rows
+from episodes import change_on_load
+from support import PAD, call, comparisons, ppo, rm, run, write_function, write_rows
+
+from lm_human_preference_details.methods.health import diagnose
+from lm_human_preference_details.settings.policy import Args
+from lm_human_preference_details.settings.records import training_record
+from lm_human_preference_details.train_policy_accelerate import variety
 
 HEALTHY = {"kl": 6, "ended": 0.8, "variety": 0.8, "scores": 1}
 
 
 def warnings(script, flags):
     call(script, f"--save_path out {flags}")
-    return json.loads(Path("out/training.json").read_text())["warnings"]
+    return training_record(Path("out"))["warnings"]
 
 
 @pytest.mark.parametrize(
@@ -34,14 +39,14 @@ def test_each_symptom_must_last_and_names_a_flag(changes, is_late, expected):
         {f"objective/{name}": value for name, value in (HEALTHY | row).items()} | {"ppo/val/first_ratio_error": 0}
         for row in ({"scores": 0}, {}, changes)
     )
-    found = dict(ppo.diagnose([first, *[bad] * 5], is_late, False, ppo.Args()))
+    found = dict(diagnose([first, *[bad] * 5], is_late, Args()))
     assert list(found) == expected
     assert all(" --" in message for message in found.values())
-    assert not list(ppo.diagnose([first, *[good] * 4, bad], is_late, False, ppo.Args()))
+    assert not list(diagnose([first, *[good] * 4, bad], is_late, Args()))
 
 
 def test_variety_example():
-    assert ppo.variety(torch.tensor([[1, 2, 1, 2], [1, 2, 3, ppo.PAD]])) == 3 / 5
+    assert variety(torch.tensor([[1, 2, 1, 2], [1, 2, 3, PAD]])) == 3 / 5
 
 
 def test_a_run_that_hacks_its_reward(capsys):
@@ -56,20 +61,15 @@ def test_a_gentle_run_has_none():
 
 
 def test_responses_that_never_end():
-    assert (
-        "--task.response_length" in warnings(ppo, "--task.stop_at_eos --ppo.lr 0 --ppo.total_episodes 96")["penalised"]
-    )
+    found = warnings(ppo, "--task.stop_at_eos --ppo.lr 0 --ppo.total_episodes 96")
+    assert "--task.response_length" in found["penalised"]
 
 
 def test_dropout_that_is_left_on_shows_in_the_first_ratio(monkeypatch, capsys):
-    load = ppo.load_weights
+    def leave_on(lm):
+        lm.base_model.drop.p = 0.5
 
-    def with_dropout(*args):
-        model = load(*args)
-        model.base_model.drop.p = 0.5
-        return model
-
-    monkeypatch.setattr(ppo, "load_weights", with_dropout)
+    change_on_load(monkeypatch, leave_on)
     run(ppo)
     assert "at update 1, before any step, the ratio is off 1" in capsys.readouterr().err
 
@@ -77,7 +77,7 @@ def test_dropout_that_is_left_on_shows_in_the_first_ratio(monkeypatch, capsys):
 @pytest.mark.parametrize(("padded", "expected"), [("good", ["longer wins"]), ("bad", [])])
 def test_a_reward_model_that_does_no_better_than_length(padded, expected):
     rows = [
-        row | {"responses": [" the" * 12 * (padded in text) + text for text in row["responses"]]}
+        row | {"responses": [" the" * 12 + text if padded in text else text for text in row["responses"]]}
         for row in comparisons(60)
     ]
     write_rows("pairs.jsonl", rows)

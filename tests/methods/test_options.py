@@ -3,14 +3,15 @@
 import json
 import math
 from pathlib import Path
+from unittest import mock
 
+import datasets
 import pytest
 import torch
 import transformers
 from support import (
     EOS,
     all_trainers,
-    as_rank,
     at_each_step,
     call,
     close,
@@ -30,12 +31,17 @@ from support import (
     write_rows,
 )
 
+from lm_human_preference_details.engine.launch import start
+from lm_human_preference_details.engine.learner import Learner, rate_share, weight_groups
+from lm_human_preference_details.settings.policy import Args
+from lm_human_preference_details.text.pretraining import TextStream, read_passages
+
 TEXT = "the film was long\n\nthe plot is new and the cast is good\n"
 ONE_STEP = "--ppo.total_episodes 16 --ppo.noptepochs 1"
 
 
 def test_the_average_by_hand(monkeypatch):
-    starts = record_weights(monkeypatch, ppo)
+    starts = record_weights(monkeypatch)
     call(ppo, "--ema_decay 0.9 --dtype bf16 --save_path out")
     final, saved = weights_of("out"), weights_of("out/ema")
     for name in final:
@@ -46,9 +52,13 @@ def test_the_average_by_hand(monkeypatch):
 
 
 def test_the_average_keeps_a_move_that_16_bits_would_lose():
-    average = torch.ones(1)
-    ppo.follow(average, torch.tensor([1.0625], dtype=torch.bfloat16), 0.992)
-    close(average, [1.0005], 1e-7)
+    args, accelerator = start(Args(), 1)
+    model = torch.nn.ParameterList([torch.ones(1, dtype=torch.bfloat16)])
+    learner = Learner(model, weight_groups(model, args.rates(0)), args.stepping(1e-5), "bf16", accelerator)
+    learner.keep_average({"weight": model[0]}, 0.992, offload=False)
+    learner.write(model[0], torch.tensor([1.0625]))
+    learner.step()
+    close(learner.average["weight"], [1.0005], 1e-7)
 
 
 def test_the_average_of_adapters_is_merged_too_and_changes_no_sample():
@@ -61,10 +71,10 @@ def test_the_average_of_adapters_is_merged_too_and_changes_no_sample():
 @pytest.mark.parametrize("parts", [1, 4])
 def test_the_pretraining_mix_by_hand(monkeypatch, parts):
     Path("text.txt").write_text(TEXT)
-    gradients = record_gradients(monkeypatch, ppo)
+    gradients = record_gradients(monkeypatch)
     run(ppo, ONE_STEP)
     result = run(ppo, f"{ONE_STEP} --pretraining.dataset text.txt --ppo.gradient_accumulation_steps {parts}")
-    tokens = (open_model()[1].encode(TEXT.strip()) + [EOS]) * 99
+    tokens = (open_model().codec.tokenizer.encode(TEXT.strip()) + [EOS]) * 99
     blocks, lm = torch.tensor(tokens[: 16 * 14]).view(16, 8 + 6), load_lm()
     loss = lm(blocks, labels=blocks).loss
     loss.backward()
@@ -80,11 +90,8 @@ def test_the_mix_has_a_weight_and_keeps_the_policy_a_language_model():
     assert mixed < without - 1
 
 
-def blocks_of(source, count=3, rank=0, ranks=1, **options):
-    args = ppo.Args(
-        task=ppo.PolicyTask(query_length=3, response_length=4), pretraining=ppo.Pretraining(source, **options)
-    )
-    return ppo.TextStream(args, open_model()[1], as_rank(rank, ranks)).take(count).tolist()
+def blocks_of(source, count=3, rank=0, ranks=1, config=""):
+    return TextStream(source, config, open_model().codec, length=7, seed=1).take(count, rank, ranks)
 
 
 @pytest.mark.parametrize(
@@ -106,21 +113,22 @@ def test_text_reads_alike_however_it_was_saved(name, data):
 @pytest.mark.parametrize("text", [TEXT * 999, "word " * 9999, "字" * 20000], ids=["lines", "words", "no spaces"])
 def test_a_long_file_is_parted_with_nothing_lost(text):
     Path("long.txt").write_text(text, encoding="utf-8")
-    passages = ppo.read_passages(Path("long.txt"))
+    passages = read_passages(Path("long.txt"))
     assert "".join(passages) == text.strip()
     assert 2 < len(passages) < 20
 
 
 def test_ranks_take_blocks_in_turn_from_a_hub_dataset(local_hub, monkeypatch):
     local_hub([{"text": text} for text in ("the film", "", "was long and new")])
-    original, asked = ppo.load_hub_dataset, []
-    monkeypatch.setattr(
-        ppo, "load_hub_dataset", lambda *args, **source: asked.append(source) or original(*args, **source)
-    )
+    hub = mock.Mock(wraps=datasets.load_dataset)
+    monkeypatch.setattr(datasets, "load_dataset", hub)
     whole = blocks_of("some/text", 6, config="raw")
-    assert asked == [{"path": "some/text", "name": "raw"}]
+    assert [(asked.kwargs["path"], asked.kwargs["name"]) for asked in hub.call_args_list] == [("some/text", "raw")]
     assert [blocks_of("some/text", 3, rank, 2) for rank in (0, 1)] == [whole[::2], whole[1::2]]
-    assert set(open_model()[1].decode(sum(whole, [])).split("<|endoftext|>")[:-1]) == {"the film", "was long and new"}
+    assert set(open_model().codec.decode(sum(whole, [])).split("<|endoftext|>")[:-1]) == {
+        "the film",
+        "was long and new",
+    }
 
 
 @pytest.mark.parametrize(
@@ -154,9 +162,10 @@ def test_bad_options_are_refused(refused, flags, message):
 )
 def test_decay_spares_biases_and_norms_whatever_their_names(family, monkeypatch, script, decay_all):
     """With a huge epsilon, only the decay moves a weight."""
-    starts, prefix = record_weights(monkeypatch, script), "ppo." * (script is ppo)
-    flags = f"--base_model {family} --{prefix}lr 0.1 --{prefix}eps 1e30 --weight_decay 2 --print_sample_output_freq 0"
-    run(script, flags + " --decay_all" * decay_all + " --rewards.trained_model=" * (script is ppo))
+    starts = record_weights(monkeypatch)
+    own = "--ppo.lr 0.1 --ppo.eps 1e30 --rewards.trained_model=" if script is ppo else "--lr 0.1 --eps 1e30"
+    flags = f"--base_model {family} {own} --weight_decay 2 --print_sample_output_freq 0"
+    run(script, flags, "--decay_all" if decay_all else "--no_decay_all")
     for name, weight in starts[0].items():
         is_matrix = weight.ndim == 2
         close(starts[1][name], weight * (0.8 if is_matrix or decay_all else 1), 1e-6)
@@ -164,12 +173,12 @@ def test_decay_spares_biases_and_norms_whatever_their_names(family, monkeypatch,
 
 def test_groups_go_by_type():
     model = torch.nn.ModuleDict({"norm_bias": torch.nn.Linear(2, 2, bias=False), "dense": torch.nn.LayerNorm([2, 2])})
-    groups = ppo.weight_groups(model, 1, ppo.Args(weight_decay=0.5))
+    groups = weight_groups(model, Args(weight_decay=0.5).rates(1))
     assert [(len(group["params"]), group["weight_decay"]) for group in groups] == [(1, 0.5), (2, 0)]
 
 
 def test_adapters_decay_and_the_critic_has_its_own_decay(monkeypatch):
-    learner = last_learner(monkeypatch, ppo)
+    learner = last_learner(monkeypatch)
     run(ppo, f"{ONE_STEP} --lora_rank 2 --critic.separate --weight_decay 0.1 --critic.weight_decay 0.2")
     found = {(group["name"], group["weight_decay"]) for group in learner().adam.param_groups}
     assert found == {("lora_lr", 0.1), ("critic_lora_lr", 0.2), ("critic_lr", 0.2), ("critic_lr", 0)}
@@ -190,14 +199,14 @@ def test_schedules_equal_those_of_transformers(ours, theirs, warmup):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
     scheduler = transformers.get_scheduler(theirs, optimizer, warmup, 10)
     for step in range(10):
-        close(ppo.anneal(step, 10, warmup, ours), scheduler.get_last_lr()[0], 1e-6)
+        close(rate_share(step, 10, warmup, ours), scheduler.get_last_lr()[0], 1e-6)
         optimizer.step()
         scheduler.step()
 
 
 def test_warm_up_counts_optimiser_steps_and_the_fall_counts_updates(monkeypatch):
-    original, rates = ppo.Learner.step, []
-    monkeypatch.setattr(ppo.Learner, "step", lambda it: rates.append(it.adam.param_groups[0]["lr"]) or original(it))
+    learner = last_learner(monkeypatch)
+    rates = at_each_step(monkeypatch, lambda _: learner().adam.param_groups[0]["lr"])
     run(ppo, "--ppo.total_episodes 64 --ppo.gradient_accumulation_steps 2 --warmup_steps 3 --ppo.lr 1e-3")
     close([1000 * rate for rate in rates], [0, 1 / 3, 2 / 3, 1, 0.8, 0.8, 0.4, 0.4])
 
@@ -211,7 +220,8 @@ def test_a_warm_up_that_outlasts_the_run_brings_a_warning(script, capsys):
 @all_trainers
 @pytest.mark.parametrize("dtype", ["fp32", "fp16"])
 def test_clipping_shortens_the_true_gradient(monkeypatch, script, dtype):
-    gradients, flags = record_gradients(monkeypatch, script), f"--dtype {dtype} {ONE_STEP * (script is ppo)}"
+    gradients = record_gradients(monkeypatch)
+    flags = f"--dtype {dtype} {ONE_STEP if script is ppo else ''}"
     run(script, flags)
     whole = gradients[0]
     gradients.clear()
@@ -221,9 +231,7 @@ def test_clipping_shortens_the_true_gradient(monkeypatch, script, dtype):
 
 
 def test_a_separate_critic_is_clipped_by_itself(monkeypatch):
-    norms = at_each_step(
-        monkeypatch, ppo, lambda model: [gradient(part.parameters()).norm() for part in model.children()]
-    )
+    norms = at_each_step(monkeypatch, lambda model: [gradient(part.parameters()).norm() for part in model.children()])
     run(ppo, f"{ONE_STEP} --critic.separate --max_grad_norm 0.01")
     close(norms, [[0.01, 0.01]], 1e-6)
 

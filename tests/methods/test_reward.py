@@ -1,6 +1,5 @@
 """Whole runs of the reward trainer."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +20,17 @@ from support import (
     write_rows,
 )
 
+from lm_human_preference_details.methods import reward as method
+from lm_human_preference_details.settings.records import load_record, training_record
+from lm_human_preference_details.text.comparisons import ItemReader
+from lm_human_preference_details.train_reward_accelerate import Item, accuracy_interval, accuracy_report, wilson
+
+
+@pytest.fixture
+def trained_items(monkeypatch):
+    steps = spy(monkeypatch, method, "train_step")
+    return lambda: [item for (_, micro_batches, _), _ in steps for batch in micro_batches for item in batch]
+
 
 def test_it_learns_a_toy_preference():
     write_rows("many.jsonl", comparisons(240))
@@ -29,13 +39,12 @@ def test_it_learns_a_toy_preference():
     assert result.metrics[-1]["train/kl"] != 0
 
 
-def test_one_epoch_at_a_falling_rate(monkeypatch):
-    steps, checks = spy(monkeypatch, rm, "train_step"), spy(monkeypatch, rm, "evaluate")
-    loaded = spy(monkeypatch, rm, "read_items")
+def test_one_epoch_at_a_falling_rate(monkeypatch, trained_items):
+    checks = spy(monkeypatch, method, "evaluate")
     result = run(rm, "--labels.num_train 20 --lr 1e-3")
-    items, trained = list(loaded[0][1]), [item for args, _ in steps for item in args[1]]
-    assert trained != items[:20]
-    assert sorted(trained) == sorted(items[:20])
+    items = list(ItemReader(open_model().codec, with_eos=False, limit=128).items("data", "--label_dataset", None, None))
+    assert trained_items() != items[:20]
+    assert sorted(trained_items()) == sorted(items[:20])
     assert list(checks[0][0][1]) == items[20:]  # less than a batch
     assert series(result, "train/lr") == pytest.approx([1e-3, 8e-4, 6e-4, 4e-4, 2e-4])
 
@@ -45,10 +54,10 @@ def test_every_held_out_item_counts_once():
     rows[0]["responses"].append(" the film")  # items may differ in their number of responses
     write_rows("held_out.jsonl", rows)
     last = run(rm, "--eval_dataset held_out.jsonl --no_normalize_after --save_path saved").metrics[-1]
-    model, tokenizer = load_reward_model("saved"), rm.open_pretrained("saved", "", False)[1]
+    model, codec = load_reward_model("saved"), open_model("saved").codec
     losses, wins = [], []
     for row in rows:
-        texts = [rm.encode(tokenizer, row["query"]) + rm.encode(tokenizer, text) for text in row["responses"]]
+        texts = [codec.encode(row["query"]) + codec.encode(text) for text in row["responses"]]
         scores = torch.cat([model(torch.tensor([ids])) for ids in texts])
         losses.append(-scores.log_softmax(0)[row["best"]].item())
         wins.append(scores.argmax().item() == row["best"])
@@ -56,19 +65,19 @@ def test_every_held_out_item_counts_once():
 
 
 def test_accumulation_leaves_the_gradient_unchanged(monkeypatch):
-    steps = record_gradients(monkeypatch, rm)
+    steps = record_gradients(monkeypatch)
     run(rm)
     run(rm, "--gradient_accumulation_steps 4")
     close(torch.stack(steps[4:]), torch.stack(steps[:4]))
 
 
 def test_scores_are_normalised_before_and_after(monkeypatch):
-    samples, streams = spy(monkeypatch, rm, "sample"), spy(monkeypatch, rm.QueryStream, "take")
+    samples = spy(monkeypatch, method, "sample")
     run(rm, "--local_normalize_samples 9 --print_sample_output_freq 0 --lr 1e-2 --save_path saved")
-    assert [len(responses) for _, responses in samples] == [8] * 4  # twice, each rounded up to two batches
+    assert [len(drawn.ids) for _, drawn in samples] == [8] * 4  # twice, each rounded up to two batches
     assert not any(weight.requires_grad for args, _ in samples for weight in args[0].parameters())  # the reference
     model = load_reward_model("saved")
-    scores = torch.cat([model(torch.cat([streams[n][1][0], samples[n][1]], dim=1)) for n in (2, 3)])
+    scores = torch.cat([model(torch.cat([prompts, drawn.ids], dim=1)) for (_, prompts, *_), drawn in samples[2:]])
     close(torch.std_mean(scores.detach(), correction=0), [1, 0])
 
 
@@ -96,12 +105,11 @@ def test_scalar_labels_are_fitted(label_type, field, count):
     assert run(rm, flags).metrics[-1]["test/loss"] < 0.3  # a constant scores 1
 
 
-def test_2020_has_no_gain_and_centres_the_references_at_eos(monkeypatch):
-    steps, saves = spy(monkeypatch, rm, "train_step"), spy(monkeypatch, rm, "save_reward_model")
+def test_2020_has_no_gain_and_centres_the_references_at_eos(trained_items):
     run(rm, "--task summarize --lr 1e-2 --save_path saved")
-    assert all(ids[-1] == EOS for args, _ in steps for item in args[1] for ids in item.sequences)
-    assert saves[0][0][0].gain == 1
-    model, tokenizer = load_reward_model("saved"), open_model()[1]
+    assert {ids[-1] for item in trained_items() for ids in item.sequences} == {EOS}
+    assert load_record(Path("saved/config.json"))["reward_model"]["gain"] == 1
+    model, tokenizer = load_reward_model("saved"), open_model().codec.tokenizer
     rows = [tokenizer.encode(row["query"] + row["reference"]) + [EOS] for row in read_rows("data/train/queries.jsonl")]
     close(torch.cat([model(torch.tensor([ids])) for ids in rows]).mean(), 0)
 
@@ -111,7 +119,7 @@ def test_the_report_gives_groups_and_the_longer_wins_baseline(capsys):
     rows = [{"query": "q", "responses": texts, "best": best, "groups": {"batch": name}} for texts, best, name in pairs]
     write_rows("held_out.jsonl", rows)
     last = run(rm, "--eval_dataset held_out.jsonl --transfer_dataset data/train --save_path saved").metrics[-1]
-    saved = json.loads(Path("saved/training.json").read_text())
+    saved = training_record(Path("saved"))
     groups = saved["held_out"]["groups"]
     assert last["test/longer_wins"] == (1 + 0 + 0.5 + 1) / 4
     assert {name: (row["items"], row["longer_wins"]) for name, row in groups.items()} == {
@@ -125,12 +133,12 @@ def test_the_report_gives_groups_and_the_longer_wins_baseline(capsys):
 
 def test_calibration_example():
     hits, confidence = np.array([1, 0, 1, 1, 1.0]), np.array([0.52, 0.58, 0.55, 0.9, 1])
-    report = rm.accuracy_report([rm.Item([], 0)] * 5, hits, confidence)
+    report = accuracy_report([Item([], 0)] * 5, hits, confidence)
     close([list(row.values()) for row in report["calibration"]], [[3, 0.55, 2 / 3], [2, 0.95, 1]])
     close(report["calibration_error"], (3 * (2 / 3 - 0.55) + 2 * 0.05) / 5)
 
 
 @pytest.mark.parametrize(("queries", "worth"), [([""] * 100, 100), (range(1, 101), 100), (np.arange(100) // 5 + 1, 20)])
 def test_items_that_go_alike_on_one_query_count_as_one(queries, worth):
-    report = rm.accuracy_interval([rm.Item([], 0, query=str(query)) for query in queries], np.arange(100) // 50)
-    close([report["accuracy_low"], report["accuracy_high"]], rm.wilson(0.5, worth))
+    report = accuracy_interval([Item([], 0, query=str(query)) for query in queries], np.arange(100) // 50)
+    close([report["accuracy_low"], report["accuracy_high"]], wilson(0.5, worth))

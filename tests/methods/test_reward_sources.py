@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 from chats import save_sentencepiece
+from episodes import always_sample
 from support import (
     EOS,
+    PAD,
     WORDS,
     close,
     edit_json,
@@ -16,11 +18,9 @@ from support import (
     load_reward_model,
     open_model,
     ppo,
-    rm,
     run,
     save_classifier,
     series,
-    spy,
     stopped,
     swap_two_ids,
     write_function,
@@ -28,9 +28,13 @@ from support import (
 )
 from transformers import BertTokenizer
 
+from lm_human_preference_details.settings.records import FORMAT_VERSION
+from lm_human_preference_details.text.comparisons import ItemReader
+from lm_human_preference_details.text.cutting import Cuts
+
 
 def text_ids(sample):
-    return open_model()[1].encode(sample["query"] + sample["response"], split_special_tokens=True)
+    return open_model().codec.tokenizer.encode(sample["query"] + sample["response"], split_special_tokens=True)
 
 
 @pytest.mark.parametrize("kind", ["distilbert", "gpt2"])
@@ -48,9 +52,9 @@ def test_a_classifiers_label_is_never_guessed(refused, flags):
 
 
 def test_a_stock_head_whose_pad_is_eos_still_scores_the_closing_eos(monkeypatch):
-    model, tokenizer = save_classifier("classifier", "gpt2", ["score"]), open_model()[1]
-    responses = torch.tensor([tokenizer.encode("12345") + [EOS], [*tokenizer.encode("12"), EOS] + [ppo.PAD] * 3] * 8)
-    monkeypatch.setattr(ppo, "sample", lambda *_: responses)
+    model, tokenizer = save_classifier("classifier", "gpt2", ["score"]), open_model().codec.tokenizer
+    responses = torch.tensor([tokenizer.encode("12345") + [EOS], [*tokenizer.encode("12"), EOS] + [PAD] * 3] * 8)
+    always_sample(monkeypatch, responses)
     for sample in run(ppo, "--rewards.trained_model classifier --task.stop_at_eos --critic.separate").samples:
         ids = torch.tensor([tokenizer.encode(sample["query"] + sample["response"])])
         close(sample["score"], model.score(model.base_model(ids).last_hidden_state[0, -1])[0])
@@ -63,10 +67,10 @@ def test_an_encoder_is_no_critic(refused):
 
 def test_a_vocabulary_with_two_ids_swapped_is_scored_from_text():
     swap_two_ids("reward")
-    tokenizer, model, samples = open_model("reward")[1], load_reward_model("reward"), run(ppo).samples
+    codec, model, samples = open_model("reward").codec, load_reward_model("reward"), run(ppo).samples
     assert any(" film" in sample["query"] for sample in samples)
     for sample in samples:
-        ids = ppo.encode(tokenizer, sample["query"]) + ppo.encode(tokenizer, sample["response"])
+        ids = codec.encode(sample["query"]) + codec.encode(sample["response"])
         close(sample["score"], model(torch.tensor([ids]))[0])
 
 
@@ -88,8 +92,8 @@ def test_an_edited_function_runs_though_its_file_has_the_same_size_and_date(monk
 def test_a_function_reads_bare_text_and_may_import_its_neighbours(monkeypatch):
     flags = write_function("import neighbour; return list(map(neighbour.measure, queries, responses))")
     Path("neighbour.py").write_text("measure = lambda query, response: query.count('1') + len(response)")
-    responses = torch.tensor([[*open_model()[1].encode("23"), EOS] + [ppo.PAD] * 3] * 16)
-    monkeypatch.setattr(ppo, "sample", lambda *_: responses)
+    responses = torch.tensor([[*open_model().codec.tokenizer.encode("23"), EOS] + [PAD] * 3] * 16)
+    always_sample(monkeypatch, responses)
     assert {row["score"] for row in run(ppo, f"{flags} --task.stop_at_eos --task.query_prefix 1").samples} == {2}
 
 
@@ -115,7 +119,7 @@ def test_a_faulty_function_stops_the_run(capsys, body, message):
 
 
 def test_a_model_that_scores_nan_stops_the_run(capsys):
-    edit_json("reward/config.json", reward_model={"format_version": rm.FORMAT_VERSION, "offset": float("nan")})
+    edit_json("reward/config.json", reward_model={"format_version": FORMAT_VERSION, "offset": float("nan")})
     fails(capsys, "", "reward gave a score that is NaN")
 
 
@@ -142,17 +146,17 @@ def test_only_an_encoder_reads_a_pair(refused):
 
 
 def test_a_sentencepiece_policy_keeps_the_space_before_its_response(monkeypatch):
-    tokenizer, texts = save_sentencepiece("pieces"), spy(monkeypatch, ppo, "function_parts")
+    tokenizer = save_sentencepiece("pieces")
     whole, query = tokenizer.encode("The film is good"), tokenizer.encode("The film is")
     write_rows("in.jsonl", [{"query": "The film is"}])
-    monkeypatch.setattr(ppo, "sample", lambda *_: torch.tensor([whole[len(query) :]] * 16))
-    flags = f"--base_model pieces --task.query_dataset in.jsonl {write_function('return [1] * len(queries)')}"
-    assert run(ppo, flags).samples[0]["response"] == " good"
-    assert texts[0][0][2][0].query + texts[0][0][3][0] == tokenizer.decode(whole)
+    always_sample(monkeypatch, torch.tensor([whole[len(query) :]] * 16))
+    reward = write_function(f"return [q + r == {tokenizer.decode(whole)!r} for q, r in zip(queries, responses)]")
+    sample = run(ppo, f"--base_model pieces --task.query_dataset in.jsonl {reward}").samples[0]
+    assert (sample["response"], sample["score"]) == (" good", 1)
 
 
 @pytest.mark.parametrize("response", [" good", ", good", "good"])
 def test_a_sentencepiece_response_has_the_ids_of_the_whole_text(response):
     tokenizer, row = save_sentencepiece("pieces"), {"query": "The film is", "responses": [response] * 2, "best": 0}
-    item = rm.read_item(row, "line 1", rm.Args(), tokenizer, 99, rm.Cuts())
+    item = ItemReader(open_model("pieces").codec, with_eos=False, limit=99).item(row, "line 1", None, Cuts())
     assert item.sequences[0] == tokenizer.encode("The film is" + response)

@@ -1,6 +1,5 @@
 """Functions that read a row's columns or return parts, and several sources at once."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -20,6 +19,9 @@ from support import (
     write_rows,
 )
 
+from lm_human_preference_details.settings.policy import Rewards
+from lm_human_preference_details.settings.records import training_record
+
 ROWS = [{"query": f"the film was very long and the plot was quite new {n}", "answer": n} for n in range(5)]
 OWN = "--task.query_dataset rows.jsonl"
 MATCHES = "return [query.startswith('the film') and query.endswith(str(n)) for query, n in zip(queries, answer)]"
@@ -30,9 +32,9 @@ def rows(workspace):
     write_rows("rows.jsonl", ROWS)
 
 
-def first_scores(rollouts, flags):
+def first_scores(flags):
     result = run(ppo, f"--ppo.total_episodes 16 {flags}")
-    return rollouts()[-1].scores, result.metrics[0]
+    return torch.tensor([sample["score"] for sample in result.samples]), result.metrics[0]
 
 
 @pytest.mark.parametrize("columns", ["answer", "*, answer, **rest", "answer=None, absent=None, query=3"])
@@ -44,10 +46,8 @@ def test_a_function_gets_the_whole_query_and_its_rows_columns_in_training_and_in
 
 
 def test_an_argument_with_a_default_of_its_own_keeps_it():
-    assert (
-        run(ppo, f"{OWN} {write_function('return [answer] * len(queries)', 'answer=7')}").metrics[0]["objective/scores"]
-        == 7
-    )
+    reward = write_function("return [answer] * len(queries)", "answer=7")
+    assert run(ppo, f"{OWN} {reward}").metrics[0]["objective/scores"] == 7
 
 
 def test_prepare_keeps_other_columns_and_an_answer_under_their_names():
@@ -66,17 +66,13 @@ def test_named_parts_are_summed_and_each_is_logged(held_out):
         close(last[f"{group}/length"] + 1, last[total])
 
 
-def test_call_function_gives_the_sum_of_the_parts():
-    close(ppo.call_function(lambda *_: {"a": [1, 2], "b": [3, 5]}, "f", ["", ""], ["", ""]), [4, 7])
-
-
-def test_sources_of_every_kind_are_added_with_their_weights(rollouts):
+def test_sources_of_every_kind_are_added_with_their_weights():
     save_classifier("judge", "bert", ["bad", "good"], intermediate_size=32)
     function = write_function("return [len(it) for it in responses]").split(maxsplit=1)[1]
     sources = function, "--rewards.trained_model reward", "--rewards.trained-model=judge --rewards.label good"
-    alone = torch.stack([first_scores(rollouts, source)[0] for source in sources])
+    alone = torch.stack([first_scores(source)[0] for source in sources])
     flags = "{} --rewards.weight 0.1 {} {} --rewards.weight -2".format(*sources)
-    scores, metrics = first_scores(rollouts, flags)
+    scores, metrics = first_scores(flags)
     close(scores, (weights := torch.tensor([0.1, 1, -2])) @ alone)
     close([metrics[f"rewards/{name}"] for name in ("score", "reward", "judge")], weights * alone.mean(1))
     reported = torch.tensor([evaluate(it)["models"]["base"]["score"]["mean"] for it in (*sources, flags)])
@@ -84,21 +80,21 @@ def test_sources_of_every_kind_are_added_with_their_weights(rollouts):
 
 
 @pytest.mark.parametrize(("ensemble", "pool"), [("sum", torch.sum), ("mean", torch.mean), ("least", torch.amin)])
-def test_reward_models_are_pooled_and_their_disagreement_is_logged(rollouts, ensemble, pool):
+def test_reward_models_are_pooled_and_their_disagreement_is_logged(ensemble, pool):
     call(rm, "--seed 2 --save_path second")
     members = [f"--rewards.trained_model {name}" for name in ("reward", "second")]
-    alone = torch.stack([first_scores(rollouts, member)[0] for member in members])
+    alone = torch.stack([first_scores(member)[0] for member in members])
     bonus = write_function("return [3] * len(responses)")
-    scores, metrics = first_scores(rollouts, f"{bonus} {' '.join(members)} --rewards.ensemble {ensemble}")
+    scores, metrics = first_scores(f"{bonus} {' '.join(members)} --rewards.ensemble {ensemble}")
     close(scores, pool(alone, 0) + 3)
     close(metrics["rewards/disagreement"], (alone[0] - alone[1]).abs().mean() / 2**0.5)
 
 
 def test_an_empty_value_drops_the_sources_of_its_kind_before_it():
     flags = "--rewards.trained_model a --rewards.function f.py:g --rewards.trained_model b --rewards.trained_model="
-    assert ppo.parse_args(flags.split()).rewards == ppo.Rewards("", function="f.py:g")
+    assert ppo.parse_args(flags.split()).rewards == Rewards("", function="f.py:g")
     flags = "--rewards.label x --rewards.trained_model= --rewards.trained_model a"
-    assert ppo.parse_args(flags.split()).rewards == ppo.Rewards("a", "x")
+    assert ppo.parse_args(flags.split()).rewards == Rewards("a", "x")
 
 
 @pytest.mark.parametrize(
@@ -137,9 +133,9 @@ def test_a_wrong_function_or_mix_is_refused_before_any_work(refused, monkeypatch
 def test_a_resumed_run_knows_its_columns_and_all_its_sources(refused):
     function = write_function(MATCHES, "answer").split(maxsplit=1)[1]
     flags = f"{OWN} --checkpoint_every 1 --save_path out --resume --rewards.trained_model reward"
-    stop_after(1, ppo, lambda: call(ppo, f"{flags} {function}"))
+    stop_after(1, lambda: call(ppo, f"{flags} {function}"))
     refused(ppo, flags, "--rewards.others was")
     write_rows("rows.jsonl", [row | {"answer": 0} for row in ROWS])
     refused(ppo, f"{flags} {function}", "--rewards2.function holds other contents")
     call(ppo, f"{flags} {function} --allow_changes")
-    assert "reward.py" in json.loads(Path("out/training.json").read_text())["rewards"]["others"]
+    assert "reward.py" in training_record(Path("out"))["rewards"]["others"]

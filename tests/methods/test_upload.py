@@ -14,6 +14,8 @@ from markdown_it import MarkdownIt
 from support import call, edit_json, ppo, run, snapshot, stopped
 from transformers import pipeline
 
+from lm_human_preference_details.settings.records import training_record
+
 UPLOAD = "--upload_model --exp_name try --save_path out"
 NAME = "me/try__data__seed1"
 
@@ -97,7 +99,7 @@ def test_what_arrives_is_the_saved_model(hub, flags, name):
 def test_the_card_gives_the_base_the_data_the_settings_and_the_figures(hub):
     paths = f"--base_model {Path('base').resolve()} --task.query_dataset {Path('more').resolve()}"
     first, last = run(ppo, f"{UPLOAD} {paths} --rewards.kl_coef 0.25").metrics
-    card, accuracy = card_of(hub), ppo.training_record(Path("reward"))["held_out"]["accuracy"]
+    card, accuracy = card_of(hub), training_record(Path("reward"))["held_out"]["accuracy"]
     assert {
         "| Base model | base |",
         "| Queries | more |",
