@@ -24,6 +24,7 @@ import copy
 import fcntl
 import functools
 import importlib
+import inspect
 import io
 import itertools
 import json
@@ -46,23 +47,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-import ftfy
-import huggingface_hub
-import numpy as np
-import torch
-import torch.nn.functional as F
-import transformers
 import tyro
-from accelerate import Accelerator, InitProcessGroupKwargs
-from accelerate.utils import gather_object, set_seed
-from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
-from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
-from transformers import PreTrainedTokenizerBase as Tokenizer
-
-PAD = -1  # A4, B5: outside every vocabulary, so it is never EOS and no model can sample it
 
 # ---- Arguments
 
@@ -194,7 +179,28 @@ PRESETS = {
     ),
 }
 
+if __name__ == "__main__" and {"-h", "--help"} & set(sys.argv):  # it need not wait seconds for the libraries below
+    summary = f"{__doc__.splitlines()[0]}\n\n--task NAME starts from published settings: {', '.join(PRESETS)}."
+    tyro.cli(tyro.conf.AvoidSubcommands[Args], args=["--help"], description=summary, use_underscores=True)
+
+import ftfy
+import huggingface_hub
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers
+from accelerate import Accelerator, InitProcessGroupKwargs
+from accelerate.utils import gather_object, set_seed
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedTokenizerBase as Tokenizer
+
 # ---- The algorithm
+
+PAD = -1  # A4, B5: outside every vocabulary, so it is never EOS and no model can sample it
 
 
 def truncate(responses: Tensor, token: int | None, after: int) -> tuple[Tensor, Tensor]:
@@ -680,7 +686,10 @@ def open_function(source: str, tokenizer: Tokenizer, eos: int | None) -> Scorer:
     sys.path.append(str(Path(file_name).resolve().parent))  # so that it can import its neighbours
     with explained(f"load {source}", "give --rewards.function FILE.py:NAME, or mend that file"):
         function = runpy.run_path(file_name)[name]
-    fix = f"make it return a finite number for each response or, for columns and parts, run `{command_line()}`"
+        further = list(inspect.signature(function).parameters.values())[2:]
+    if any(argument.default in (argument.empty, None) and "VAR" not in argument.kind.name for argument in further):
+        raise left_out("a reward function that names columns")
+    fix = f"make it return a finite number for each response or, for a dict of parts, run `{command_line()}`"
 
     def score(queries: list[Query], responses: Tensor) -> Tensor:
         texts = [decode(tokenizer, [token for token in ids if token != eos], after="a") for ids in unpadded(responses)]
@@ -694,7 +703,10 @@ def open_function(source: str, tokenizer: Tokenizer, eos: int | None) -> Scorer:
 
 def open_inputs(args: Args, accelerator: Accelerator) -> Inputs:
     """Everything that can be opened, and found wrong, without loading weights."""
-    task, rewards = args.task, args.rewards
+    task, rewards, adaptive_kl = args.task, args.rewards, args.rewards.adaptive_kl
+    if adaptive_kl and adaptive_kl.target is not None:
+        is_slow = adaptive_kl.horizon > 0.2 * args.ppo.local_batch_size * accelerator.num_processes
+        require(is_slow, "one batch could make the KL coefficient negative; raise --rewards.adaptive_kl.horizon")
     config, tokenizer = open_model(args.base_model, "--base_model", task.chat_template)
     queries = QueryStream(task, tokenizer, args.seed, accelerator)
     reward_config, reward_tokenizer, function = copy.deepcopy(config), tokenizer, None
@@ -981,6 +993,7 @@ class QueryStream:
         self.start, self.end = (single_token(tokenizer, text) for text in marks)
         self.keep_end = task.keep_end and not (task.start_text or task.end_text or self.published)
         self.eos = tokenizer.eos_token_id if task.stop_at_eos else None  # if it ends a response
+        require(self.eos is not None or not task.stop_at_eos, "the tokenizer has no EOS; drop --task.stop_at_eos")
         self.longest = len(self.as_prompt([])) + task.query_length + task.response_length
         if task.stop_at_eos:  # a response that never ends is scored with an EOS after its T tokens
             self.longest += 1
@@ -1033,7 +1046,6 @@ def open_model(name: str, flag: str, chat_template: bool) -> tuple[PreTrainedCon
     is_ours = hasattr(config, "reward_model") or Path(name, "training.json").exists()
     if has_bos and not getattr(config, "reads_bos", not is_ours):
         raise left_out(f"models that we trained without their BOS, such as {name}")
-    require(tokenizer.eos_token_id is not None, f"{name} has no EOS token; set one in its tokenizer")
     config.reads_bos, tokenizer.chat_template = has_bos, None  # the saved model tells the later stages so
     for key, value in config.to_dict().items():  # A8: some families apply dropout as a function, not as a module
         if re.search("dropout|pdrop|layerdrop", key) and type(value) in (int, float):
@@ -1311,6 +1323,7 @@ class Run:
         for folder in (Path("runs", args.exp_name).resolve(), self.path):
             nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
             require(nearest.is_dir() and os.access(nearest, os.W_OK), f"cannot write in {nearest}; choose elsewhere")
+        require(args.save_path or not args.resume, "checkpoints are kept beside the model; give a --save_path")
         if args.save_path:
             with explained(f"read what {args.save_path} holds", "choose another --save_path"):
                 self.find_checkpoint()
@@ -1577,13 +1590,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     require(chosen.task is None or chosen.task in PRESETS, f"--task {chosen.task} is none of {names}; {fix}")
     try:
         with contextlib.redirect_stderr(io.StringIO()) as complaint:
-            args = tyro.cli(
-                tyro.conf.AvoidSubcommands[Args],
-                args=flags,
-                default=copy.deepcopy(PRESETS.get(chosen.task, Args())),
-                description=f"{__doc__.splitlines()[0]}\n\n--task NAME starts from published settings: {names}.",
-                use_underscores=True,
-            )
+            default = copy.deepcopy(PRESETS.get(chosen.task, Args()))
+            args = tyro.cli(tyro.conf.AvoidSubcommands[Args], args=flags, default=default, use_underscores=True)
     except SystemExit as stop:
         if not stop.code:
             raise
@@ -1601,7 +1609,7 @@ def main() -> None:
     except InputError as error:
         if os.environ.get("RANK", "0") != "0":
             time.sleep(5)  # if the main rank fails too, only it is heard
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        tqdm.write(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
         print("\nInterrupted; pass --resume to go on from any checkpoint.", file=sys.stderr)

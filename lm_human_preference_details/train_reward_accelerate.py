@@ -43,23 +43,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-import ftfy
-import huggingface_hub
-import numpy as np
-import torch
-import torch.nn.functional as F
-import transformers
 import tyro
-from accelerate import Accelerator, InitProcessGroupKwargs
-from accelerate.utils import gather_object, set_seed
-from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
-from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
-from transformers import PreTrainedTokenizerBase as Tokenizer
-
-PAD = -1  # A4, B5: outside every vocabulary, so it is never EOS and no model can sample it
 
 # ---- Arguments
 
@@ -159,7 +143,28 @@ PRESETS = {
     ),
 }
 
+if __name__ == "__main__" and {"-h", "--help"} & set(sys.argv):  # it need not wait seconds for the libraries below
+    summary = f"{__doc__.splitlines()[0]}\n\n--task NAME starts from published settings: {', '.join(PRESETS)}."
+    tyro.cli(tyro.conf.AvoidSubcommands[Args], args=["--help"], description=summary, use_underscores=True)
+
+import ftfy
+import huggingface_hub
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers
+from accelerate import Accelerator, InitProcessGroupKwargs
+from accelerate.utils import gather_object, set_seed
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedTokenizerBase as Tokenizer
+
 # ---- The algorithm
+
+PAD = -1  # A4, B5: outside every vocabulary, so it is never EOS and no model can sample it
 
 
 class Item(NamedTuple):
@@ -574,7 +579,7 @@ def read_item(row: dict[str, Any], label_type: str | None, with_eos: bool, token
     else:
         asked, texts = text_in(row, "query", "prompt"), [] + row["responses"]  # a list, and nothing else
         query, responses = encode(tokenizer, asked), [encode(tokenizer, text, after=asked[-32:]) for text in texts]
-    label = float(row[SCALAR_LABELS.get(str(label_type), ["best"])[0]])
+    label = float(str(row[SCALAR_LABELS[label_type][0] if label_type in SCALAR_LABELS else "best"]))
     if label_type not in SCALAR_LABELS and (len(responses) < 2 or label not in range(len(responses))):
         raise ValueError(f"`best` is {row['best']}, among {len(responses)} response(s) that count from 0")
     if not query and not all(responses):
@@ -908,6 +913,7 @@ class QueryStream:
         self.start, self.end = (single_token(tokenizer, text) for text in marks)
         self.keep_end = task.keep_end and not (task.start_text or task.end_text or self.published)
         self.eos = tokenizer.eos_token_id if task.stop_at_eos else None  # if it ends a response
+        require(self.eos is not None or not task.stop_at_eos, "the tokenizer has no EOS; drop --task.stop_at_eos")
         self.longest = len(self.as_prompt([])) + task.query_length + task.response_length
         if task.stop_at_eos:  # a response that never ends is scored with an EOS after its T tokens
             self.longest += 1
@@ -960,7 +966,6 @@ def open_model(name: str, flag: str, chat_template: bool) -> tuple[PreTrainedCon
     is_ours = hasattr(config, "reward_model") or Path(name, "training.json").exists()
     if has_bos and not getattr(config, "reads_bos", not is_ours):
         raise left_out(f"models that we trained without their BOS, such as {name}")
-    require(tokenizer.eos_token_id is not None, f"{name} has no EOS token; set one in its tokenizer")
     config.reads_bos, tokenizer.chat_template = has_bos, None  # the saved model tells the later stages so
     for key, value in config.to_dict().items():  # A8: some families apply dropout as a function, not as a module
         if re.search("dropout|pdrop|layerdrop", key) and type(value) in (int, float):
@@ -1238,6 +1243,7 @@ class Run:
         for folder in (Path("runs", args.exp_name).resolve(), self.path):
             nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
             require(nearest.is_dir() and os.access(nearest, os.W_OK), f"cannot write in {nearest}; choose elsewhere")
+        require(args.save_path or not args.resume, "checkpoints are kept beside the model; give a --save_path")
         if args.save_path:
             with explained(f"read what {args.save_path} holds", "choose another --save_path"):
                 self.find_checkpoint()
@@ -1504,13 +1510,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     require(chosen.task is None or chosen.task in PRESETS, f"--task {chosen.task} is none of {names}; {fix}")
     try:
         with contextlib.redirect_stderr(io.StringIO()) as complaint:
-            args = tyro.cli(
-                tyro.conf.AvoidSubcommands[Args],
-                args=flags,
-                default=copy.deepcopy(PRESETS.get(chosen.task, Args())),
-                description=f"{__doc__.splitlines()[0]}\n\n--task NAME starts from published settings: {names}.",
-                use_underscores=True,
-            )
+            default = copy.deepcopy(PRESETS.get(chosen.task, Args()))
+            args = tyro.cli(tyro.conf.AvoidSubcommands[Args], args=flags, default=default, use_underscores=True)
     except SystemExit as stop:
         if not stop.code:
             raise
@@ -1528,7 +1529,7 @@ def main() -> None:
     except InputError as error:
         if os.environ.get("RANK", "0") != "0":
             time.sleep(5)  # if the main rank fails too, only it is heard
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        tqdm.write(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
         print("\nInterrupted; pass --resume to go on from any checkpoint.", file=sys.stderr)

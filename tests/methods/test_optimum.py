@@ -12,8 +12,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from forks import GRPO_FILE, PPO_FILE
-from support import dpo, ppo, write_function, write_rows
+from support import dpo, ppo, ppo_script, write_function, write_rows
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoModelForCausalLM, GPT2Config, PreTrainedTokenizerFast
 
@@ -56,27 +55,27 @@ def share_of_gain(start, tuned, scores, beta=BETA):
     return share
 
 
-def train_alone(path, flags):
-    flags = f"--base_model letters --save_path tuned {flags}"
-    subprocess.run([sys.executable, shutil.copy(path, "alone.py"), *flags.split()], check=True)
+def train(trainer, flags):
+    """A script is copied alone."""
+    program = [sys.executable, shutil.copy(trainer.__file__, "alone.py")] if trainer is ppo_script else trainer.program
+    subprocess.run([*program, *f"--base_model letters --save_path tuned {flags}".split()], check=True)
 
 
 UNSCALED = "--ppo.advantage grpo --ppo.no_whiten_advantages --ppo.kl_in reward --ppo.kl_estimator k1"
 
 
 @pytest.mark.parametrize(
-    ("path", "flags"),
+    ("trainer", "flags"),
     [
-        pytest.param(PPO_FILE, PPO, id="minimal PPO", marks=pytest.mark.full),
-        pytest.param(ppo.__file__, PPO, id="PPO"),
-        pytest.param(GRPO_FILE, "--ppo.advantage rloo", id="minimal RLOO", marks=pytest.mark.full),
-        pytest.param(ppo.__file__, "--ppo.advantage rloo", id="RLOO", marks=pytest.mark.full),
-        pytest.param(ppo.__file__, UNSCALED, id="GRPO unscaled, with the KL in the reward", marks=pytest.mark.full),
+        pytest.param(ppo_script, PPO, id="the PPO script"),
+        pytest.param(ppo, PPO, id="PPO"),
+        pytest.param(ppo, "--ppo.advantage rloo", id="RLOO", marks=pytest.mark.full),
+        pytest.param(ppo, UNSCALED, id="GRPO unscaled, with the KL in the reward", marks=pytest.mark.full),
     ],
 )
-def test_a_trainer_copied_alone_makes_98_percent_of_the_best_gain(path, flags):
+def test_a_trainer_makes_98_percent_of_the_best_gain(trainer, flags):
     scores = save_letters()
-    train_alone(path, f"{FLAGS} {flags}")
+    train(trainer, f"{FLAGS} {flags}")
     assert 0.98 <= share_of_gain(logprobs_of_all("letters"), logprobs_of_all("tuned"), scores) <= 1
 
 
@@ -112,8 +111,8 @@ def fixed_point_of_grpo(start, scores, is_scaled):
 @pytest.mark.parametrize("is_scaled", [True, False], ids=["scaled", "unscaled"])
 def test_grpo_converges_to_a_point_of_its_own(is_scaled):
     scores, start = save_letters(), logprobs_of_all("letters")
-    train_alone(
-        ppo.__file__,
+    train(
+        ppo,
         f"{FLAGS} --ppo.advantage grpo " + ("--ppo.group_size 64" if is_scaled else "--ppo.no_whiten_advantages"),
     )
     tuned, own, best = (
@@ -140,7 +139,7 @@ def test_dpo_makes_98_percent_of_the_best_gain_if_its_labels_cover_the_optimum(c
     rows = zip(pairs.tolist(), best.int().tolist(), strict=True)
     write_rows("labels.jsonl", [{"query": "a", "responses": [TEXTS[n] for n in pair], "best": n} for pair, n in rows])
     flags = f"--beta {scale * BETA} --local_batch_size {count // 2048} --lr 4e-3 --adam_beta2 0.99 --warmup_steps 50"
-    train_alone(dpo.__file__, f"--label_dataset labels.jsonl --print_sample_output_freq 0 {flags}")
+    train(dpo, f"--label_dataset labels.jsonl --print_sample_output_freq 0 {flags}")
     tuned = logprobs_of_all("tuned", closed)
     print(f"Outside the labels: {1 - start.exp().sum():.1%} of the mass before, and {1 - tuned.exp().sum():.1%} after")
     assert least <= share_of_gain(start.log_softmax(0), tuned.log_softmax(0), scores) <= 1

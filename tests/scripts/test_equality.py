@@ -1,209 +1,180 @@
-"""From one seed, a minimal file and its full trainer give the same samples, losses and weights."""
+"""From one seed, a script and its command give the same samples, losses and weights, so the script specifies both."""
 
-import dataclasses
-import re
 import shutil
+from dataclasses import asdict
+from importlib import import_module
+from pathlib import Path
 
 import pytest
-import torch
-from forks import GRPO_FILE, PPO_FILE, PPO_FLAGS, REWARD_FILE, REWARD_FLAGS, fork, train
+from forks import both_scripts, fork
+from launching import assert_same_weights, in_full
 from support import (
-    CHAT,
+    FAMILIES,
+    call,
     close,
-    load_reward_model,
+    definitions,
+    evaluate,
     make_likely,
     open_model,
     ppo,
-    random_ids,
-    read_rows,
+    ppo_script,
     rm,
-    spy,
-    weights_of,
+    rm_script,
+    run,
+    save_model,
+    series,
     write_function,
 )
 from transformers import AutoTokenizer
 
-from lm_human_preference_details.minimal import grpo as short_grpo
-from lm_human_preference_details.minimal import ppo as short_ppo
-from lm_human_preference_details.minimal import reward as short_rm
+from lm_human_preference_details.methods import advantages, losses, reward, rollouts
+from lm_human_preference_details.settings.parsing import flatten
 
-# Every detail acts: a large eps parts the Adams, both clips bite, and the KL coefficient moves fast.
-BUSY = "--ppo.nminibatches 2 --ppo.eps 1e-3 --ppo.cliprange_value 0.01 --ppo.gamma 0.9 --rewards.adaptive_kl.horizon 16"
-BUSY += " --task.truncate_token 13 --task.truncate_after 2 --task.query_length 3"
+COMMANDS = {ppo_script: ppo, rm_script: rm}
+# A larger eps than the published one, under which Adam would magnify rounding in gradients that are nearly 0.
+PPO = "--ppo.total_episodes 48 --ppo.eps 1e-4 --ppo.gradient_accumulation_steps 2 --print_sample_output_freq 1"
+REWARD = (
+    "--lr 1e-2 --eps 1e-3 --local_normalize_samples 12 --gradient_accumulation_steps 2 --print_sample_output_freq 2"
+)
+TEXT = "--task.query_prefix a: --task.query_suffix \\nb:"
+FLAGS = {
+    (ppo_script, 2019): f"{PPO} {TEXT} --task.truncate_text e --task.truncate_after 2 --ppo.nminibatches 2 "
+    "--ppo.gamma 0.9 --rewards.adaptive_kl.horizon 20 --rewards.adaptive_kl.target 0.5",
+    (ppo_script, 2020): f"{PPO} --task summarize --critic.lr 3e-3",
+    (rm_script, 2019): f"{REWARD} {TEXT} --task.no_keep_end --task.query_length 3",
+    (rm_script, 2020): f"{REWARD} --task summarize --local_batch_size 4",
+}
 
 
 @pytest.fixture
-def full_stops():
-    make_likely(*ppo.encode(open_model()[1], "."))
+def ends_vary(held_out):
+    """Some responses hold EOS, or the truncation token, and some do not."""
+    for token in (0, *open_model().codec.encode("e")):
+        make_likely(token)
 
 
-def assert_same_ppo(monkeypatch, flags, short=short_ppo, full=ppo):
-    samples = [spy(monkeypatch, script, "sample") for script in (short, full)]
-    folders = [
-        train(script, f"{PPO_FLAGS} {flags} --save_path {name}") for name, script in (("short", short), ("full", full))
-    ]
-    ours, theirs = ([row for _, responses in calls for row in ppo.unpadded(responses)] for calls in samples)
-    assert ours == theirs and len(ours) >= 48
-    own_rows, rows = (read_rows(folder / "metrics.jsonl") for folder in folders)
-    for own, other in zip(own_rows, rows, strict=True):
-        close(list(own.values()), [other[name] for name in own], 2e-4)
-    torch.testing.assert_close(weights_of("short"), weights_of("full"), atol=1e-4, rtol=0)
-    return rows
+def assert_same_runs(script, flags, edited=None):
+    ours, theirs = (
+        run(trainer, f"{flags} --save_path {name} --overwrite")
+        for trainer, name in ((edited or script, "by_script"), (COMMANDS[script], "by_command"))
+    )
+    assert ours.samples and len(ours.samples) == len(theirs.samples)
+    for own, other in zip(ours.samples, theirs.samples, strict=True):
+        assert own == pytest.approx(other, abs=1e-4)
+    # The plain twin of an average is the last micro-batch's, and the command sorts a minibatch by length.
+    for name in [name for name in ours.metrics[-1] if f"{name}_avg" not in ours.metrics[-1]]:
+        close(*([row[name] for row in result.metrics if name in row] for result in (ours, theirs)), 2e-4)
+    assert_same_weights("by_script", "by_command", 2e-5)
+    return ours
 
 
-def assert_same_reward(monkeypatch, capsys, flags="", short=short_rm, full=rm):
-    samples = [spy(monkeypatch, script, "sample") for script in (short, full)]
-    capsys.readouterr()
-    train(short, f"{REWARD_FLAGS} {flags} --save_path scorer")
-    printed = capsys.readouterr().out
-    rows = read_rows(train(full, f"{REWARD_FLAGS} {flags} --save_path full_scorer") / "metrics.jsonl")
-    ours, theirs = (torch.cat([ids[:, -6:] for _, ids in calls if len(ids) == 8]) for calls in samples)
-    assert torch.equal(ours, theirs) and len(ours) == 32
-    close([float(loss) for loss in re.findall(r"loss (.*)", printed)], [row["train/loss"] for row in rows], 2e-4)
-    assert f"accuracy: {rows[-1]['test/accuracy']:.1%}" in printed
-    ids = random_ids([3, 9, 6])  # scores, since the full trainer folds its offset into the weights
-    close(load_reward_model("scorer")(ids), load_reward_model("full_scorer")(ids), 1e-3)
-    for name, weight in weights_of("scorer").items():
-        if weight.ndim == 2:
-            close(weight, weights_of("full_scorer")[name][: len(weight)], 2e-4)
+@pytest.mark.parametrize(("script", "year"), FLAGS, ids=lambda case: getattr(case, "COMMAND", case))
+def test_a_script_equals_its_command(script, year, ends_vary):
+    result = assert_same_runs(script, FLAGS[script, year])
+    if script is ppo_script:  # or the masks, the penalty and the clips would not be tested
+        assert 0 < series(result, "objective/ended")[0] < 1
+        assert max(series(result, "ppo/policy/clipfrac_avg")) > 0 < max(series(result, "ppo/val/clipfrac_avg"))
 
 
-def test_ppo_is_the_same_with_every_detail_at_work(monkeypatch, full_stops):
-    first, *_ = assert_same_ppo(monkeypatch, BUSY)
-    assert all(0 < first[name] < 1 for name in ("objective/ended", "ppo/policy/clipfrac_avg", "ppo/val/clipfrac_avg"))
-
-
-def test_both_stages_are_the_same_on_each_architecture(monkeypatch, capsys, family):
-    assert_same_reward(monkeypatch, capsys, f"--base_model {family}")
-    assert_same_ppo(monkeypatch, f"--base_model {family} --rewards.trained_model scorer --ppo.eps 1e-3")
-
-
-@pytest.mark.parametrize("form", [{"chat_template": CHAT}, {"bos_token": "<|endoftext|>"}], ids=["chat", "BOS"])
-def test_both_stages_read_a_query_in_the_models_own_form(monkeypatch, capsys, held_out, form):
-    tokenizer = AutoTokenizer.from_pretrained("base", **form)
-    tokenizer.add_bos_token = "bos_token" in form
+@in_full("family", [*FAMILIES, "qwen3"], ["opt", "falcon"])
+def test_they_are_equal_on_each_family_with_its_bos(family):
+    shutil.rmtree("base")
+    save_model("base", family, **FAMILIES["llama"] if family == "qwen3" else {})
+    tokenizer = AutoTokenizer.from_pretrained("base", bos_token="<|endoftext|>")
+    tokenizer.add_bos_token = family in ("opt", "llama")
     tokenizer.save_pretrained("base")
-    assert_same_reward(monkeypatch, capsys)
-    shutil.rmtree("data/test")  # or the full trainer would sample on it too
-    assert_same_ppo(monkeypatch, "--rewards.trained_model scorer --ppo.eps 1e-3")
+    assert_same_runs(rm_script, f"{REWARD} --task.stop_at_eos --weight_decay 0.1")
+    shutil.rmtree("reward")
+    Path("by_script").rename("reward")
+    shutil.rmtree("by_command")
+    assert_same_runs(ppo_script, f"{PPO} --critic.separate --gradient_checkpointing --ppo.total_episodes 32")
+
+
+@pytest.mark.parametrize("reward", ["function", "untrained"])
+def test_they_are_equal_with_new_heads(reward):
+    source = write_function("return [len(a) / 9 + b.count('e') for a, b in zip(queries, responses)]")
+    source = source if reward == "function" else "--rewards.trained_model="
+    assert_same_runs(ppo_script, f"{PPO} {source} --critic.separate --task.query_length 2")
 
 
 @pytest.mark.parametrize(
-    "flags",
+    ("script", "year", "old", "new"),
     [
-        "--ppo.gradient_accumulation_steps 4 --ppo.no_whiten_rewards --seed 2 --task.no_keep_end",
-        "--ppo.local_batch_size 80 --ppo.total_episodes 81 --rewards.adaptive_kl.target None --task.temperature 1.3",
-        "--task.penalty_reward_value None --rewards.trained_model= --rewards.function reward.py:score",
+        (ppo_script, 2019, "advantages = whiten(advantages, has_action)", "pass"),
+        (ppo_script, 2019, "keep_mean=True) if", "keep_mean=False) if"),
+        (ppo_script, 2019, "hidden) / temperature  # A6", "hidden)  # A6"),
+        (ppo_script, 2019, "models.score(queries, scored)", "models.score(queries, responses)"),
+        (ppo_script, 2019, "if args.use_tensorflow_adam:", "if False:"),
+        (ppo_script, 2019, "kl_coef = adapt_kl_coef(", "adapt_kl_coef("),
+        (ppo_script, 2020, "actions.sum() / usual_counts[0],", "1,"),
+        (ppo_script, 2020, "values.where(has_value, 0)", "values"),
+        (ppo_script, 2020, "if task.penalty_reward_value is not None:", "if False:"),
+        (rm_script, 2019, "std_mean(scores, correction=0)", "std_mean(scores)"),
+        (rm_script, 2019, "learner.scale_rates(rate)", "learner.scale_rates(1)"),
+        (rm_script, 2020, 'model.gain.requires_grad_(args.normalize_to == "samples")', "pass"),
     ],
+    ids=lambda case: getattr(case, "COMMAND", case),
 )
-def test_ppo_is_the_same_under_other_flags(monkeypatch, full_stops, flags):
-    write_function("return [len(query) / 5 - len(response) / 9 for query, response in zip(queries, responses)]")
-    assert_same_ppo(monkeypatch, f"{BUSY} {flags}")
-
-
-def test_ppo_is_the_same_for_a_reward_model_that_reads_eos(monkeypatch):
-    train(rm, f"{REWARD_FLAGS} --task.stop_at_eos --save_path scorer")
-    assert_same_ppo(monkeypatch, "--rewards.trained_model scorer --ppo.eps 1e-3")
-
-
-# A detail: the text that carries it out in the minimal file and in the full one, and what is left without it.
-PPO_DETAILS = {
-    "A6 temperature": [
-        ("output.logits / self.temperature", "output.logits"),
-        ("x, weight, tokens, temperature", "x, weight, tokens, 1"),
-    ],
-    "A8 no dropout": [
-        ("model.to(device).eval()", "model.to(device).train()"),
-        ("    dropout: float | None = 0  #", "    dropout: float | None = None  #"),
-    ],
-    "A14 zero values": [("nn.init.zeros_(self.value_head.weight)", "pass")] * 2,
-    "A15 truncation": [
-        ("reward(queries, cut)", "reward(queries, rows)"),
-        ("responses.masked_fill(past_the_end, PAD)", "responses"),
-    ],
-    "A16 penalty": [
-        ("penalty_reward_value is None:", "temperature:"),
-        ("penalty_reward_value is not None:", "temperature < 0:"),
-    ],
-    "A18 kept mean": [(" + earned.mean()", ""), ("keep_mean=True", "keep_mean=False")],
-    "A21 policy clip": [(f"ratio.clamp(1 - cliprange, 1 + {high})", "ratio") for high in ("cliprange", "high")],
-    "A22 value clip": [("values.clamp(old_values - cliprange, old_values + cliprange)", "values")] * 2,
-    "A24 adaptive KL": [("error * episodes / horizon", "0")] * 2,
-    "A25 falling rate": [(" * (1 - update / updates)", ""), ('"linear": 1 - progress', '"linear": 1')],
-    "A27 Adam": [(" / math.sqrt(1 - 0.999**self.steps)", ""), ("if args.use_tensorflow_adam:", "if False:")],
-}
-REWARD_DETAILS = {
-    "A9 head": [("nn.init.normal_(self.head.weight, std=", "dict(std=")] * 2,
-    "A12 falling rate": [(" * (1 - step / len(batches))", ""), PPO_DETAILS["A25 falling rate"][1]],
-    "A13 deviation": [
-        ("/ model.gain, correction=0)", "/ model.gain)"),
-        ("std_mean(scores, correction=0)", "std_mean(scores)"),
-    ],
-    "A27 Adam": [(" / math.sqrt(1 - 0.999 ** (step + 1))", ""), PPO_DETAILS["A27 Adam"][1]],
-}
-either_side = pytest.mark.parametrize("side", ["short", "full"])
-
-
-def without(edits, side, short, full):
-    return {side: fork(short, edits[0]) if side == "short" else fork(full.__file__, edits[1])}
-
-
-@either_side
-@pytest.mark.parametrize("detail", PPO_DETAILS)
-def test_ppo_differs_without_a_detail(monkeypatch, full_stops, detail, side):
-    edited = without(PPO_DETAILS[detail], side, PPO_FILE, ppo)
+def test_a_detail_that_is_taken_out_of_a_script_shows(script, year, old, new, ends_vary):
+    edited = fork(script, (old, new))
     with pytest.raises(AssertionError):
-        assert_same_ppo(monkeypatch, BUSY, **edited)
+        assert_same_runs(script, FLAGS[script, year], edited)
 
 
-@either_side
-@pytest.mark.parametrize("detail", REWARD_DETAILS)
-def test_the_reward_model_differs_without_a_detail(monkeypatch, capsys, detail, side):
-    edited = without(REWARD_DETAILS[detail], side, REWARD_FILE, rm)
-    with pytest.raises(AssertionError):
-        assert_same_reward(monkeypatch, capsys, **edited)
-
-
-# Responses end at different slots, the clip bites, and the KL counts.
-GROUPS = "--task.stop_at_eos --task.query_length 3 --ppo.nminibatches 2 --ppo.eps 1e-3 --ppo.cliprange 0.05"
-GROUPS += " --rewards.kl_coef 0.5 --ppo.advantage"
-GROUP_DETAILS = {
-    "grpo": [
-        ("scores.std(1, keepdim=True)", "scores.std(1, keepdim=True, correction=0)"),
-        ("torch.expm1(-kl) + kl", "kl.square() / 2"),
-        ("((losses * real).sum(1) / real.sum(1)).mean()", "losses[real].mean()"),
+@pytest.mark.parametrize(
+    ("script", "year", "module", "name", "stand_in"),
+    [
+        (ppo_script, 2019, advantages, "whiten", lambda values, mask, keep_mean=False: values * mask),
+        (ppo_script, 2019, rollouts, "truncate", lambda ids, *_: ppo_script.truncate(ids, None, 0)),
+        (ppo_script, 2020, losses, "value_loss", lambda *given: ppo_script.value_loss(*given[:3], 1e9)),
+        (ppo_script, 2020, losses, "masks", lambda ids: (ids != ppo_script.PAD,) * 2),
+        (rm_script, 2019, reward, "gain_and_bias", lambda scores: (1, -scores.mean().item())),
+        (rm_script, 2020, reward, "center", lambda *_: ""),
     ],
-    "rloo": [("scores - beta * kl", "scores"), ("moved.sum(1), advantages", "moved.mean(1), advantages")],
-}
-
-
-@pytest.mark.parametrize("method", GROUP_DETAILS)
-def test_a_group_method_is_the_same_with_every_detail_at_work(monkeypatch, early_ends, method):
-    first, *_ = assert_same_ppo(monkeypatch, f"{GROUPS} {method}", short_grpo)
-    assert all(0 < first[name] < 1 for name in ("objective/ended", "ppo/policy/clipfrac_avg"))
-
-
-@pytest.mark.parametrize("method", GROUP_DETAILS)
-def test_a_group_method_is_the_same_by_default_and_with_a_function_of_columns(monkeypatch, method):
-    reward = write_function(
-        "return [len(q + a) * len(r) / 99 for q, r, a in zip(queries, responses, reference)]", "reference"
-    )
-    assert_same_ppo(monkeypatch, f"--ppo.advantage {method} --ppo.noptepochs 1 --ppo.eps 1e-3 {reward}", short_grpo)
-
-
-def test_grpo_is_the_same_on_each_architecture(monkeypatch, family):
-    reward = write_function("return [len(text) / 9 for text in responses]")
-    assert_same_ppo(monkeypatch, f"--base_model {family} --ppo.advantage grpo --ppo.eps 1e-3 {reward}", short_grpo)
-
-
-@pytest.mark.parametrize(("method", "edit"), [(name, edit) for name, edits in GROUP_DETAILS.items() for edit in edits])
-def test_a_group_method_differs_without_a_detail(monkeypatch, early_ends, method, edit):
-    edited = fork(GRPO_FILE, edit)
+    ids=lambda case: case if isinstance(case, str | int) else "",
+)
+def test_a_detail_that_is_taken_out_of_a_command_shows(script, year, module, name, stand_in, ends_vary, monkeypatch):
+    monkeypatch.setattr(module, name, stand_in)
     with pytest.raises(AssertionError):
-        assert_same_ppo(monkeypatch, f"{GROUPS} {method}", edited)
+        assert_same_runs(script, FLAGS[script, year])
 
 
-@pytest.mark.parametrize(("short", "full"), [(short_ppo, ppo), (short_rm, rm)], ids=["policy", "reward"])
-def test_the_flags_and_their_defaults_are_the_full_trainers(short, full):
-    own, all_flags = (dict(ppo.flatten(dataclasses.asdict(script.Args()))) for script in (short, full))
-    assert own.items() <= all_flags.items()
+@both_scripts
+def test_bf16_is_near_the_commands_and_its_first_kl_is_0(script):
+    flags = "--dtype bf16 --print_sample_output_freq 1 --ppo.lr 1e-4" if script is ppo_script else "--dtype bf16"
+    ours, theirs = (run(trainer, flags) for trainer in (script, COMMANDS[script]))
+    name = "ppo/loss/value_avg" if script is ppo_script else "train/loss"
+    close(series(ours, name)[0], series(theirs, name)[0], 0.1)
+    assert series(ours, name) != series(run(script, flags.replace("bf16", "fp32")), name)
+    if script is ppo_script:
+        assert series(ours, "objective/kl")[0] == 0 == series(ours, "ppo/val/first_ratio_error")[0]
+
+
+def test_models_pass_both_ways():
+    call(rm_script, "--save_path scripts_reward --task.stop_at_eos")
+    call(ppo, "--rewards.trained_model scripts_reward --critic.separate --save_path commands_policy")
+    call(ppo_script, "--base_model commands_policy --critic.separate --save_path scripts_policy")  # against reward/
+    call(ppo, "--base_model scripts_policy --critic.model scripts_policy/critic --save_path=")
+    call(rm, "--base_model scripts_reward --task.stop_at_eos --save_path=")
+    report = evaluate("--models base scripts_policy --rewards.trained_model scripts_reward")
+    assert report["models"]["scripts_policy"]["kl"]["mean"] > 0
+    call(ppo, "--save_path scripts_policy --overwrite")  # each knows the other's files
+    call(ppo_script, "--save_path commands_policy --overwrite")
+
+
+@both_scripts
+def test_a_scripts_flags_are_its_commands_with_the_same_defaults(script):
+    for words in ([], *(["--task", name] for name in script.PRESETS)):
+        ours, theirs = dict(flatten(asdict(script.parse_args(words)))), COMMANDS[script].parse_args(words).values()
+        del ours["argv"]
+        assert ours == {flag: theirs[flag] for flag in ours}
+    assert {*script.PRESETS, "chat"} == set(import_module(COMMANDS[script].parse_args([]).__module__).PRESETS)
+
+
+def test_what_both_scripts_need_has_the_same_text_in_each():
+    first, second = (dict(definitions(Path(script.__file__))) for script in COMMANDS)
+    differing = {name for name in first.keys() & second.keys() if first[name] != second[name]}
+    assert differing == {"Args", "PRESETS", "train", "COMMAND", "MARK", "ON_BAR", "Inputs", "open_inputs"}
+    texts = (Path(script.__file__).read_text(encoding="utf-8") for script in COMMANDS)
+    first, second = (text[text.index("# ---- Plumbing from here on") :] for text in texts)
+    assert first == second
