@@ -27,6 +27,7 @@ from support import (
     sft,
     snapshot,
     spy,
+    stopped,
     write_function,
     write_rows,
 )
@@ -256,6 +257,14 @@ def test_a_checkpoint_is_neither_lost_nor_misused(stopped_run, refused):
     refused(dpo, f"{flags} --resume", "is cut off or damaged")
 
 
+def test_a_damaged_record_of_the_reference_stops_a_resumed_run(stopped_run, capsys):
+    flags, reference = stopped_run(), Path("parts.checkpoints/attached.jsonl")
+    write_rows(reference, read_rows(reference)[1:])
+    status, message = stopped(dpo, f"{flags} --resume", capsys)
+    assert status == 2
+    assert "attached.jsonl is damaged" in message
+
+
 def test_only_its_own_model_is_replaced_and_only_on_request(refused):
     call(dpo, "--save_path out")
     refused(dpo, "--save_path out --seed 2", "already exists")
@@ -270,17 +279,17 @@ def test_only_its_own_model_is_replaced_and_only_on_request(refused):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--label_dataset absent.jsonl", "cannot read absent.jsonl"),
-        ("--label_dataset more/queries.jsonl", "line 1 (a text is not in ['query', 'reference'])"),
-        ("--eval_dataset odd.jsonl", "odd.jsonl line 1 (`best` is 2"),
-        ("--base_model models/absent", "cannot open the model"),
+        ("--label_dataset absent.jsonl", "there is no file absent.jsonl"),
+        ("--label_dataset more/queries.jsonl", "line 1 has an unknown layout, with fields ['query', 'reference']"),
+        ("--eval_dataset odd.jsonl", "odd.jsonl line 1 has `best` 2, out of range"),
+        ("--base_model models/absent", "there is no model folder models/absent"),
         ("--task.response_length 200", "at most 126"),
         ("--beta 0", "above 0"),
         ("--loss ipo --label_smoothing 0.1", "needs --loss dpo"),
-        ("--lora_alpha 2", "needs a --lora_rank"),
+        ("--lora_alpha 2", "give a --lora_rank too"),
         ("--zero_stage 3", "deepspeed.yaml"),
-        ("--gradient_accumulation_steps 3", "that it divides"),
-        ("--save_path odd.jsonl/model", "cannot write"),
+        ("--gradient_accumulation_steps 3", "3 does not divide --local_batch_size 4"),
+        ("--save_path odd.jsonl/model", "odd.jsonl is not a folder that you can write to"),
     ],
 )
 def test_bad_input_is_refused(refused, flags, message):

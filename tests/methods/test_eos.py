@@ -91,7 +91,7 @@ def test_the_gradient_is_that_of_a_naive_update_with_a_critic(scripted, monkeypa
         ids, critic = torch.tensor([prompt + response]), policy.critic
         logits = policy.lm(ids).logits[0, len(prompt) - 1 : -1]
         logprobs.append((logits / 0.7).log_softmax(-1)[range(len(response)), response])
-        values.append(critic.head(critic.trunk(ids).last_hidden_state[0, len(prompt) - 1 :])[:6, 0] + critic.bias)
+        values.append(critic.head(critic.trunk(ids).last_hidden_state[0, len(prompt) - 1 :])[:6] + critic.bias)
         rewards.append(torch.tensor([0] * (len(values[-1]) - 1) + [score]))
     if whitening:
         deviation, mean = torch.std_mean(torch.cat(rewards), correction=0)
@@ -158,7 +158,7 @@ def test_the_score_is_read_where_the_reward_model_was_trained(scripted, rollouts
     for row in (0, 1, 2, 3):
         ids = unpadded(rollout.prompts)[row] + unpadded(scripted)[row]
         states = model.trunk(torch.tensor([ids])).last_hidden_state[0]
-        close(rollout.scores[row], model.head(states[-1 if trained_with_eos else -2])[0])
+        close(rollout.scores[row], model.head(states[-1 if trained_with_eos else -2]))
     if trained_with_eos:  # so the critic starts by knowing the score once it has read EOS
         close(rollout.values[[0, 1, 2], [1, 3, 5]], rollout.scores[:3])
 

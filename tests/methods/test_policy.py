@@ -69,7 +69,7 @@ def test_the_gradient_is_that_of_a_naive_update(monkeypatch, rollouts):
         response = rollout.responses[row].tolist()
         states = policy.lm.base_model(torch.tensor([prompt + response])).last_hidden_state[0, len(prompt) - 1 : -1]
         logprobs = (policy.lm.lm_head(states) / 0.7).log_softmax(-1)[range(6), response]
-        errors = policy.value_head(states)[:, 0] - returns[row]
+        errors = policy.value_head(states) - returns[row]
         ((-advantages[row] * logprobs + 0.1 * 0.5 * errors**2).mean() / 16).backward()
     close(steps[0], gradient(policy.parameters()), 1e-5)
 
