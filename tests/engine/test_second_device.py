@@ -39,7 +39,7 @@ def count(function, *arguments):
 
 
 def train(script, flags, part):
-    """The metrics, and the waits so far, by kind, at the start and the end of each call of that `part` of the package."""
+    """The metrics, and the waits so far, by kind, before and after each call of that `part` of the package."""
     target, totals = f"lm_human_preference_details.{part}", []
     original = pkgutil.resolve_name(target)
 
