@@ -82,9 +82,8 @@ class DemonstrationReader:
         answer = read_response(row[fields[0]], query, place, codec, cuts)
         room = self.context - task.response_length if held_out else sys.maxsize  # to sample in
         made, lost_start, lost_end = (self.in_chat if codec.in_turns else self.in_text)(query, answer, room)
-        too_long = (
-            f"{place} takes {len(made.prompt) + task.response_length} tokens, but the model allows {self.context}"
-        )
+        allowed = f"{codec.tokenizer.name_or_path} allows {self.context}"
+        too_long = f"{place} takes {len(made.prompt) + task.response_length} tokens, but {allowed}"
         require(len(made.prompt) <= room, f"{too_long}; lower --task.response_length")
         require(made.prompt, f"{place} has an empty query; fill it in, or give a --task.query_prefix")
         cuts.note(place, "row(s) lost the start of their query", lost_start)
