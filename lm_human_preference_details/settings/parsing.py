@@ -112,6 +112,12 @@ def parse_flags(kind: Any, words: Sequence[str], description: str, **options: An
         raise InputError(" ".join(first_part.split()) + "; see --help") from None
 
 
+def typed_flags(words: Sequence[str]) -> set[str]:
+    """By dotted name. A switch is named by its `no_` form too."""
+    names = {word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")}
+    return names | {re.sub(r"\bno_", "", name) for name in names}
+
+
 def parse(
     kind: type[Args], argv: Sequence[str] | None, summary: str, presets: dict[str, Values], record: Values | None = None
 ) -> Args:
@@ -130,7 +136,7 @@ def parse(
         require(chosen.task in presets, f"--task {chosen.task} is unknown; give one of {names}")
         default = kind().with_values(presets[chosen.task], "preset")
     args = parse_flags(kind, words, description, default=default)
-    typed = {word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")}
+    typed = typed_flags(words)
     args = args.with_values({flag: value for flag, value in args.values().items() if flag in typed}, "flag")
     if chosen.print_flags:
         print(json.dumps(args.record()))
