@@ -126,7 +126,7 @@ def test_a_trainer_points_out_a_prompt_that_is_doubled_or_glued(capsys, refused)
     assert "8 response(s) repeat their query" in output
     assert "8 response(s) follow their query with no space" in output
     write_rows("in.jsonl", [ONE_TURN["messages, prompt apart"]])
-    refused(rm, "--label_dataset in.jsonl", "prepare_data SOURCE --output_dir DIR")
+    refused(rm, "--label_dataset in.jsonl", "lmhp-prepare SOURCE --output_dir DIR")
 
 
 def test_one_answer_that_echoes_its_prompt_is_left_whole():
@@ -330,7 +330,7 @@ def test_data_in_a_newer_format_is_refused(refused):
 @pytest.mark.parametrize(
     ("name", "comparisons", "skips", "longer_wins"),
     [
-        ("hh_rlhf", 2354 - 15, 9 + 4 + 2, 0.599),
+        ("hh_rlhf/helpful_base_test.jsonl.gz", 2354 - 15, 9 + 4 + 2, 0.599),
         ("qa_feedback", 2616, 12, 0.512),
         ("layouts/trl_plain.jsonl", 100, 0, 0.555),
         ("layouts/trl_chat.jsonl.gz", 100, 0, 0.61),
