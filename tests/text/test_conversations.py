@@ -205,7 +205,7 @@ def test_a_conversation_loses_its_oldest_turns_whole_and_then_whole_words(tokeni
         spoken, words = talk[len(system) :], talk[-1]["content"].split()
         options = [spoken[start:] for start in range(0, len(spoken), 2)]
         options += [turns(" ".join(words[start:])) for start in range(1, len(words))]
-        task = Task(query_length=rng.randint(8, 70))
+        task = Task("talks", query_length=rng.randint(8, 70))
         limit = len(stock_ids(tokenizer, turns(""))) + task.query_length
         best = next(system + it for it in options if len(stock_ids(tokenizer, system + it)) <= limit)
         assert Cutter(task, Codec(tokenizer))(Query("", talk)).query.messages == best
