@@ -21,7 +21,14 @@ import transformers
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 from safetensors.torch import load_file
-from support import ROOT, command_line, read_rows, spy
+from support import ROOT, Command, command_line, read_rows, spy
+from watching import replace_everywhere
+
+from lm_human_preference_details.engine.learner import Learner, make_adam
+from lm_human_preference_details.engine.run import Run
+from lm_human_preference_details.methods.rollouts import Collector
+from lm_human_preference_details.settings.errors import InputError
+from lm_human_preference_details.train_policy_accelerate import skip_cpu_extension
 
 LOOPBACK = ROOT / "benchmark" / "loopback.sh"
 LIMIT = 180  # seconds, after which a job counts as hung
@@ -35,9 +42,11 @@ def in_full(names, values, quick):
         pytest.param(*(value if several else [value]), marks=[] if value in quick else pytest.mark.full)
         for value in values
     )
-    return pytest.mark.parametrize(
-        names, list(cases), ids=lambda it: getattr(it, "__name__", str(it)).split(".train_")[-1]
-    )
+    return pytest.mark.parametrize(names, list(cases), ids=short_name)
+
+
+def short_name(value):
+    return value.name if isinstance(value, Command) else getattr(value, "__name__", str(value)).split(".train_")[-1]
 
 
 def all_modes(*quick):
@@ -51,7 +60,7 @@ def all_stages(*quick):
 def saved(folder):
     """Every tensor under it, less the random row that a reward model gains for its pad token."""
     files = {str(path.relative_to(folder)): load_file(path) for path in Path(folder).rglob("*.safetensors")}
-    return {f"{file} {name}": it[:300] for file, tensors in files.items() for name, it in tensors.items()}
+    return {f"{file} {name}": rows[:300] for file, tensors in files.items() for name, rows in tensors.items()}
 
 
 def assert_same_weights(folder, expected, tolerance=0):
@@ -112,7 +121,8 @@ class Ranks:
 
     def attempt(self, stage, script, flags="", *changes, **settings):
         """`settings` go in DeepSpeed's config. The metrics come back in `rows`."""
-        results = self.call(train, stage, script.__name__, f"--save_path= {flags}", changes, settings)
+        trainer = script if isinstance(script, Command) else script.__name__  # a module cannot be sent
+        results = self.call(train, stage, trainer, f"--save_path= {flags}", changes, settings)
         for result in results:
             files = sorted(Path("runs").glob("*/metrics.jsonl"), key=lambda path: path.stat().st_mtime_ns)
             result.rows = read_rows(files[-1]) if files else []
@@ -146,33 +156,34 @@ def held(weights):
     return [part for weight in weights for part in (weight.data, getattr(weight, "ds_tensor", weight.new_empty(0)))]
 
 
-def at_each_update(patch, script, look):
-    """The list that gathers `look(learner)` as each update ends."""
-    original, seen = script.Checkpoints.reached, []
+def at_each_update(patch, look):
+    """The list that gathers `look(learner)` as each of a command's updates ends."""
+    original, seen = Run.reached, []
 
-    def reached(checkpoints, *step, **extra):
-        seen.append(look(checkpoints.learner))
-        original(checkpoints, *step, **extra)
+    def reached(run, *step, **extra):
+        seen.append(look(run.learner))
+        original(run, *step, **extra)
 
-    patch.setattr(script.Checkpoints, "reached", reached)
+    patch.setattr(Run, "reached", reached)
     return seen
 
 
-def plain_sgd(patch, script):
+def plain_sgd(patch):
     """At a rate of 1, a step is the gradient itself. Adam would hide an error in its scale."""
-    patch.setattr(script, "make_adam", lambda groups, *_: torch.optim.SGD(groups, 1))
+    replace_everywhere(patch, make_adam, lambda groups, *_: torch.optim.SGD(groups, 1))
 
 
-def rollouts_of(patch, script):
-    original, rollouts = script.collect_rollout, []
-    patch.setattr(script, "collect_rollout", lambda *given: rollouts.append(original(*given)) or rollouts[-1])
+def rollouts_of(patch):
+    original, rollouts = Collector.collect, []
+    patch.setattr(Collector, "collect", lambda *given: rollouts.append(original(*given)) or rollouts[-1])
     return rollouts
 
 
-def allow_fp16(patch, script, is_allowed=True):
+def allow_fp16(patch, is_allowed=True):
     """DeepSpeed asks a CPU for fp16 instructions. Without them torch computes the same numbers, only slowly."""
     import deepspeed
 
+    skip_cpu_extension()  # which would replace what is patched here
     patch.setattr(deepspeed.get_accelerator(), "is_fp16_supported", lambda: is_allowed)
 
 
@@ -182,30 +193,33 @@ def share_held(model):
     return sum(part.numel() for part in held(weights)) / whole
 
 
-def train(patch, stage, name, flags, changes, settings):
-    """Each of the `changes` is called with (monkeypatch, script). What it returns comes back in `seen`."""
-    script, result = importlib.import_module(name), SimpleNamespace()
+def train(patch, stage, trainer, flags, changes, settings):
+    """Each of the `changes` is called with the monkeypatch. What it returns comes back in `seen`."""
+    is_command, result = isinstance(trainer, Command), SimpleNamespace()
+    script = trainer if is_command else importlib.import_module(trainer)
     as_launched(patch, stage, **settings)
-    seen = [change(patch, script) for change in changes]
-    begins = spy(patch, script.Learner, "begin")
-    guarding = script.Checkpoints.guarding
+    seen = [change(patch) for change in changes]
+    updates = spy(patch, Learner, "begin") if is_command else spy(patch, script.Run, "log")
+    owner = Run if is_command else script.Run
+    begin = owner.begin
 
-    def look(checkpoints, learner, *rest):
-        engines = getattr(learner, "engines", {}).values()
+    def look(run, learner, *rest):
+        wrapped = [*getattr(learner, "engines", {}).values(), learner.forward if is_command else learner.wrapped]
+        engines = [model for model in wrapped if hasattr(model, "zero_optimization_stage")]
         result.rank, result.world_size = learner.accelerator.process_index, learner.accelerator.num_processes
         result.stages = [engine.zero_optimization_stage() for engine in engines]
-        result.is_ddp = isinstance(learner.forward, torch.nn.parallel.DistributedDataParallel)
+        result.is_ddp = isinstance(wrapped[-1], torch.nn.parallel.DistributedDataParallel)
         result.share = share_held(getattr(learner.model, "lm", learner.model))
-        return guarding(checkpoints, learner, *rest)
+        return begin(run, learner, *rest)
 
-    patch.setattr(script.Checkpoints, "guarding", look)
+    patch.setattr(owner, "begin", look)
     result.error, printed = "", io.StringIO()
     try:
         with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
             script.train(script.parse_args(command_line(script, flags)))
-    except script.InputError as error:
+    except InputError if is_command else script.InputError as error:
         result.error = str(error)
-    result.updates, result.seen, result.printed = [arguments[1] for arguments, _ in begins], seen, printed.getvalue()
+    result.updates, result.seen, result.printed = [arguments[1] for arguments, _ in updates], seen, printed.getvalue()
     return result
 
 

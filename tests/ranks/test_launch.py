@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -16,12 +17,15 @@ import yaml
 from launching import LIMIT, LOOPBACK, end, in_full, launch_variables
 from support import (
     ROOT,
+    Command,
     command_line,
     load_lm,
     load_reward_model,
     ppo,
+    ppo_script,
     read_rows,
     rm,
+    rm_script,
     save_model,
     sft,
     write_function,
@@ -52,8 +56,12 @@ def launcher(config="deepspeed.yaml"):
     return [sys.executable, "-m", "accelerate.commands.launch", "--config_file", ROOT / config, *small]
 
 
+def program(script):
+    return ["--no_python", *script.program] if isinstance(script, Command) else [script.__file__]
+
+
 def launch(script, flags, config="deepspeed.yaml"):
-    with started(*launcher(config), script.__file__, *flags) as job:
+    with started(*launcher(config), *program(script), *flags) as job:
         return job.wait(LIMIT)
 
 
@@ -75,14 +83,14 @@ SMALL_RUN = ["--task.query_dataset", "data", "--ppo.total_episodes", "128"]
 def test_the_published_falcon_command_logs_one_wandb_run():
     flags = "--no_use_tensorflow_adam --ppo.gradient_accumulation_steps 64 --track"
     model = save_model("falcon", "falcon")
-    assert launch(ppo, ["--rewards.trained_model", "", "--base_model", model, *flags.split(), *SMALL_RUN]) == 0
+    assert launch(ppo_script, ["--rewards.trained_model", "", "--base_model", model, *flags.split(), *SMALL_RUN]) == 0
     run = record("models/policy")
     assert (run["world_size"], run["zero_stage"], run["dtype"]) == (2, 2, "bf16")
-    assert run["first_metrics"]["objective/kl"] == 0
+    assert run["last_metrics"]["objective/kl"] == 0  # of its only update
     (stored,), (folder,) = Path("wandb").glob("offline-run-*"), Path("runs").iterdir()
     table = json.loads(next(stored.rglob("query_responses*.table.json")).read_text())
     assert len(table["data"]) == len(read_rows(folder / "samples.jsonl")) == 128
-    assert Path("output").read_text().count("untrained head") == 1
+    assert Path("output").read_text().count("the head is untrained") == 1
 
 
 @pytest.mark.full
@@ -90,11 +98,31 @@ def test_the_published_cerebras_commands():
     """Cerebras-GPT is of GPT-2's family, as is base/."""
     shared = "--base_model base --no_use_tensorflow_adam --track"
     reward = "--gradient_accumulation_steps=4 --local_rollout_batch_size=4 --save_path=models/x/reward.pt"
-    assert launch(rm, f"{shared} {reward} --label_dataset more --task.query_dataset data".split()) == 0
+    assert launch(rm_script, f"{shared} {reward} --label_dataset more --task.query_dataset data".split()) == 0
     policy = "--rewards.trained_model=models/x/reward.pt --deepspeed --ppo.gradient_accumulation_steps 64"
-    assert launch(ppo, [*f"{shared} {policy}".split(), *SMALL_RUN]) == 0
-    assert record("models/policy")["first_metrics"]["objective/kl"] == 0
+    assert launch(ppo_script, [*f"{shared} {policy}".split(), *SMALL_RUN]) == 0
+    assert record("models/policy")["last_metrics"]["objective/kl"] == 0
     assert len(list(Path("wandb").glob("offline-run-*"))) == 2
+
+
+@pytest.mark.full
+def test_what_a_script_leaves_out_it_refuses_with_a_launch_line_that_works():
+    assert launch(ppo_script, command_line(ppo_script), "benchmark/configs/zero3.yaml") != 0
+    (line,) = re.findall("error: this script leaves out ZeRO stage 3; run `(.*)`", Path("output").read_text())
+    shutil.copy(ROOT / "deepspeed.yaml", ".")
+    with started("sh", "-c", line, PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}") as job:
+        assert job.wait(LIMIT) == 0
+    assert [record("models/policy")[name] for name in ("world_size", "zero_stage", "dtype")] == [2, 3, "bf16"]
+
+
+@pytest.mark.full
+def test_the_scripts_take_an_offloaded_optimiser_from_the_launch():
+    config = "benchmark/configs/zero2_offload.yaml"
+    assert launch(rm_script, command_line(rm_script, "--save_path new"), config) == 0
+    flags = command_line(ppo_script, "--rewards.trained_model new --ppo.total_episodes 640 --ppo.lr 2e-3")
+    assert launch(ppo_script, flags, config) == 0
+    first, *_, last = read_rows(next(Path("runs").glob("train_policy*/metrics.jsonl")))
+    assert first["objective/kl"] == 0 and last["objective/scores"] > first["objective/scores"] + 0.3
 
 
 @in_full("name", CONFIGS, quick=[])
@@ -148,7 +176,7 @@ def test_a_wrong_flag_is_reported_once():
 @pytest.mark.full
 def test_a_launch_that_is_told_to_stop_saves_and_goes_on():
     flags = command_line(ppo, "--ppo.total_episodes 960 --checkpoint_every 1000 --resume --print_sample_output_freq 0")
-    with started(*launcher("benchmark/configs/zero3.yaml"), ppo.__file__, *flags) as job:
+    with started(*launcher("benchmark/configs/zero3.yaml"), *program(ppo), *flags) as job:
         while job.poll() is None and not any(path.stat().st_size for path in Path("runs").glob("*/metrics.jsonl")):
             time.sleep(0.02)
         ranks = psutil.Process(job.pid).children()
@@ -171,7 +199,7 @@ def test_the_slurm_recipe_joins_a_launcher_on_each_machine():
     slurm |= {"PATH": f"{Path('bin').resolve()}:{os.environ['PATH']}"}
     slurm |= {"CONFIG": ROOT / "benchmark/configs/multi_node.yaml"}
     flags = command_line(ppo, "", "--task.query_prefix", "a $(b); c")
-    with started("bash", ROOT / "benchmark/recipes/multi_node.slurm", ppo.__file__, *flags, **slurm) as job:
+    with started("bash", ROOT / "benchmark/recipes/multi_node.slurm", *program(ppo), *flags, **slurm) as job:
         assert job.wait(LIMIT) == 0
     run = record("models/policy")
     assert (run["world_size"], run["zero_stage"], run["task"]["query_prefix"]) == (2, 3, "a $(b); c")

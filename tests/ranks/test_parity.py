@@ -1,55 +1,54 @@
 """Two ranks, in data parallel and at each ZeRO stage, train the weights that one process trains."""
 
-from pathlib import Path
+import functools
 
 import pytest
 import torch
 from launching import DDP, STAGES, all_modes, all_stages, assert_same_weights, in_full, plain_sgd, saved
-from support import PAD, all_trainers, close, ppo, rm, run, save_model, sft, write_function
+from support import PAD, close, comparisons, dpo, ppo, rm, run, save_model, sft, write_data, write_function
+from watching import replace_everywhere, with_dpo_too
+
+from lm_human_preference_details.engine.logprobs import read_responses
+from lm_human_preference_details.engine.sampling import Samples, sample
 
 # One batch of 16 in all. Whitening spans one rank's minibatch (A20), so it is off.
 BATCH = {
-    sft: "--local_batch_size {size} --dataset sixteen.jsonl",
+    sft: "--local_batch_size {size} --dataset sixteen",
     rm: "--local_batch_size {size} --labels.num_train 16 --local_normalize_samples {size} "
     "--local_rollout_batch_size {size}",
+    dpo: "--local_batch_size {size} --label_dataset sixteen --beta 0.5",
     ppo: "--ppo.local_batch_size {size} --ppo.total_episodes 16 --ppo.noptepochs 1 --task.stop_at_eos "
     "--ppo.no_whiten_rewards --ppo.no_whiten_advantages",
 }
 
 
-def fixed_responses(patch, script):
-    """Each depends on its prompt alone, whichever rank draws it. They end at different slots."""
+def fixed_responses(patch, group=1):
+    """Each depends on its prompt and its place in a group, whichever rank draws it. They end at different slots."""
 
-    def sample(lm, prompts, length, temperature, eos=None):
+    def fixed(lm, prompts, length, temperature, ends=()):
         sums, slots = prompts.clamp(min=0).sum(1, keepdim=True), torch.arange(length)
+        sums += torch.arange(len(prompts))[:, None] % group
         ids, last = 1 + (sums * (slots + 3)) % 299, sums % length
-        return ids if eos is None else ids.masked_fill(slots == last, eos).masked_fill(slots > last, PAD)
+        ids = ids.masked_fill(slots == last, ends[0]).masked_fill(slots > last, PAD) if ends else ids
+        return Samples(ids, read_responses(lm, prompts, ids, temperature)[0].detach())
 
-    patch.setattr(script, "sample", sample)
-
-
-def varied_groups(patch, script):
-    """A response depends on its place in a group of four, too."""
-    fixed = script.sample
-    patch.setattr(
-        script,
-        "sample",
-        lambda lm, ids, *rest: fixed(lm, torch.cat([ids, torch.arange(len(ids))[:, None] % 4], 1), *rest),
-    )
+    replace_everywhere(patch, sample, fixed)
 
 
 @pytest.fixture
 def compare(ranks, monkeypatch):
     """Train on two ranks and in one process. Everything saved must agree. Returns the metrics of each."""
-    Path("sixteen.jsonl").write_text("".join(Path("more/demonstrations.jsonl").read_text().splitlines(True)[:16]))
+    write_data("sixteen/train", comparisons(16))
+    write_data("sixteen/test", comparisons(19)[16:])
 
-    def check(stage, script, flags, accumulation=1, own="", changes=(plain_sgd,), tolerance=1e-5):
+    def check(stage, script, flags, accumulation=1, own="", changes=(plain_sgd,), group=1, tolerance=1e-5):
+        changes = functools.partial(fixed_responses, group=group), *changes
         prefix = "ppo." * (script is ppo)
         flags = f"--{prefix}lr 1 --weight_decay 0 --scheduler constant {BATCH[script]} {flags}"
         two = f"{flags.format(size=8)} --{prefix}gradient_accumulation_steps {accumulation} {own}"
-        main, _ = ranks.train(stage, script, f"{two} --save_path two", fixed_responses, *changes)
-        for change in (fixed_responses, *changes):
-            change(monkeypatch, script)
+        main, _ = ranks.train(stage, script, f"{two} --save_path two", *changes)
+        for change in changes:
+            change(monkeypatch)
         alone = run(script, f"{flags.format(size=16)} --save_path one")
         one, base = saved("one"), saved(f"{flags} --base_model base".split("--base_model ")[1].split()[0])
         moves = [(one[key] - base[key]).abs().max() for key in base.keys() & one.keys()]
@@ -62,10 +61,10 @@ def compare(ranks, monkeypatch):
 
 @in_full("accumulation", [1, 4], quick=[4])
 @all_modes(DDP, *STAGES)
-@all_trainers
+@with_dpo_too
 def test_two_ranks_have_the_gradient_of_one_process(compare, script, stage, accumulation):
     (one,), (two,) = compare(stage, script, "", accumulation)
-    names = {sft: "train/loss", rm: "train/loss train/accuracy test/accuracy"}.get(script)
+    names = {sft: "train/loss", rm: "train/loss train/accuracy test/accuracy", dpo: "train/loss test/loss"}.get(script)
     for name in (names or "objective/scores objective/length ppo/loss/policy_avg ppo/loss/value_avg").split():
         close(two[name], one[name], 1e-5)
     close(two.get("objective/kl", 0), 0, 1e-5)
@@ -79,20 +78,18 @@ def test_two_ranks_have_the_gradient_of_one_process(compare, script, stage, accu
 @all_modes(DDP, 3)
 def test_two_ranks_have_the_gradients_of_one_process_in_a_group_method(compare, stage, flags):
     scale = "--ppo.whiten_advantages --ppo.total_episodes 32 --ppo.lr 0.1 --rewards.kl_coef 0.5"
-    one, two = compare(
-        stage, ppo, f"{scale} --ppo.group_size 4 --ppo.advantage {flags}", 2, changes=(plain_sgd, varied_groups)
-    )
+    one, two = compare(stage, ppo, f"{scale} --ppo.group_size 4 --ppo.advantage {flags}", 2, group=4)
     for name in ("objective/kl", "objective/scores", "objective/equal_groups", "ppo/loss/total_avg"):
         close([row[name] for row in two], [row[name] for row in one])
 
 
 @all_modes()
-def test_a_rank_whose_groups_teach_nothing_still_takes_the_step(compare, stage):
+def test_a_rank_whose_groups_all_score_alike_still_takes_the_step(compare, stage):
     reward = write_function("return [len(text) * ('film' in query) for query, text in zip(queries, responses)]")
     flags = (
         f"--ppo.advantage rloo --ppo.group_size 4 --rewards.kl_coef 0 --ppo.total_episodes 64 --ppo.lr 0.01 {reward}"
     )
-    one, _ = compare(stage, ppo, flags, 2, changes=(plain_sgd, varied_groups))
+    one, _ = compare(stage, ppo, flags, 2, group=4)
     assert max(row["objective/equal_groups"] for row in one) > 0.5
 
 
@@ -164,7 +161,7 @@ def test_each_family_splits(compare, family, script):
 
 
 @all_stages()
-@in_full("script", [sft, rm], quick=[])
+@in_full("script", [sft, rm, dpo], quick=[])
 def test_the_other_trainers_adapters_learn_as_in_one_process(compare, script, stage):
     compare(stage, script, "--lora_rank 2 --lora_lr 1 --gradient_checkpointing", 2)
 

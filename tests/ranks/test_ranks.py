@@ -10,8 +10,6 @@ from chats import TALK, stock_ids, write_talks
 from launching import DDP, all_modes, allow_fp16, in_full, rollouts_of
 from support import (
     CHAT,
-    all_trainers,
-    as_rank,
     close,
     open_model,
     ppo,
@@ -24,24 +22,30 @@ from support import (
     write_rows,
 )
 from transformers import AutoTokenizer
+from watching import with_dpo_too
 
 from benchmark.checks import families
+from lm_human_preference_details.engine.process import seed_rank
+from lm_human_preference_details.methods import policy, reward
+from lm_human_preference_details.methods.reward_models import ScoringModel
+from lm_human_preference_details.settings.common import Task
+from lm_human_preference_details.text.codec import Query
+from lm_human_preference_details.text.queries import QueryStream
 
 
 def test_ranks_share_out_each_batch_of_labels():
-    whole = np.array(rm.deal_batches(24, 6, seed=3, rank=0, ranks=1))
+    whole = np.array(reward.deal_batches(24, 6, seed=3, rank=0, ranks=1))
     assert sorted(whole.flatten()) == list(range(24))
     for rank in range(3):
-        assert rm.deal_batches(24, 2, 3, rank, 3) == whole[:, rank::3].tolist()
+        assert reward.deal_batches(24, 2, 3, rank, 3) == whole[:, rank::3].tolist()
 
 
 def test_ranks_share_out_one_endless_stream_of_queries():
     write_rows("numbers.jsonl", [{"query": str(number)} for number in range(12)])
-    config, tokenizer = open_model()
 
     def take(count, rank, ranks):
-        stream = ppo.QueryStream(ppo.Task("numbers.jsonl"), tokenizer, config, 1, as_rank(rank, ranks))
-        return unpadded(stream.take(count)[0]) + unpadded(stream.take(count)[0])
+        stream = QueryStream(Task("numbers.jsonl"), open_model().codec, 1, rank, ranks)
+        return [query.ids for query in stream.take(count) + stream.take(count)]
 
     whole = take(12, 0, 1)
     assert whole[:12] != whole[12:]
@@ -51,7 +55,7 @@ def test_ranks_share_out_one_endless_stream_of_queries():
 
 
 def test_each_rank_has_its_own_seed():
-    ppo.seed_rank(5, 2)
+    seed_rank(5, 2)
     assert torch.initial_seed() == 200011
 
 
@@ -63,7 +67,7 @@ def test_ranks_draw_their_own_queries_and_samples(ranks, stage):
         results = ranks.train(stage, ppo, f"--task.query_dataset {dataset}", rollouts_of)
         return [{tuple(ids) for ids in unpadded(getattr(result.seen[0][0], part))} for result in results]
 
-    first, second = drawn("numbers.jsonl", "queries")
+    first, second = drawn("numbers.jsonl", "prompts")
     assert len(first | second) == 32
     first, second = drawn("dummy", "responses")  # the same query, so only the seeds set them apart
     assert not first & second
@@ -81,9 +85,9 @@ def test_ranks_read_conversations_and_wait_for_no_image_encoder(ranks, stage):
     assert [unpadded(result.seen[0][0].prompts)[0] for result in results] == [prompt] * 2
 
 
-def kl_coefs(patch, script):
-    original, seen = script.shape_rewards, []
-    patch.setattr(script, "shape_rewards", lambda *given: seen.append(given[2]) or original(*given))
+def kl_coefs(patch):
+    original, seen = policy.shape_rewards, []
+    patch.setattr(policy, "shape_rewards", lambda *given: seen.append(given[2]) or original(*given))
     return seen
 
 
@@ -115,21 +119,22 @@ def test_shortened_texts_are_counted_over_all_ranks(ranks):
     assert "32 texts were shortened" in main.printed
 
 
-def always_shortened(patch, script):
-    original = script.Reward.fitted_ids
-    patch.setattr(script.Reward, "fitted_ids", lambda reward, *_: original(reward, "the film " * 20, "was"))
+def always_shortened(patch):
+    original = ScoringModel.fitted
+    patch.setattr(ScoringModel, "fitted", lambda model, *_: original(model, Query("the film " * 20), "was"))
 
 
-def raw_scores(patch, script):
-    original, seen = script.gain_and_bias, []
-    patch.setattr(script, "gain_and_bias", lambda scores: seen.append(scores) or original(scores))
+def raw_scores(patch):
+    original, seen = reward.gain_and_bias, []
+    patch.setattr(reward, "gain_and_bias", lambda scores: seen.append(scores) or original(scores))
     return seen
 
 
 @in_full("dtype", ["fp32", "bf16"], quick=["bf16"])
 @all_modes(3)
 def test_the_saved_scale_is_exact_for_the_samples_of_all_ranks(ranks, stage, dtype):
-    main, other = (it.seen[0][-1] for it in ranks.train(stage, rm, f"--save_path out --dtype {dtype}", raw_scores))
+    results = ranks.train(stage, rm, f"--save_path out --dtype {dtype}", raw_scores)
+    main, other = (result.seen[0][-1] for result in results)
     assert torch.equal(main, other) and len(main.unique()) == 16
     record = json.loads(Path("out/config.json").read_text())["reward_model"]
     close(torch.var_mean(record["gain"] * main + record["bias"], correction=0), [1, 0], 1e-5)
@@ -152,7 +157,7 @@ def test_the_time_to_set_up_each_model_is_logged(capsys, script, flags, models):
 # ---- Refusals
 
 
-@all_trainers
+@with_dpo_too
 @pytest.mark.parametrize("variable", ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE"])
 def test_a_launched_rank_that_is_alone_stops(refused, monkeypatch, script, variable):
     run(sft)  # accelerate has now settled on one process
@@ -179,8 +184,8 @@ def test_what_needs_another_launch_is_refused(refused, monkeypatch, variables, f
     refused(ppo, flags, message)
 
 
-def without_fp16(patch, script):
-    allow_fp16(patch, script, is_allowed=False)
+def without_fp16(patch):
+    allow_fp16(patch, is_allowed=False)
 
 
 @pytest.mark.parametrize(

@@ -9,23 +9,34 @@ from pathlib import Path
 
 import pytest
 import torch
+from accelerate import Accelerator
 from launching import DDP, all_modes, all_stages, allow_fp16, assert_same_weights, at_each_update, in_full
 from safetensors.torch import load_file
-from support import close, load_lm, load_reward_model, ppo, random_ids, rm, sft, spy, weights_of, write_function
+from support import close, dpo, load_lm, load_reward_model, ppo, random_ids, rm, sft, weights_of, write_function
+from watching import replace_everywhere, spy_everywhere
+
+from lm_human_preference_details.engine import checkpoints
+from lm_human_preference_details.engine.files import file_checksum
+from lm_human_preference_details.engine.models import Policy
+from lm_human_preference_details.engine.run import Run
+from lm_human_preference_details.engine.saving import save_lm
+from lm_human_preference_details.engine.zero_learner import ZeroLearner
+from lm_human_preference_details.settings.errors import require
 
 # Four updates each.
 FOUR = {
     sft: "--epochs 2 --use_tensorflow_adam",
     rm: "--label_dataset more --labels.num_train 32 --print_sample_output_freq 2 --lr 1e-2",
+    dpo: "--label_dataset more --local_batch_size 5",
     ppo: "--ppo.total_episodes 64 --ppo.local_batch_size 8 --ppo.gradient_accumulation_steps 2 "
     "--rewards.adaptive_kl.horizon 20",
 }
 EVERYTHING = "--critic.separate --ema_decay 0.9 --pretraining.dataset more/queries.jsonl --max_grad_norm 0.5"
 
 
-def crash(patch, script):
+def crash(patch):
     """After the third update, before it is saved."""
-    at_each_update(patch, script, lambda learner: script.require(learner.steps < 3 * learner.schedule[-1], "a; crash"))
+    at_each_update(patch, lambda learner: require(learner.steps < 3 * learner.schedule[-1], "a; crash"))
 
 
 def resume_and_compare(ranks, stage, next_stage, script, flags, tolerance=0):
@@ -44,6 +55,7 @@ def resume_and_compare(ranks, stage, next_stage, script, flags, tolerance=0):
     "script, flags",
     [
         (ppo, f"{EVERYTHING} --dtype bf16 --dropout 0.1"),
+        (dpo, "--dtype bf16"),
         (ppo, "--ema_decay 0.9"),
         (ppo, "--critic.warmup_updates 1"),
         (ppo, "--critic.warmup_updates 3 --critic.separate"),
@@ -52,7 +64,7 @@ def resume_and_compare(ranks, stage, next_stage, script, flags, tolerance=0):
         (rm, "--lora_rank 2 --normalize_to references"),
         (sft, "--lora_rank 2 --lora_train_rest"),
     ],
-    quick=slice(1),
+    quick=slice(2),
 )
 @all_modes(2, 3)
 def test_four_updates_equal_two_a_restart_and_two_more(ranks, stage, script, flags):
@@ -68,8 +80,8 @@ def test_a_reward_function_that_raises_on_one_rank_loses_no_finished_update(rank
     assert ranks.train(stage, ppo, f"{FOUR[ppo]} {flags} --save_path out --resume")[0].updates == [3, 4]
 
 
-def checksummed(patch, script):
-    return spy(patch, script, "file_checksum")
+def checksummed(patch):
+    return spy_everywhere(patch, file_checksum)
 
 
 def test_only_the_main_rank_reads_weights_to_checksum_them(ranks):
@@ -77,29 +89,28 @@ def test_only_the_main_rank_reads_weights_to_checksum_them(ranks):
     assert [bool(result.seen[0]) for result in results] == [True, False]
 
 
-def watch_a_slow_disk(patch, script):
+def watch_a_slow_disk(patch):
     """What each rank finds on the disk as it leaves a checkpoint, and the saved model, behind."""
-    seen, save_file, save_lm = [], script.save_file, script.save_lm
-    patch.setattr(script, "save_file", lambda *given: time.sleep(0.2) or save_file(*given))
-    patch.setattr(script, "save_lm", lambda *given: time.sleep(0.2) or save_lm(*given))
-    reached, end = script.Checkpoints.reached, script.Accelerator.end_training
+    seen, reached, end = [], Run.reached, Accelerator.end_training
+    for save in (checkpoints.write_checkpoint, save_lm):
+        replace_everywhere(patch, save, lambda *given, save=save: time.sleep(0.2) or save(*given))
 
     def look():
         seen.append(any(Path().glob("out.checkpoints/*[0-9]")))
 
-    patch.setattr(script.Checkpoints, "reached", lambda *given, **extra: reached(*given, **extra) or look())
-    patch.setattr(script.Accelerator, "end_training", lambda it: seen.append(Path("out").exists()) or end(it))
+    patch.setattr(Run, "reached", lambda *given, **extra: reached(*given, **extra) or look())
+    patch.setattr(Accelerator, "end_training", lambda self: seen.append(Path("out").exists()) or end(self))
     return seen
 
 
-def timeouts(patch, script):
+def timeouts(patch):
     """Those of the ranks' own group and of DeepSpeed's."""
 
     def look(learner):
         groups = torch.distributed.group.WORLD, learner.engines[""].data_parallel_group
         return {group._get_backend(torch.device("cpu")).options._timeout for group in groups}
 
-    return at_each_update(patch, script, look)
+    return at_each_update(patch, look)
 
 
 @all_stages(2)
@@ -119,16 +130,16 @@ def test_a_run_goes_on_at_another_stage(ranks, stage, next_stage):
     resume_and_compare(ranks, stage, next_stage, ppo, f"{EVERYTHING} --ppo.eps 0.01", tolerance=1e-4)
 
 
-def last_outputs(batch, patch, script):
+def last_outputs(batch, patch):
     """What the model gives as the ranks hold it, just before it is saved."""
-    original, seen = script.ZeroLearner.make_whole, []
+    original, seen = ZeroLearner.make_whole, []
 
     def make_whole(learner, *rest):
         with torch.no_grad():
             seen.append(learner.model(*batch))
         return original(learner, *rest)
 
-    patch.setattr(script.ZeroLearner, "make_whole", make_whole)
+    patch.setattr(ZeroLearner, "make_whole", make_whole)
     return seen
 
 
@@ -138,7 +149,7 @@ def last_outputs(batch, patch, script):
 def test_a_saved_policy_gives_the_log_probs_and_values_that_the_ranks_did(ranks, stage, critic, flags):
     batch = random_ids([3, 5]), random_ids([4, 4]), 1
     main, _ = ranks.train(stage, ppo, f"{critic} {flags} --save_path out", functools.partial(last_outputs, batch))
-    policy = ppo.Policy(load_lm("out"), load_reward_model("out/critic") if critic else None).eval()
+    policy = Policy(load_lm("out"), load_reward_model("out/critic") if critic else None).eval()
     if not critic:
         policy.value_head.load_state_dict(load_file("out/value_head.safetensors"))
     close(torch.stack(policy(*batch)), torch.stack(main.seen[0][0]))

@@ -25,24 +25,32 @@ from launching import (
 )
 from safetensors.torch import load_file
 from support import EOS, PAD, call, close, load_lm, load_reward_model, ppo, rm, save_classifier, save_model, sft, spy
+from watching import replace_everywhere, spy_everywhere
 
 from lm_human_preference_details import plan_memory
+from lm_human_preference_details.engine import placing, stock, zero
+from lm_human_preference_details.engine.logprobs import vocabulary_logprobs
+from lm_human_preference_details.engine.precision import DTYPES
+from lm_human_preference_details.engine.pretrained import Pretrained
+from lm_human_preference_details.engine.process import return_freed_memory
+from lm_human_preference_details.methods import losses, rollouts
+from lm_human_preference_details.train_policy_accelerate import pick
 
 ONE_UPDATE = "--ppo.local_batch_size 8 --ppo.total_episodes 16 --ppo.noptepochs 1"
 SHARDED = "--stay_sharded"
 
 
-def frozen_models(patch, script):
+def frozen_models(patch):
     """(its engine's stage, the share of it that this rank holds, its dtype) of the reference, then the reward."""
-    original, seen = script.place_frozen, []
+    original, seen = placing.place_frozen, []
 
     def place(model, *args, **options):
         trunk = getattr(original(model, *args, **options), "trunk", model)
-        stage = script.ENGINES[trunk].zero_optimization_stage() if trunk in script.ENGINES else None
+        stage = zero.ENGINES[trunk].zero_optimization_stage() if trunk in zero.ENGINES else None
         seen.append((stage, round(share_held(trunk), 2), trunk.dtype))
         return model
 
-    patch.setattr(script, "place_frozen", place)
+    replace_everywhere(patch, original, place)
     return seen
 
 
@@ -66,12 +74,12 @@ def test_each_model_has_its_stage(ranks, stage, flags, trained, frozen):
         assert ("first KL is not 0" in result.printed) == ("--deepspeed" in flags and result.rank == 0)
 
 
-def offloads(patch, script):
+def offloads(patch):
     def look(learner):
         engines = learner.engines.values()
         return [(bool(engine.zero_offload_optimizer()), bool(engine.zero_offload_param())) for engine in engines]
 
-    return at_each_update(patch, script, look)
+    return at_each_update(patch, look)
 
 
 @pytest.mark.full
@@ -89,9 +97,9 @@ def test_split_frozen_models_give_an_unsplit_ones_numbers_throughout(ranks, held
     for result in ranks.train(3, ppo, f"{flags} --save_path out", rollouts_of):
         assert [len(rollout.scores) for rollout in result.seen[0]] == [16, 3] * 3
         for rollout in result.seen[0]:
-            logprobs = ppo.vocabulary_logprobs(reference, rollout.prompts, rollout.responses, 0.7)
-            close(rollout.logprobs - rollout.kl, ppo.pick(logprobs, rollout.responses))
-            close(rollout.scores, reward(torch.cat([rollout.queries, rollout.responses], dim=1)))
+            logprobs = vocabulary_logprobs(reference, rollout.prompts, rollout.responses, 0.7)
+            close(rollout.logprobs - rollout.kl, pick(logprobs, rollout.responses))
+            close(rollout.scores, reward(torch.cat([rollout.prompts, rollout.responses], dim=1)))
     name = "model.safetensors transformer.h.0.mlp.c_fc.weight"
     for moved, start in (("out", "base"), ("out/critic", "reward")):
         assert (saved(moved)[name] - saved(start)[name]).abs().max() > 1e-3
@@ -106,9 +114,9 @@ def test_anothers_classifier_scores_alike_when_split(ranks, family):
     assert split.std() > 0.01
 
 
-def end_at(slots, patch, script):
+def end_at(slots, patch):
     """Each rank's responses end at its own slot. A pass is counted when the output layer has run."""
-    original, slot, passes = script.sample, slots[int(os.environ["RANK"])], []
+    original, slot, passes = rollouts.sample, slots[int(os.environ["RANK"])], []
 
     def sample(lm, *given):
         def force(_, __, logits):
@@ -119,7 +127,7 @@ def end_at(slots, patch, script):
         with lm.get_output_embeddings().register_forward_hook(force):
             return original(lm, *given)
 
-    patch.setattr(script, "sample", sample)
+    patch.setattr(rollouts, "sample", sample)
 
 
 @in_full(
@@ -149,25 +157,25 @@ def test_a_rank_may_have_fewer_held_out_rows_or_none(ranks, script, flags):
     close(split["test/loss"], whole["test/loss"])
 
 
-def count_gathers(patch, script):
+def count_gathers(patch):
     """The weights that are gathered while a rollout is sampled, as a multiple of the model."""
     from deepspeed.comm.torch import TorchBackend
 
-    gather, original, gathered, counts = TorchBackend.all_gather_into_tensor, script.on_its_own, [], []
+    gather, original, gathered, counts = TorchBackend.all_gather_into_tensor, rollouts.independent_passes, [], []
 
     def noted(backend, output_tensor, *rest, **options):
         gathered.append(output_tensor.numel())
         return gather(backend, output_tensor, *rest, **options)
 
     @contextlib.contextmanager
-    def counting(model, args):
+    def counting(model, stay_sharded):
         gathered.clear()
-        with original(model, args):
+        with original(model, stay_sharded):
             yield
         counts.append(sum(gathered) / sum(weight.ds_numel for weight in model.parameters()))
 
     patch.setattr(TorchBackend, "all_gather_into_tensor", noted)
-    patch.setattr(script, "on_its_own", counting)
+    patch.setattr(rollouts, "independent_passes", counting)
     return counts
 
 
@@ -182,25 +190,26 @@ def test_sampling_gathers_once_however_long_it_is_and_draws_the_same_tokens_when
     assert torch.equal(tokens, same)
 
 
-def memory_around_loading(patch, script):
+def memory_around_loading(patch):
     """What this rank has gained, in bytes, when it starts to take its share and when it has it."""
-    original, seen, reader = script.to_device, [], script.weight_reader
+    original, seen, load = placing.to_device, [], Pretrained.load
 
     def gained():
         return psutil.Process().memory_info().rss
 
     def note_start(*given):
-        script.return_freed_memory()
+        return_freed_memory()
         seen.append(gained())
-        return reader(*given)
+        return load(*given)
 
     def to_device(*given):
         seen.append(gained() - seen[0])
-        original(*given)
+        model = original(*given)
         seen.append(gained() - seen[0])
+        return model
 
-    patch.setattr(script, "weight_reader", note_start)
-    patch.setattr(script, "to_device", to_device)
+    patch.setattr(Pretrained, "load", note_start)
+    patch.setattr(placing, "to_device", to_device)
     return seen
 
 
@@ -215,7 +224,7 @@ def test_only_the_main_rank_ever_holds_a_whole_model(ranks):
     assert other[0] < 0.1 * size and 0.45 * size < other[1] < 0.7 * size
 
 
-def live_numbers(patch, script):
+def live_numbers(patch):
     def count(learner):
         if learner.steps in (3, 20):
             gc.collect()
@@ -223,7 +232,7 @@ def live_numbers(patch, script):
             # The bytes of the last `gather_object` live until gloo's own thread lets go of them, sooner or later.
             return sum(tensor.numel() for tensor in tensors if tensor.dtype != torch.uint8)
 
-    return at_each_update(patch, script, count)
+    return at_each_update(patch, count)
 
 
 @all_modes()
@@ -233,12 +242,12 @@ def test_memory_does_not_grow(ranks, stage):
         assert result.seen[0][19] == result.seen[0][2] > 0
 
 
-def layer_calls(patch, script):
+def layer_calls(patch):
     from transformers.models.gpt2.modeling_gpt2 import GPT2Attention
 
-    patch.setattr(script, "require_stock", lambda *_: None)  # its passes are no part of a step
+    patch.setattr(stock, "require_stock", lambda *_: None)  # its passes are no part of a step
     calls = spy(patch, GPT2Attention, "forward")
-    return at_each_update(patch, script, lambda _: len(calls))
+    return at_each_update(patch, lambda _: len(calls))
 
 
 @all_stages(3)
@@ -248,15 +257,15 @@ def test_layers_are_computed_again_in_the_backward_pass(ranks, stage):
     assert calls == [[[2]], [[4]]]
 
 
-def bytes_held(patch, script):
-    frozen = spy(patch, script, "place_frozen")
+def bytes_held(patch):
+    frozen = spy_everywhere(patch, placing.place_frozen)
 
     def size(tensors):
         return sum(tensor.nbytes for tensor in tensors)
 
     def count(learner):
-        states = learner.states() if learner.args.zero_stage else learner.adam.state.values()
-        masters = [master for name in getattr(learner, "engines", []) for master in learner.masters(name)]
+        states = learner.states()
+        masters = [master for name in learner.engines for master in learner.masters(name)]
         models = learner.model.lm, learner.model.critic, *(model for _, model in frozen)
         names = "policy", "critic", "reference", "reward model"
         return {name: size(held(model.parameters())) for name, model in zip(names, models, strict=False)} | {
@@ -264,7 +273,7 @@ def bytes_held(patch, script):
             "moving average": size(state["average"] for state in states if "average" in state),
         }
 
-    return at_each_update(patch, script, count)
+    return at_each_update(patch, count)
 
 
 @in_full(
@@ -281,7 +290,7 @@ def test_each_rank_holds_the_bytes_that_the_plan_gives(ranks, capsys, stage, mor
     capsys.readouterr()
     call(plan_memory, f"--json --gpus 2 --zero_stage {stage} {flags}")
     planned = json.loads(capsys.readouterr().out)["given"]["phases_gib"]["training"]
-    for result in ranks.attempt(stage, ppo, flags, bytes_held, zero_optimization=ppo.STAGE_3):
+    for result in ranks.attempt(stage, ppo, flags, bytes_held, zero_optimization=zero.STAGE_3):
         ((found,),) = result.seen
         assert (result.world_size, result.stages[0], len(found) > 3) == (2, stage, True)
         assert found == pytest.approx({name: planned[name] * 2**30 for name in found}, rel=0.15)
@@ -300,7 +309,7 @@ def test_in_half_precision_the_first_kl_is_0_and_a_saved_model_keeps_fp32(ranks,
     assert [row["objective/kl"] != 0 for row in main.rows] == [False, True, True]
     assert main.rows[0]["ppo/val/first_ratio_error"] < 0.01
     weight = load_file("out/model.safetensors")["transformer.h.0.mlp.c_fc.weight"]
-    assert weight.dtype == FP32 and (weight != weight.to(ppo.DTYPES[dtype])).float().mean() > 0.5
+    assert weight.dtype == FP32 and (weight != weight.to(DTYPES[dtype])).float().mean() > 0.5
 
 
 @in_full("dtype", ["bf16", "fp16"], quick=[])
@@ -309,19 +318,19 @@ def test_in_half_precision_the_first_kl_is_0_and_a_saved_model_keeps_fp32(ranks,
 def test_half_precision_nearly_takes_the_steps_of_fp32(ranks, stage, script, dtype):
     """Adam's steps are proportional to the gradients, at so large an epsilon. So a wrong loss scale would show."""
     own = f"{ONE_UPDATE} --critic.separate --ppo.lr 1 --ppo.eps 10" if script is ppo else "--lr 0.3 --eps 10"
-    save_model("base", dtype=ppo.DTYPES[dtype])
+    save_model("base", dtype=DTYPES[dtype])
     for name in ("fp32", dtype):
         ranks.train(stage, script, f"{own} --no_use_tensorflow_adam --dtype {name} --save_path {name}", allow_fp16)
     name = "model.safetensors transformer.h.0.mlp.c_fc.weight"
     for trained, start in [("", "base")] + [("critic", "reward")] * (script is ppo):
         begin = saved(start)[name]
-        begins = begin, begin.to(ppo.DTYPES[dtype]) if stage else begin
-        exact, half = (saved(f"{it}/{trained}")[name] - at for it, at in zip(("fp32", dtype), begins, strict=True))
+        begins = begin, begin.to(DTYPES[dtype]) if stage else begin
+        exact, half = (saved(f"{run}/{trained}")[name] - at for run, at in zip(("fp32", dtype), begins, strict=True))
         assert (half - exact).norm() < 0.25 * exact.norm()
 
 
-def overflow_the_critic_on_one_rank(steps, patch, script):
-    original, calls = script.value_loss, []
+def overflow_the_critic_on_one_rank(steps, patch):
+    original, calls = losses.value_loss, []
 
     def value_loss(values, *rest):
         calls.append(1)
@@ -332,8 +341,8 @@ def overflow_the_critic_on_one_rank(steps, patch, script):
     def adam_steps(learner):
         return {int(state["step"]) for state in learner.states()}
 
-    patch.setattr(script, "value_loss", value_loss)
-    return at_each_update(patch, script, adam_steps)
+    patch.setattr(losses, "value_loss", value_loss)
+    return at_each_update(patch, adam_steps)
 
 
 @in_full("more", ["", "--offload_optimizer"], quick=[""])
