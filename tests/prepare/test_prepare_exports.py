@@ -175,7 +175,7 @@ BY_ONE = {
     ),
     "UltraFeedback": lambda prompt, a, b, won: {
         "instruction": prompt,
-        "completions": [{"response": text, "overall_score": 3 + 5 * (n == won)} for n, text in enumerate((a, b))],
+        "completions": [{"response": text, "overall_score": 8 if n == won else 3} for n, text in enumerate((a, b))],
     },
     "UltraFeedback, in pairs": lambda prompt, *texts: (
         {"prompt": prompt, "score_chosen": len(prompt) + texts[2]}
@@ -188,7 +188,7 @@ BY_ONE = {
     "OpenAssistant": oasst,
     "a winner and a loser": paired(lambda won: {"winner": "AB"[won], "loser": "BA"[won]}),
     "a winner and a loser from 1": paired(lambda won: {"chosen": won + 1, "rejected": 2 - won}),
-    "ticked boxes": paired(lambda won: {"best_a": "x" * (1 - won), "best_b": "x" * won}),
+    "ticked boxes": paired(lambda won: {"best_a": "" if won else "x", "best_b": "x" if won else ""}),
     "a strength with no sign": paired(lambda won: {"winner": "AB"[won], "preference_strength": 2}, NUMBERED),
     "models' names": paired(lambda won: {"model_a": "m2", "model_b": "m1", "winner": ["m2", "m1"][won]}),
     "columns named after models": paired(lambda won: {"winner": ["Otter", "Lynx"][won]}, ("prompt", "otter", "lynx")),
