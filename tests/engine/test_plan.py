@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 from launching import in_full
 from support import SCRIPTS, call, last_learner, load_lm, open_model, ppo, recipe, rm, run, save_model, sft, spy
 from watching import own_flag, spy_everywhere
@@ -19,7 +18,7 @@ from lm_human_preference_details.engine.logs import RunLog
 from lm_human_preference_details.engine.memory_plan import Network, layer_bytes
 from lm_human_preference_details.engine.models import RewardModel
 from lm_human_preference_details.engine.placing import place_frozen
-from lm_human_preference_details.engine.sampling import sample
+from lm_human_preference_details.engine.sampling import first_logits, sample
 from lm_human_preference_details.engine.shapes import read_shape
 from lm_human_preference_details.settings.policy import settle
 from lm_human_preference_details.settings.reward import check as check_reward
@@ -100,9 +99,10 @@ def test_a_layers_activations_are_those_that_autograd_keeps(family, dtype):
 
 def test_the_cache_is_the_one_that_sampling_fills(plan, monkeypatch):
     save_model("grouped", "llama", num_key_value_heads=1)
-    caches = spy(monkeypatch, transformers, "StaticCache")
+    starts = spy_everywhere(monkeypatch, first_logits)
     sample(load_lm("grouped"), torch.ones(64, 64, dtype=torch.long), 24, 1)
-    held = size(tensor for layer in caches[0][1].layers for tensor in (layer.keys, layer.values))
+    _, cache = starts[0][1]
+    held = size(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
     assert in_bytes(plan("--base_model grouped"), "sampling")["cache"] == held
 
 

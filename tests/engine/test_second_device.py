@@ -43,9 +43,9 @@ def train(script, flags, part):
     target, totals = f"lm_human_preference_details.{part}", []
     original = pkgutil.resolve_name(target)
 
-    def counted(*arguments):
+    def counted(*arguments, **options):
         totals.append(WAITS.copy())
-        result = original(*arguments)
+        result = original(*arguments, **options)
         totals.append(WAITS.copy())
         return result
 

@@ -36,7 +36,7 @@ from lm_human_preference_details.engine.packing import has_plain_attention, hidd
 from lm_human_preference_details.engine.placing import place_trained
 from lm_human_preference_details.engine.precision import mix_precision
 from lm_human_preference_details.engine.sampling import sample
-from lm_human_preference_details.methods.advantages import grpo
+from lm_human_preference_details.methods.advantages import grpo, rloo
 from lm_human_preference_details.methods.dpo import response_logprobs
 from lm_human_preference_details.methods.policy import run_epochs
 from lm_human_preference_details.methods.reward import train_step
@@ -165,7 +165,7 @@ def check_group_update(monkeypatch, model, method, beta):
     if method == "grpo":
         losses = beta * (torch.expm1(-kl) + kl).mean(1) - grpo(rollout.scores.view(4, 4)).flatten() * new.mean(1)
     else:
-        losses = -ppo.rloo((rollout.scores - beta * kl.detach().sum(1)).view(4, 4)).flatten() * new.sum(1)
+        losses = -rloo((rollout.scores - beta * kl.detach().sum(1)).view(4, 4)).flatten() * new.sum(1)
     losses.mean().backward()
     close(gradients[1], gradient(plain.parameters()), 1e-5)
     close(result.metrics[1]["objective/entropy"], -new.sum(1).mean(), 1e-5)
@@ -217,7 +217,8 @@ def test_dpos_pass_equals_the_plain_one_and_reads_a_query_once(model, monkeypatc
     found = torch.cat(response_logprobs(BarePolicy(ours), items))
     expected = torch.stack([plain_logprobs(plain, prompt, it, 1).sum() for prompt, each in items for it in each])
     assert_same_gradient((ours, found @ scales), (plain, expected @ scales))
-    assert reads[0][1].shape[:2] == ((1, 3 + 6 + 4) if has_plain_attention(plain) else (5, 6))
+    # The first row, and then only what departs from the row above: 3 and 2, and 9.
+    assert reads[0][1].shape[:2] == ((1, 6 + 2 + 1) if has_plain_attention(plain) else (5, 6))
 
 
 def test_sfts_loss_equals_the_plain_one_without_whole_logits(model, monkeypatch):
