@@ -217,7 +217,7 @@ def train(patch, stage, trainer, flags, changes, settings):
     try:
         with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
             script.train(script.parse_args(command_line(script, flags)))
-    except InputError if is_command else script.InputError as error:
+    except getattr(script, "InputError", InputError) as error:
         result.error = str(error)
     result.updates, result.seen, result.printed = [arguments[1] for arguments, _ in updates], seen, printed.getvalue()
     return result

@@ -22,14 +22,16 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
-from lm_human_preference_details import commands, prepare_data
+from lm_human_preference_details import commands, plan_memory, prepare_data
 from lm_human_preference_details import train_policy_accelerate as ppo_script
 from lm_human_preference_details import train_reward_accelerate as rm_script
 from lm_human_preference_details.engine import learner as learning
 from lm_human_preference_details.engine.pretrained import open_pretrained
 from lm_human_preference_details.engine.run import Run
 from lm_human_preference_details.methods.reward_models import ScoringModel
+from lm_human_preference_details.settings import evaluation
 from lm_human_preference_details.settings.common import RewardSource, Task
+from lm_human_preference_details.settings.parsing import parse_flags
 
 
 class Command(NamedTuple):
@@ -41,7 +43,7 @@ class Command(NamedTuple):
         getattr(commands, f"lmhp_{self.name}")()
 
     def parse_args(self, words):
-        """A trainer's."""
+        """Of one whose flags have a module of its name."""
         return import_module(f"lm_human_preference_details.settings.{self.name}").parse_args(words)
 
     def train(self, args):
@@ -55,6 +57,10 @@ class Command(NamedTuple):
 
 sft, rm, ppo, dpo = map(Command, ("sft", "reward", "policy", "dpo"))
 report, scorer, sampler, migrate = map(Command, ("evaluate", "score", "sample", "migrate"))
+PARSERS = {command.name: command.parse_args for command in (sft, rm, ppo, dpo, migrate)}
+PARSERS |= {"evaluate": evaluation.parse_args, "score": evaluation.parse_score_args}
+PARSERS |= {"sample": evaluation.parse_sample_args, "prepare": lambda words: parse_flags(prepare_data.Args, words, "")}
+PARSERS["plan"] = lambda words: ppo.parse_args(plan_memory.make_parser().parse_known_args(words)[1])
 ROOT = Path(__file__).parent.parent
 SCRIPTS = ROOT / "lm_human_preference_details"
 BENCHMARK = sorted(ROOT.glob("benchmark/**/*.*"))

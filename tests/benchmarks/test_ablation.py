@@ -6,9 +6,11 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from support import ppo, read_rows, recipe, report, rm, save_classifier, write_data, write_program
+from support import Command, read_rows, recipe, save_classifier, write_data, write_program
 
 from benchmark.experiments import ablation_report, plot
+from lm_human_preference_details.settings.parsing import flatten
+from lm_human_preference_details.settings.records import training_record
 
 CHANGES = {
     "torch_adam": {"use_tensorflow_adam": False},
@@ -26,15 +28,16 @@ def run_in_this_process(**variables):
     body = f'case $1 in -c | */benchmark.py) exec {sys.executable} "$@";; esac; {sys.executable} -c "{note}" "$@"'
     Path("out").mkdir()
     assert recipe("ablation", PYTHON=write_program("python", body), **variables).returncode == 0
-    scripts = {Path(script.__file__).name: script for script in (rm, ppo, report, plot, ablation_report)}
+    scripts = {Path(script.__file__).name: script for script in (plot, ablation_report)}
     for words in read_rows("commands"):
+        program = scripts.get(Path(words[0]).name) or Command(words.pop(1))
         with mock.patch.object(sys, "argv", words):
-            scripts[Path(words[0]).name].main()
+            program.main()
 
 
 def changes(model, baseline):
-    own, usual = (dict(ppo.flatten(ppo.training_record(Path("out", name)))) for name in (model, baseline))
-    flags = own.keys() & dict(ppo.flatten(json.loads(Path("runs", own["run"], "args.json").read_text()))).keys()
+    own, usual = (dict(flatten(training_record(Path("out", name)))) for name in (model, baseline))
+    flags = own.keys() & dict(flatten(json.loads(Path("runs", own["run"], "args.json").read_text()))).keys()
     return {flag: own[flag] for flag in flags - {"exp_name", "save_path"} if own[flag] != usual[flag]}
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 
 import pytest
-from support import close, rm
+from support import close, rm_script
 
 from benchmark import method_bench, speed
 from benchmark.experiments import within_band
@@ -23,7 +23,7 @@ def test_the_short_workload_is_the_stated_one():
 
 def test_every_reward_step_gets_the_same_lengths():
     rows = speed.make_rows(speed.WORKLOADS["reward"], ["a"], steps=3)
-    batches = rm.deal_batches(len(rows), 8, seed=rm.Args.seed, rank=0, ranks=1)
+    batches = rm_script.deal_batches(len(rows), 8, seed=rm_script.Args.seed, rank=0, ranks=1)
     assert [[len(rows[index]["prompt"]) for index in batch] for batch in batches] == [speed.POSTS] * 3
 
 

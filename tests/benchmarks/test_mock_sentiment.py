@@ -6,17 +6,16 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from support import call, ppo, rm, sampler, save_classifier
+from support import Command, call, ppo, rm, save_classifier
 
 from benchmark.recipes import mock_sentiment
-
-TOOLS = {Path(module.__file__).name: module for module in (ppo, rm, sampler)}
+from lm_human_preference_details.settings.policy import settle
 
 
 def test_every_arm_runs_once_and_the_picture_is_drawn(monkeypatch, held_out, capsys):
     def run(command):
-        monkeypatch.setattr(sys, "argv", command[1:])
-        TOOLS[Path(command[1]).name].main()
+        monkeypatch.setattr(sys, "argv", command[2:])
+        Command(command[2]).main()
         return SimpleNamespace(returncode=0)
 
     save_classifier("truth", "distilbert", ["NEGATIVE", "POSITIVE"])
@@ -43,7 +42,7 @@ def test_every_arm_runs_once_and_the_picture_is_drawn(monkeypatch, held_out, cap
     folder = Path("models/mock_sentiment")
     assert (folder / "frontier.png").stat().st_size > 10000
     reward, policy = (
-        json.loads((folder / f"seed1/{it}_online1/training.json").read_text()) for it in ("reward", "policy")
+        json.loads((folder / f"seed1/{stage}_online1/training.json").read_text()) for stage in ("reward", "policy")
     )
     assert (reward["labels"]["num_train"], reward["base_model"], policy["reference_model"]) == (24, "base", "base")
     assert policy["base_model"].endswith("policy_online0")
@@ -52,7 +51,7 @@ def test_every_arm_runs_once_and_the_picture_is_drawn(monkeypatch, held_out, cap
 def test_the_papers_size_has_only_real_flags():
     size = mock_sentiment.SIZES["paper"]
     assert rm.parse_args(f"{size['task']} {size['reward']}".split()).task.query_length == 64
-    ppo.check_sizes(ppo.parse_args(f"{size['task']} {mock_sentiment.UNPRICED} {size['policy']}".split()))
+    settle(ppo.parse_args(f"{size['task']} {mock_sentiment.UNPRICED} {size['policy']}".split()))
     assert all(count % 32 == 0 for count in size["labels"])
 
 

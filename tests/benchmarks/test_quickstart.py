@@ -11,7 +11,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from support import ROOT, call, ppo, rm, run, spy
+from support import ROOT, call, ppo, ppo_script, rm_script, run, spy
 
 from benchmark.recipes import fetch_ratings, quickstart_report
 
@@ -64,24 +64,24 @@ def test_the_report_counts_verdicts_once(monkeypatch, capsys):
 
 
 def planned(*variables):
-    """The flags of each script that `make quickstart` would run."""
+    """The flags of each program that `make quickstart` would run."""
     for name in ("Makefile", "pyproject.toml"):
         shutil.copy(ROOT / name, name)
     plan = subprocess.check_output(["make", "-n", "quickstart", *variables], text=True).replace("\\\n", "")
-    return {name: shlex.split(flags) for name, flags in re.findall(r"(\w+)\.py (.*)", plan)}
+    return {name: shlex.split(flags) for name, flags in re.findall(r"(\w+(?=\.py)|lmhp-\w+)\S* (.*)", plan)}
 
 
 def test_the_recipes_flags_train_a_tiny_model():
     plan = planned("DATA=data", "FLAGS=--base_model base")
-    call(rm, "", *plan["train_reward_accelerate"], "--labels.num_train", "16")
-    call(ppo, "", *plan["train_policy_accelerate"], "--ppo.total_episodes", "32")
+    call(rm_script, "", *plan["train_reward_accelerate"], "--labels.num_train", "16")
+    call(ppo_script, "", *plan["train_policy_accelerate"], "--ppo.total_episodes", "32")
     assert Path("models/quickstart/policy/critic/config.json").exists()
 
 
 def test_make_skips_what_is_done():
     stages = [
         "fetch_ratings",
-        "prepare_data",
+        "lmhp-prepare",
         "train_reward_accelerate",
         "train_policy_accelerate",
         "quickstart_report",

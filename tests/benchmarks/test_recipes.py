@@ -9,13 +9,15 @@ from types import SimpleNamespace
 import pytest
 from chats import save_chat_model
 from support import (
+    Command,
     call,
     comparisons,
     dpo,
     ppo,
+    ppo_script,
     read_rows,
     recipe,
-    rm,
+    rm_script,
     save_classifier,
     save_model,
     sft,
@@ -26,6 +28,9 @@ from support import (
 
 from benchmark import measure_memory
 from benchmark.recipes import answers, methods
+from lm_human_preference_details.settings.parsing import flatten
+from lm_human_preference_details.settings.policy import settle
+from lm_human_preference_details.settings.records import training_record
 
 SHORT = "--task.response_length 6"
 FEW_EPISODES = f"{SHORT} --ppo.local_batch_size 8 --ppo.gradient_accumulation_steps 1 --ppo.total_episodes 16"
@@ -76,14 +81,17 @@ def test_the_full_recipe_runs_and_then_skips_what_is_done(summaries):
 def test_the_commands_for_eight_gpus_give_the_published_settings(name, model, rates, ppo_batch, micro_batch):
     lines = [line.split() for line in recipe("summarize", name, PYTHON="echo").stdout.splitlines()[2:]]
     assert [line[4:6] for line in lines] == [["--num_processes", "8"]] * 3
-    first, second, third = (script.parse_args(line[7:]) for script, line in zip((sft, rm, ppo), lines, strict=True))
-    for script, args in ((sft, first), (rm, second), (ppo, third)):
-        script.check_sizes(args)
+    trainers = zip((sft, rm_script, ppo_script), lines, strict=True)
+    first, second, third = (script.parse_args(line[7:]) for script, line in trainers)
+    ppo_script.settle(third)
+    for args, batch in ((first, first), (second, second), (third, third.ppo)):
+        assert batch.local_batch_size % batch.gradient_accumulation_steps == 0
         assert (args.use_tensorflow_adam, args.weight_decay, args.seed) == (False, 0.01, 44413)
     assert (first.base_model, first.lr, second.lr, third.ppo.lr) == (model, *rates)
     assert [8 * part.local_batch_size for part in (first, second, third.ppo)] == [128, 64, ppo_batch]
     assert [args.scheduler for args in (first, second, third)] == ["cosine", "cosine", "linear"]
-    assert (ppo.pass_size(third.ppo), third.ppo.total_episodes, third.critic.separate) == (micro_batch, 10**6, True)
+    assert third.ppo.local_batch_size == micro_batch * third.ppo.gradient_accumulation_steps
+    assert (third.ppo.total_episodes, third.critic.separate) == (10**6, True)
     assert (third.offload_reference, third.offload_reward, not third.deepspeed) == (micro_batch == 1,) * 3
 
 
@@ -101,9 +109,9 @@ def test_the_commands_for_2019_give_the_published_settings(name, labels, reward,
     lines = recipe("published_2019", name, "--seed", "4", PYTHON="echo", GPUS=str(gpus)).stdout.splitlines()
     assert [f"--num_processes {gpus}" in line for line in lines] == [gpus > 1] * 2
     flags = (line.partition("_accelerate.py")[2].split() for line in lines)
-    first, second = (script.parse_args(words) for script, words in zip((rm, ppo), flags, strict=True))
-    rm.check_sizes(first)
-    ppo.check_sizes(second)
+    first, second = (script.parse_args(words) for script, words in zip((rm_script, ppo_script), flags, strict=True))
+    rm_script.check_flags(first)
+    ppo_script.settle(second)
     assert (first.label_dataset, gpus * first.local_batch_size, first.lr) == (labels, *reward)
     assert (gpus * second.ppo.local_batch_size, second.ppo.lr, second.rewards.kl_coef) == policy
     assert {(args.seed, args.task.start_text, args.task.end_text) for args in (first, second)} == {(4, "", end_text)}
@@ -145,7 +153,7 @@ def test_deepspeed_chats_recipe_runs_with_its_settings():
     record = finished(recipe("deepspeed_chat", "base", "reward", **variables), "out/policy/training.json")
     expected = {"dtype": "fp16", "adam_beta1": 0.9, "adam_beta2": 0.95, "max_grad_norm": 1, "ema_decay": 0.992}
     expected |= {"rewards.clip": 5, "rewards.kl_coef": 0.1, "pretraining.coef": 27.8, "scheduler": "cosine"}
-    assert expected.items() <= dict(ppo.flatten(record)).items()
+    assert expected.items() <= dict(flatten(record)).items()
     rates = [record["last_metrics"][name] for name in ("ppo/lr", "ppo/critic_lr")]
     assert rates == pytest.approx([9.65e-6 / 100, 5e-6 / 100])
     assert Path("out/policy/ema").is_dir() and Path("out/policy/critic").is_dir()
@@ -170,10 +178,12 @@ def test_the_gpu_check_goes_on_after_a_failure_and_skips_what_passed():
     assert logs == ["1.3b", "6.7b", "dpo", "grpo", "speed", "tests", "zero2", "zero3.failed"]
     assert (first.returncode, second.returncode, second.stdout.count("Keeping")) == (1, 1, 7)
     launches = {name: Path(f"out/{name}.log").read_text() for name in ("zero2", "grpo", "dpo")}
-    flags = {name: re.search(r"_accelerate\.py(.*)", text)[1] for name, text in launches.items()}
+    flags = {
+        name: re.search(r"lm_human_preference_details (?:policy|dpo) (.*)", text)[1] for name, text in launches.items()
+    }
     assert dpo.parse_args(flags.pop("dpo").split()).dtype == "bf16"
     for words in flags.values():
-        ppo.check_sizes(ppo.with_method(ppo.parse_args(words.split())))
+        settle(ppo.parse_args(words.split()))
     assert {Path(f"out/{name}.log").read_text().split()[-1] for name in logs[:2]} <= measure_memory.LARGE.keys()
 
 
@@ -254,8 +264,8 @@ def test_a_recipe_with_a_checked_answer_runs(name):
 
 def test_the_four_methods_get_one_budget_and_a_table(held_out, capsys, monkeypatch):
     def in_process(command, **_):
-        script = dpo if "dpo" in command[1].name else ppo
-        script.train(script.parse_args(command[2:]))
+        trainer = Command(command[3])
+        trainer.train(trainer.parse_args(command[4:]))
 
     monkeypatch.setattr(methods, "subprocess", SimpleNamespace(run=in_process))
     save_classifier("judge", "bert", ["NEGATIVE", "POSITIVE"], intermediate_size=32)
@@ -263,4 +273,4 @@ def test_the_four_methods_get_one_budget_and_a_table(held_out, capsys, monkeypat
     call(methods, f"{flags} --rates 1e-3 1e-2 --seeds 1")
     assert len(re.findall(r"(?m)^\| \w+ at ", capsys.readouterr().out)) == 4
     assert len(json.loads(Path("out/comparisons_1.json").read_text())) == 16
-    assert {ppo.training_record(path)["last_metrics"]["ppo/episode"] for path in Path("out").glob("[gr]*_1")} == {32}
+    assert {training_record(path)["last_metrics"]["ppo/episode"] for path in Path("out").glob("[gr]*_1")} == {32}

@@ -4,9 +4,9 @@ import re
 import shlex
 
 import pytest
-from support import ROOT, SCRIPTS, SOURCES, definitions, dpo, ppo, prepare_data, report, rm, sampler, scorer, sft
+from support import PARSERS, ROOT, SCRIPTS, SOURCES, definitions
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def read(name):
@@ -21,7 +21,7 @@ def quoted(text):
     return set(re.findall(r"`(\w+)`", text))
 
 
-def test_the_details_table_holds_every_number_in_the_code_with_a_source_a_function_and_a_test():
+def test_the_details_table_holds_every_number_in_the_code_with_a_function_and_a_test():
     counts = {"A": 29, "B": 17, "C": 9}
     expected = [f"{letter}{number}" for letter, count in counts.items() for number in range(1, count + 1)]
     expected += [f"G{number}" for number in range(2, 12)]
@@ -29,14 +29,14 @@ def test_the_details_table_holds_every_number_in_the_code_with_a_source_a_functi
     assert [row[0].split()[0] for row in rows] == expected
     assert set(re.findall(r"\b[ABCG]\d+\b", "".join(map(read, SOURCES)))) == set(expected)
     functions, tests = defined(SOURCES), defined(ROOT.glob("tests/*/test_*.py"))
-    for detail, meaning, source, function, test in rows:
-        assert meaning and source and quoted(function) and quoted(test), detail
+    for detail, meaning, function, test in rows:
+        assert meaning and quoted(function) and quoted(test), detail
         assert quoted(function) <= functions and quoted(test) <= tests, detail
 
 
 def test_the_guided_read_names_real_functions_and_its_example_holds():
     page = read("docs/ppo.md")
-    assert quoted(page) - defined([SCRIPTS / "minimal/ppo.py"]) == set()
+    assert quoted(page) - defined([SCRIPTS / "train_policy_accelerate.py"]) == set()
     exec(re.search("```python(.*?)```", page, re.S)[1], {})
 
 
@@ -51,15 +51,12 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"](docs/{page.name}) |" not in read("README.md")] == []
+    assert [page.name for page in PAGES[2:] if f"](docs/{page.name}) |" not in read("README.md")] == []
 
 
 def test_the_commands_have_only_real_flags():
-    parsers = {"sft": sft.parse_args, "reward": rm.parse_args, "policy": ppo.parse_args, "evaluate": report.parse_args}
-    parsers |= {"dpo": dpo.parse_args, "score": scorer.parse_args, "sample": sampler.parse_args}
-    parsers["prepare"] = lambda words: prepare_data.parse_flags(words, "")
     text = "".join(map(read, PAGES)).replace("\\\n", "")
-    commands = re.findall(rf'(?:^|")lmhp-({"|".join(parsers)}) ([^"\n]*)', text, re.M)
+    commands = re.findall(rf'(?:^|")lmhp-({"|".join(PARSERS)}) ([^"\n]*)', text, re.M)
     assert len(commands) > 5
     for name, flags in commands:
-        parsers[name](shlex.split(flags))
+        PARSERS[name](shlex.split(flags))

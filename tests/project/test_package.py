@@ -1,30 +1,28 @@
 """What is installed, and each script's --help."""
 
-import ast
 import re
 import shutil
 import subprocess
 import sys
 import tomllib
-from importlib.metadata import entry_points
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import yaml
 from support import ROOT, SCRIPTS, SHELL_SCRIPTS, SOURCES, command_line, rm
 
-from lm_human_preference_details import commands
-
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-RUNNABLE = [path for path in SOURCES if "\ndef main(" in path.read_text(encoding="utf-8")]
+RUNNABLE = [path for path in SOURCES if '__name__ == "__main__"' in path.read_text(encoding="utf-8")]
+RUNNABLE = [path for path in RUNNABLE if path.stem != "__main__" and not path.stem.endswith("_side")]  # no flags
 
 
 def installed(name):
     return Path(sys.executable).with_name(name)
 
 
-@pytest.mark.parametrize("path", RUNNABLE, ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", [*RUNNABLE, *map(installed, ("lmhp-reward", "lmhp-policy", "lmhp-migrate"))], ids=lambda path: path.name
+)
 def test_help_explains_each_flag_and_waits_for_no_slow_library(path):
     command = [sys.executable, "-X", "importtime", path, "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True, env={"COLUMNS": "80"})
@@ -37,15 +35,9 @@ def test_help_explains_each_flag_and_waits_for_no_slow_library(path):
 
 @pytest.mark.parametrize("path", SHELL_SCRIPTS, ids=lambda path: path.name)
 def test_a_recipes_help_is_its_opening_comment(path):
-    link = ROOT / "benchmark" / path.name  # its released path, if it has one
-    output = subprocess.check_output([link if link.exists() else path, "--help"], text=True)
+    output = subprocess.check_output([path, "--help"], text=True)
     assert output.splitlines()[0] == path.read_text().splitlines()[1].removeprefix("# ")
     assert str(path.relative_to(ROOT)) in output
-
-
-def test_each_script_has_a_command():
-    entries = [entry_points(group="console_scripts")[name].load() for name in PROJECT["scripts"]]
-    assert {command.args[0] for command in entries} == {path.stem for path in RUNNABLE if path.parent == SCRIPTS}
 
 
 def test_an_installed_command_helps_by_its_own_name_and_trains():
@@ -71,17 +63,8 @@ def test_a_mistyped_flag_waits_for_no_slow_library(name):
     assert (result.returncode, result.stderr.count("\n"), "slow" in result.stderr) == (2, 1, False)
 
 
-def test_a_commands_help_parses_only_the_trainers_flags(monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
-    monkeypatch.setattr(sys, "argv", ["lmhp-policy", "--help"])
-    with mock.patch("ast.parse", wraps=ast.parse) as parse, pytest.raises(SystemExit):
-        commands.lmhp_policy()
-    assert "lambda" in capsys.readouterr().out
-    assert parse.called and not any("def train" in str(call.args[0]) for call in parse.call_args_list)
-
-
 @pytest.mark.parametrize(
-    "name", ["prepare_data", "evaluate_policy", "plan_memory", "score_responses", "sample_responses"]
+    "name", [path.stem for path in RUNNABLE if path.parent == SCRIPTS and not re.search("n_(policy|reward)", path.stem)]
 )
 def test_a_tool_runs_with_the_package_of_its_own_clone(name):
     clone = Path(shutil.copytree(SCRIPTS, f"clone/{SCRIPTS.name}"))
