@@ -24,8 +24,8 @@ def after(owner: Any, name: str, note: Any) -> None:
     """Call `note` with the result and the arguments of each call of one of the trainer's functions."""
     original = getattr(owner, name)
 
-    def noted(*arguments: Any) -> Any:
-        note(result := original(*arguments), *arguments)
+    def noted(*arguments: Any, **options: Any) -> Any:
+        note(result := original(*arguments, **options), *arguments)
         return result
 
     mock.patch.object(owner, name, noted).start()

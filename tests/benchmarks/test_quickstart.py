@@ -68,7 +68,7 @@ def planned(*variables):
     for name in ("Makefile", "pyproject.toml"):
         shutil.copy(ROOT / name, name)
     plan = subprocess.check_output(["make", "-n", "quickstart", *variables], text=True).replace("\\\n", "")
-    return {name: shlex.split(flags) for name, flags in re.findall(r"(\w+(?=\.py)|lmhp-\w+)\S* (.*)", plan)}
+    return {name: shlex.split(flags) for name, flags in re.findall(r"(\w+(?=\.py )|lmhp-\w+)\S* (.*)", plan)}
 
 
 def test_the_recipes_flags_train_a_tiny_model():
