@@ -1299,12 +1299,13 @@ def flush(*paths: Path) -> None:
 def without_deepspeed() -> Iterator[None]:
     """transformers imports it to save a model, and a faulty install would stop the save. None means not installed."""
     modules: Any = sys.modules
-    modules.setdefault("deepspeed", None)
+    loaded, modules["deepspeed"] = modules.get("deepspeed"), None
     try:
         yield
     finally:
-        if modules["deepspeed"] is None:
-            del modules["deepspeed"]
+        del modules["deepspeed"]
+        if loaded:
+            modules["deepspeed"] = loaded
 
 
 class Run:

@@ -697,7 +697,8 @@ def fold_offset(classifier: PreTrainedModel, offset: float) -> float:
         before = scores()
     if not biases:
         return offset
-    first, second = (torch.autograd.grad(it, biases[-1], retain_graph=True, materialize_grads=True)[0] for it in before)
+    gradient = functools.partial(torch.autograd.grad, inputs=biases[-1], retain_graph=True, materialize_grads=True)
+    first, second = (gradient(score)[0] for score in before)
     if not (first.any() and torch.allclose(first, second)):  # no score, or none that is linear, follows this norm
         return offset
     with torch.no_grad():
@@ -1219,12 +1220,13 @@ def flush(*paths: Path) -> None:
 def without_deepspeed() -> Iterator[None]:
     """transformers imports it to save a model, and a faulty install would stop the save. None means not installed."""
     modules: Any = sys.modules
-    modules.setdefault("deepspeed", None)
+    loaded, modules["deepspeed"] = modules.get("deepspeed"), None
     try:
         yield
     finally:
-        if modules["deepspeed"] is None:
-            del modules["deepspeed"]
+        del modules["deepspeed"]
+        if loaded:
+            modules["deepspeed"] = loaded
 
 
 class Run:
