@@ -6,7 +6,7 @@
 3. Each row gives examples, or a reason to skip it. They wait on disk, where several people's votes are combined.
 4. They are split by query, so that none is on both sides, and written as comparisons, demonstrations and queries.
 
-docs/data.md and docs/labels.md list the layouts. Numbers such as B3 are the details listed in docs/details.md.
+docs/data.md and docs/formats.md list the layouts. Numbers such as B3 are the details listed in docs/details.md.
 
     python lm_human_preference_details/prepare_data.py data/movie_reviews.tsv --output_dir data/example
 """

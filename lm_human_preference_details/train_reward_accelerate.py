@@ -34,6 +34,7 @@ import sys
 import time
 import urllib.request
 import uuid
+import warnings
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -1067,6 +1068,7 @@ def make_accelerator(use_gpu: bool, accumulation_steps: int) -> Accelerator:
     on_cpu = not use_gpu or (is_launched and not torch.accelerator.is_available())
     if is_deepspeed:
         skip_cpu_extension()
+        warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # DeepSpeed's calls, once a rank
     group = InitProcessGroupKwargs(timeout=timedelta(hours=2))  # the others wait while the main rank saves
     if is_launched and on_cpu:
         group.backend = "gloo"

@@ -184,7 +184,7 @@ def main() -> None:
         refuse(f"{args.runs} holds no such run with metrics; check the names and --runs")
     for name in args.metrics:
         if name not in known:
-            refuse(f"no run has the metric {name}; choose from docs/metrics.md")
+            refuse(f"no run has the metric {name}; choose from docs/running.md")
     if stray := set(args.log) - set(args.metrics):
         refuse(f"--log {min(stray)} is not plotted; add it to --metrics")
     groups = group_runs([run for run in runs if run.metrics.keys() & set(args.metrics)], args.names)

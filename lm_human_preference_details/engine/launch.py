@@ -1,7 +1,6 @@
 """Joining the other ranks, and completing the flags from the launch."""
 
 import os
-import warnings
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -68,7 +67,6 @@ def adopt_launch(args: Args, accelerator: Accelerator) -> Args:
     import deepspeed
 
     transformers.integrations.unset_hf_deepspeed_config()  # `to_device` splits each model, at a stage of its own
-    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # DeepSpeed's calls, once a rank
     given = dict(flatten(launch_settings(accelerator)))
     stage = args.zero_stage or given.get("zero_optimization.stage", 0)
     require(stage in (1, 2, 3), f"ZeRO stage {stage} splits nothing; pass --zero_stage 1, or launch without DeepSpeed")

@@ -36,7 +36,7 @@ class Args:
     rating_column: str | None = None  # higher is better; '' leaves the source's ratings unused
     answer_columns: tuple[str, ...] = ()  # several answers: a column each, or one that holds a list
     verdict_column: tuple[str, ...] = ()  # what says which of several answers is better: one column, or one each
-    verdict_kind: Kind | None = None  # what the verdict or the rating is; docs/labels.md has an example of each
+    verdict_kind: Kind | None = None  # what the verdict or the rating is; docs/data.md has an example of each
     count_from: Literal[0, 1] | None = None  # the number by which a verdict names the first answer
     transcript: bool = False  # write even a single turn as "Human: ... Assistant:", as longer dialogues are
     verbatim: bool = False  # add no space or cue between a prompt and its answer, and trim no cell
