@@ -39,8 +39,8 @@ def prepare(args: Args) -> None:
     check_args(args)
     try:
         convert(args)
-    except Ambiguous as doubt:
-        raise with_commands(doubt, args) from None
+    except Ambiguous as ambiguity:
+        raise with_commands(ambiguity, args) from None
     say(f"Saved {args.output_dir}")
 
 
@@ -53,7 +53,7 @@ def convert(args: Args) -> None:
         tally.vote = store.vote
         for table, layout in sources:
             for row in counted(table.rows(), f"reading {table.name}"):
-                store.place = f"{table.name} " * (len(sources) > 1) + row.place
+                store.place = f"{table.name} {row.place}" if len(sources) > 1 else row.place
                 with tally.reading(store.place, output):
                     expect(not row.fault, row.fault)
                     fields = by_key(row.fields)
@@ -91,8 +91,8 @@ def detect_all(args: Args, tally: Tally) -> list[tuple[Table, Layout]]:
         columns, layout = read_table(table, args)
         columns.note, columns.vote = tally.note, lambda *vote: tally.vote(*vote)
         unused = columns.listing(key for key in columns.written if key not in columns.used)
-        container = table.container + f", from {columns.export.name}" * bool(columns.export.name)
-        say(f"{table.name}: {container}; {layout.description}." + f" Other columns: {unused}." * bool(unused))
+        container = f"{table.container}, from {columns.export.name}" if columns.export.name else table.container
+        say(f"{table.name}: {container}; {layout.description}." + (f" Other columns: {unused}." if unused else ""))
         layout.mapping.update(
             {"name": table.name, "container": container, "layout": layout.description},
             **{flag: getattr(columns.args, flag) for flag in ("verdict_values", "skip_rows", "ignore_columns")},

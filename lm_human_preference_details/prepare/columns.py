@@ -252,7 +252,7 @@ class Columns:
                 if key not in spent
             }
         kept = {name.strip(): value for name, value in fields.items() if key_of(name) not in spent}
-        return {"source_" * bool(RESERVED.fullmatch(name)) + name: value for name, value in kept.items()}
+        return {f"source_{name}" if RESERVED.fullmatch(name) else name: value for name, value in kept.items()}
 
     def mostly(self, test: Callable[[Fields], object]) -> bool:
         """Whether it holds for over half of the first rows, of those that it can read."""

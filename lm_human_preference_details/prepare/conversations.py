@@ -156,7 +156,7 @@ class Prompts:
     def __init__(self, columns: Columns, answers: Callable[[Fields], list[Any]], compared: bool = True) -> None:
         self.columns, self.answers, self.args = columns, answers, columns.args
         self.keys = columns.take(
-            columns.find("prompt messages" + " history" * compared + " text" * (not compared), "prompt_column"),
+            columns.find("prompt messages history" if compared else "prompt messages text", "prompt_column"),
             "prompt",
         )
         self.input = columns.take(columns.find("input") if self.keys and not self.args.prompt_column else [], "prompt")
@@ -177,7 +177,7 @@ class Prompts:
         if not self.keys:
             return "with the prompt inside the answers"
         names = self.columns.listing(self.system + self.history + self.keys + self.input)
-        return f"with the prompt in {names}" + ", and again in the answers" * self.is_repeated
+        return f"with the prompt in {names}" + (", and again in the answers" if self.is_repeated else "")
 
     def holds_lists(self, key: str) -> bool:
         cells = (row[key] for row in self.columns.sample if row.get(key))

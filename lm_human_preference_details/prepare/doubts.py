@@ -101,7 +101,7 @@ def check_prompt(columns: Columns, query: Callable[[Fields], str], is_missing: b
     if columns.args.prompt_column:
         return
     found, suspects = columns.mapping.get("prompt", []), []
-    for name, values in spare(columns, is_missing, "title topic comment" * is_missing).items():
+    for name, values in spare(columns, is_missing, "title topic comment" if is_missing else "").items():
         is_named = NAMES_PROMPT.search(words_of(name))
         may_be_short = is_named or len(set(map(str, values))) > max(3, len(values) / 3)  # a tag would repeat more
         is_text = not is_most(map(is_code if may_be_short else is_short, values))

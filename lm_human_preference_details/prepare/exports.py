@@ -123,4 +123,4 @@ def reply_rows(table: Table) -> Iterator[Row]:
         turns = [*dialogues[parent], {"role": fields.get("role"), "content": fields.get("text")}]
         dialogues[str(fields.get("messageid"))] = turns
         kept = {key: fields.get(key) for key in ("rank", "deleted", "lang")}
-        yield Row(row.place, {"messages": turns} | kept, "a user's turn" * (fields.get("role") != "assistant"))
+        yield Row(row.place, {"messages": turns} | kept, "" if fields.get("role") == "assistant" else "a user's turn")

@@ -269,7 +269,7 @@ def one_answer(columns: Columns) -> Layout:
     check_prompts(columns, prompts)
     columns.kept |= {"answer"} if not rating and not in_dialogue else set()  # a reward function may check against it
     numbers = [key for key in columns.others() if columns.holds(key, lambda value: to_number(value) is not None)]
-    hint = f" (--rating_column would compare them by one of {columns.listing(numbers)})" * bool(numbers)
+    hint = f" (--rating_column would compare them by one of {columns.listing(numbers)})" if numbers else ""
     description = f"{name} {ratings}" if ratings else f"demonstrations in {name}{hint}"
     return Layout(f"{description}, {prompts}", read, f"{Prompts.FLAGS} {flags}")
 

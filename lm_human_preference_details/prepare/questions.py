@@ -18,16 +18,18 @@ MAX_COMMANDS, MAX_QUESTIONS = 12, 4
 ADDING = ("ignore_columns", "skip_rows", "verdict_values")  # an answer adds to what these held
 
 
-def answers_to(doubt: Ambiguous, args: Args, added: tuple[str, ...] = (), depth: int = 1) -> Iterator[tuple[str, Args]]:
+def answers_to(
+    ambiguity: Ambiguous, args: Args, added: tuple[str, ...] = (), depth: int = 1
+) -> Iterator[tuple[str, Args]]:
     """A meaning that raises another doubt gives way to that one's, and one that converts no row is left out."""
-    for text, flags in itertools.islice(doubt.meanings.items(), 2 * MAX_COMMANDS):
+    for text, flags in itertools.islice(ambiguity.meanings.items(), 2 * MAX_COMMANDS):
         changes: dict[str, Any] = {
             name: getattr(args, name) + it if name in ADDING else it for name, it in flags.items()
         }
         if (settled := replace(args, **changes)) == args:
             continue
         try:
-            columns, layout = read_table(doubt.columns.first_table(), settled)
+            columns, layout = read_table(ambiguity.columns.first_table(), settled)
             has_use = {*added, *flags} <= {*layout.flags.split(), *GENERAL}
             if has_use and any(list(readable(layout.read, map(by_key, columns.rows)))):
                 yield text, settled
@@ -40,16 +42,16 @@ def answers_to(doubt: Ambiguous, args: Args, added: tuple[str, ...] = (), depth:
             pass
 
 
-def with_commands(doubt: Ambiguous, args: Args) -> InputError:
+def with_commands(ambiguity: Ambiguous, args: Args) -> InputError:
     """Print the commands, and return the error that follows them."""
     choices = []
-    for text, settled in itertools.islice(answers_to(doubt, args), MAX_COMMANDS):
+    for text, settled in itertools.islice(answers_to(ambiguity, args), MAX_COMMANDS):
         say(f"If {abridged(text)}:")
         say(f"  {as_command_line(settled)}")
         choices.append(as_flags({name: it for name, it in vars(settled).items() if it != getattr(args, name)}))
     if not choices:
-        return doubt
-    fix = (
-        f"{doubt.fix}; or " * bool(doubt.fix) + f"pass {' or '.join(choices[:6])}" + " or the like" * (len(choices) > 6)
-    )
-    return InputError(f"{doubt.cause}; {fix}, as in the command{'s' * (len(choices) > 1)} above")
+        return ambiguity
+    fix = "pass " + " or ".join(choices if len(choices) <= 6 else [*choices[:6], "the like"])
+    if ambiguity.fix:
+        fix = f"{ambiguity.fix}; or {fix}"
+    return InputError(f"{ambiguity.cause}; {fix}, as in the {'commands' if len(choices) > 1 else 'command'} above")

@@ -123,7 +123,7 @@ def file_tables(path: Path, name: str, args: Args) -> Iterator[Table]:
     else:
         text = TextFile(path, args)
         container, rows = text_rows(text, args)
-        flags = "read_as encoding" + " verbatim" * ("table" in container)
+        flags = "read_as encoding verbatim" if "table" in container else "read_as encoding"
         yield Table(str(path), f"{container} in {text.encoding.removesuffix('-sig')}", rows, flags, side_of(name))
 
 

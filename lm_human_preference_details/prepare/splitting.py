@@ -155,7 +155,7 @@ def from_examples(store: Store, args: Args) -> Lines:
             counts["of those are rated too low to be demonstrations"] += len(ratings) - len(good)
             references, origin = pick_references(store, query, sorted(good, key=lambda n: -ratings[n])[:1])
             counts[f"judged queries have {origin}"] += 1
-        counts["queries are transcripts"] += len(references) * query.endswith("Assistant:")
+        counts["queries are transcripts"] += len(references) if query.endswith("Assistant:") else 0
         counts["all"] += len(references)
         for text in references:
             yield side, "queries", asked | ({"reference": text} if text else {})

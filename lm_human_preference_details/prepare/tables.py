@@ -137,7 +137,7 @@ def table_rows(read_cells: Callable[[], Iterator[Cells]], args: Args) -> Iterato
     names = [name.strip() or str(number) for number, name in enumerate(header.names, 1)]
     # A name that repeats gains a space, which makes it a field of its own with the same key.
     firsts = {name: index for index, name in reversed(list(enumerate(names)))}
-    names = [name + " " * (index > firsts[name]) for index, name in enumerate(names)]
+    names = [f"{name} " if index > firsts[name] else name for index, name in enumerate(names)]
     for index, (place, cells) in enumerate(read_cells()):
         if index < header.titles:
             yield Row(place, {}, "a title above the table")

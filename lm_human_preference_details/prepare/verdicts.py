@@ -85,8 +85,10 @@ class Verdicts(Kinds):
         self.tie_keys = columns.take(ties, "verdict")
         is_counted = self.kind in NAMING_KINDS
         has_judges = self.kind in ("winner", "ballots")
-        self.judge_keys = columns.take((columns.find("", "judge_columns") or self.people()) * has_judges, "judges")
-        self.flags = "verdict_column" * bool(self.keys) + " count_from" * is_counted + " judge_columns" * has_judges
+        judges = columns.find("", "judge_columns") or self.people()
+        self.judge_keys = columns.take(judges if has_judges else [], "judges")
+        applies = {"verdict_column": self.keys, "count_from": is_counted, "judge_columns": has_judges}
+        self.flags = " ".join(flag for flag in applies if applies[flag])
         if is_counted or self.kind == "order":
             self.flags += " verdict_values name_columns"
             self.name_keys = columns.take(self.find_names(), "names")
@@ -101,7 +103,9 @@ class Verdicts(Kinds):
         values = ", ".join(f"{value} is {meaning}" for value, meaning in self.columns.mapping["values"].items())
         if self.name_keys:
             values = f"by the names in {self.columns.listing(self.name_keys)}"
-        return f"{self.kind} in {where}" + f" ({values})" * bool(values) if where else self.kind.replace("_", " ")
+        if not where:
+            return self.kind.replace("_", " ")
+        return f"{self.kind} in {where} ({values})" if values else f"{self.kind} in {where}"
 
     def meanings(self) -> dict[str, str]:
         """What the codes in the first rows are taken to mean."""
@@ -172,7 +176,7 @@ class Verdicts(Kinds):
 
     def contests(self, polls: list[Poll]) -> list[Contest]:
         contests = [(entrants, winner) for entrants, votes in polls if (winner := leader(votes)) is not None]
-        self.columns.note("tied pair(s) were left out", (len(polls) - len(contests)) * (len(polls) > 1))
+        self.columns.note("tied pair(s) were left out", len(polls) - len(contests) if len(polls) > 1 else 0)
         return contests
 
     def single_votes(self, row: Fields, polls: list[Poll]) -> list[Poll]:

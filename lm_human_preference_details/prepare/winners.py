@@ -53,7 +53,9 @@ def scales(numbers: Sequence[float]) -> Meanings:
     """Either way round. People may never have used a scale's top."""
     low, high = min(math.floor(min(numbers)), 1), math.ceil(max(numbers))
     reach = max(-low, high)
-    ranges = [(-reach, reach)] if low < 0 else [(low, high), *[(low, high + 1)] * (high > 2 and (high - low) % 2)]
+    ranges = [(-reach, reach)] if low < 0 else [(low, high)]
+    if low >= 0 and high > 2 and (high - low) % 2:
+        ranges.append((low, high + 1))
     return {
         f"it is a scale from {low} for the {one} answer to {high} for the {other}": {
             "verdict_values": (
@@ -104,8 +106,9 @@ class Winners:
         answers = self.answers(row)
         placed = {self.position(name, answers, None): item for name, item in value.items() if not is_tie(name)}
         ties = [sum(as_number(item, "a verdict") for name, item in value.items() if is_tie(name))]
-        is_count = self.kind == "votes"
-        return [placed.get(index, 0 if is_count else None) for index in range(len(answers))] + ties * is_count
+        if self.kind == "votes":
+            return [placed.get(index, 0) for index in range(len(answers))] + ties
+        return [placed.get(index) for index in range(len(answers))]
 
     def mentions(self, row: Fields) -> tuple[list[Any], int]:
         """The verdicts that each name an answer, and out of how many answers."""
@@ -161,7 +164,7 @@ class Winners:
             start = f"{columns.written[self.answer_keys[0]]}."
             paths = [path for path in columns.nested if re.fullmatch(NAMING, key_of(path.removeprefix(start)))]
             groups += [[columns.key(path)] for path in paths if path.startswith(start) and columns.reach(path)]
-        own = [self.answer_keys] * (len(self.answer_keys) > 1)  # the answers' texts are names too
+        own = [self.answer_keys] if len(self.answer_keys) > 1 else []  # the answers' texts are names too
         return next((keys for keys in groups + own if self.are_names(keys) and keys != self.answer_keys), [])
 
     def are_names(self, keys: list[str]) -> bool:
@@ -248,7 +251,7 @@ class Winners:
             )
         for place in PLACES[:2] if len(words) == 1 else ():
             meanings |= coded({words[0]: place})
-        fix = "say what each means with --verdict_values first=VALUE second=VALUE tie=VALUE" * (not meanings)
+        fix = "" if meanings else "say what each means with --verdict_values first=VALUE second=VALUE tie=VALUE"
         return self.ask(f"holds {abridged(', '.join(words))}, which name no answer", meanings, fix)
 
     def unknown_numbers(self, numbers: list[float], count: int, has_strays: bool) -> Ambiguous:
@@ -258,8 +261,8 @@ class Winners:
             meanings = coded(dict.fromkeys(numbers, "tie")) | coded(dict.fromkeys(numbers, "skip"))
         elif not has_strays or count > 2:
             meanings = {
-                "1 is the first answer" + ", and 0 a tie" * (0 in numbers): {"count_from": 1},
-                "0 is the first answer" + f", and {count} a tie" * (count in numbers): {"count_from": 0},
+                "1 is the first answer" + (", and 0 a tie" if 0 in numbers else ""): {"count_from": 1},
+                "0 is the first answer" + (f", and {count} a tie" if count in numbers else ""): {"count_from": 0},
             }
         if count == 2 and not self.rules:
             is_yes_or_no = set(numbers) <= {0, 0.5, 1}

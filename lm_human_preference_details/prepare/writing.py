@@ -90,7 +90,8 @@ class Tally:
         self.count(self.noted, what, count)
 
     def where(self, reason: str) -> str:
-        return ", ".join(self.places[reason][:10]) + ", ..." * (len(self.places[reason]) > 10)
+        places = self.places[reason]
+        return ", ".join(places if len(places) <= 10 else [*places[:10], "..."])
 
     @contextlib.contextmanager
     def reading(self, place: str, output: Output) -> Iterator[None]:
