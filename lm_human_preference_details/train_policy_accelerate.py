@@ -739,7 +739,7 @@ def load_reward_model(config: PreTrainedConfig, gradient_checkpointing: bool = F
     classifier = load_weights(AutoModelForSequenceClassification, config, gradient_checkpointing)
     model = RewardModel(classifier)
     model.head.weight = classifier.score.weight
-    nn.init.constant_(model.bias, config.reward_model["offset"])
+    nn.init.constant_(model.bias, config.reward_model.get("offset", 0))
     return model
 
 

@@ -11,7 +11,22 @@ import datasets
 import pytest
 import torch
 from launching import DDP, in_full, saved
-from support import SMALL, Command, call, close, dpo, migrate, open_model, prepare_data, read_rows, snapshot, stop_after
+from support import (
+    SMALL,
+    Command,
+    call,
+    close,
+    dpo,
+    migrate,
+    open_model,
+    ppo_script,
+    prepare_data,
+    read_rows,
+    run,
+    series,
+    snapshot,
+    stop_after,
+)
 from transformers import AutoTokenizer
 
 from benchmark.experiments import plot
@@ -170,6 +185,14 @@ def test_a_migration_that_is_stopped_loses_nothing_and_goes_on(again, part):
 
 
 @in_format_2
+@pytest.mark.parametrize(("base", "reward"), [("sft", "reward"), ("gpt", "minimal_reward")])
+def test_the_ppo_script_reads_stored_models_as_its_command_does(again, base, reward):
+    flags = f"--base_model {base} --rewards.trained_model {reward} --task.query_dataset prepared --task.query_length 8"
+    flags += " --task.response_length 4 --task.truncate_token None --ppo.total_episodes 64"
+    close(*(series(run(trainer, flags), "objective/scores") for trainer in (ppo_script, Command("policy"))))
+
+
+@in_format_2
 def test_scores_samples_and_verdicts_open(again):
     before = {name: read_rows(f"{name}/scores.jsonl") for name in ("scores", "minimal_scores")}
     again("scores", "--overwrite")
@@ -229,7 +252,7 @@ def test_a_file_beside_a_stored_model_is_kept(again):
 
 @each_release
 def test_a_stored_run_is_plotted(again):
-    (run,) = plot.read_runs(Path("runs"), ["policy"])
-    assert list(run.metrics["objective/kl"]) == [1, 2, 3, 4]
+    (stored,) = plot.read_runs(Path("runs"), ["policy"])
+    assert list(stored.metrics["objective/kl"]) == [1, 2, 3, 4]
     call(plot, "policy")
     assert Path("runs/curves.png").stat().st_size
