@@ -60,7 +60,7 @@ def time_converting(rows: int) -> None:
         return json.dumps({"data": shown(number), "annotations": [{"result": result} for result in results]})
 
     def by_person(number: int) -> str:
-        header = "worker,prompt,answer1,answer2,winner\n" * (not number)
+        header = "worker,prompt,answer1,answer2,winner\n" if number == 0 else ""
         return header + ",".join([str(number % 3), *shown(number // 3).values(), "121"[number % 3]])
 
     sources = {
@@ -151,12 +151,14 @@ def grow_methods(model: str, dialogues: str) -> None:
         weights = pool.submit(method_bench.prepare_policy, model, Path.cwd()).result()
     for workloads in series:
         runs = {
-            name: method_bench.MethodBench(it, pairs, weights, Path.cwd()).ours(name) for name, it in workloads.items()
+            name: method_bench.MethodBench(workload, pairs, weights, Path.cwd()).ours(name)
+            for name, workload in workloads.items()
         }
         first, *_ = runs.values()
         for name, run in runs.items():
             growth = (
-                f"{it} {run[it]:.3g} ({run[it] / first[it]:.2f}x)" for it in ("seconds", "gib", "above_floor_gib")
+                f"{unit} {run[unit]:.3g} ({run[unit] / first[unit]:.2f}x)"
+                for unit in ("seconds", "gib", "above_floor_gib")
             )
             print(f"{name if run is first else f'  ten times the {name}'}: {', '.join(growth)}", flush=True)
 

@@ -99,14 +99,16 @@ class StepLog(TrainerCallback):
 
     def __init__(self, phases: list[str]) -> None:
         self.phases, self.ahead = phases, 0.0  # a step's share of the scoring that was done before the first
-        self.facts = {"library_gib": psutil.Process().memory_info().rss / 2**30 * (DEVICE == "cpu")}
+        self.facts = {"library_gib": psutil.Process().memory_info().rss / 2**30 if DEVICE == "cpu" else 0.0}
         register_optimizer_step_pre_hook(self.note_gradient)
         self.on_train_begin()
 
     def note_gradient(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         """Its norm, from parts, since one long sum in fp32 would drift."""
         if "first_gradient" not in self.facts:
-            grads = [it.grad for group in optimizer.param_groups for it in group["params"] if it.grad is not None]
+            grads = [
+                weight.grad for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None
+            ]
             norms = [part.norm().item() for grad in grads for part in grad.flatten().split(2**16)]
             self.facts["first_gradient"] = float(np.linalg.norm(norms))
 

@@ -267,8 +267,8 @@ def print_results(results: dict[str, dict[str, Any]]) -> None:
                 f"{median(seconds):.3g} ({min(seconds):.3g} to {max(seconds):.3g})",
                 ", ".join(f"{middle(result, side, phase):.3g}" for phase in ("sample", "score", "train")),
                 f"{middle(result, side, 'gib'):.2f}"
-                + f" ({middle(result, side, 'above_floor_gib'):.2f} above the floor)" * (name in METHODS),
-                f"{peak_share(result, side):.0%} of {result['peak_flops'] / 1e9:.0f} GFLOP/s" * (base != "ours"),
+                + (f" ({middle(result, side, 'above_floor_gib'):.2f} above the floor)" if name in METHODS else ""),
+                f"{peak_share(result, side):.0%} of {result['peak_flops'] / 1e9:.0f} GFLOP/s" if base != "ours" else "",
                 *ratios,
             )
         table.add_section()
@@ -290,9 +290,9 @@ def run_workloads(
         facts = pool.submit(prepare_model, model, folder).result()
         weights = pool.submit(method_bench.prepare_policy, model, folder).result() if methods else 0
     benches = {name: method_bench.MethodBench(method_bench.WORKLOADS[name], pairs, weights, folder) for name in methods}
-    plans = {
-        name: (WORKLOADS[name], ["ours, shared value head"] * (name == "short")) for name in names if name in WORKLOADS
-    }
+    plans: dict[str, tuple[Workload, list[str]]] = {name: (WORKLOADS[name], []) for name in names if name in WORKLOADS}
+    if "short" in plans:
+        plans["short"][1].append("ours, shared value head")
     if "short" in plans and has_bf16:
         plans["short"][1].append("ours, bf16")
     elif "short" in plans:
@@ -304,7 +304,7 @@ def run_workloads(
         results[name]["useful_flop"] = useful_flop(workload, facts["trunk"], facts["head"])
     for name, bench in benches.items():
         print(f"---- {name}", file=sys.stderr)
-        results[name] = race(bench, ["ours, bf16"] * (has_bf16 and "short" not in name), repeats)
+        results[name] = race(bench, ["ours, bf16"] if has_bf16 and "short" not in name else [], repeats)
         results[name] |= bench.summary(facts["trunk"], facts["head"])
     return results
 

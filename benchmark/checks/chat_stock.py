@@ -46,7 +46,9 @@ def main() -> None:
         query, texts = read_query(row, place, policy.codec), [text.removeprefix(" ") for text in row["responses"]]
         turns = row.get("messages") or [{"role": "user", "content": row["query"]}]
         prompt = stock.apply_chat_template(turns, add_generation_prompt=True).input_ids
-        whole = [stock.apply_chat_template([*turns, {"role": "assistant", "content": it}]).input_ids for it in texts]
+        whole = [
+            stock.apply_chat_template([*turns, {"role": "assistant", "content": text}]).input_ids for text in texts
+        ]
         item = ItemReader(policy.codec, True, policy.context).item(row, place, None, Cuts())
         same += Prompter(policy.codec)(query) == prompt and item.sequences == whole
         expected = torch.cat([scorer(torch.tensor([ids])).logits[:, 0] for ids in whole]) + offset

@@ -112,7 +112,7 @@ def shrunk(settings: dict[str, Any]) -> dict[str, Any]:
     for name, value in settings.items():
         size = next((size for pattern, size in SIZES.items() if re.fullmatch(pattern, name)), None)
         if isinstance(value, dict) and name.endswith("_config") and name != "per_layer_config":
-            small[name] = {key: it for key, it in value.items() if key != "per_layer_config"} | shrunk(value)
+            small[name] = {key: entry for key, entry in value.items() if key != "per_layer_config"} | shrunk(value)
         elif isinstance(value, list) and len(value) == layers:  # one entry a layer: keep each kind
             small[name] = (list({repr(kind): kind for kind in value}.values()) * 4)[:4]
         elif size is not None and (type(value) is int or re.fullmatch(ALSO_IF_UNSET, name)):

@@ -150,7 +150,7 @@ def fuzz(rng: random.Random, rounds: Iterable[object]) -> Counter[str]:
     signal.signal(signal.SIGALRM, hung)
     for _ in rounds:
         data = random_file(rng)
-        flags = " ".join(rng.sample(OPTIONS, rng.choice([0, 0, 0, 1])) + ["--test_fraction 0"] * rng.randrange(2))
+        flags = " ".join(rng.sample(OPTIONS, rng.choice([0, 0, 0, 1])) + rng.choice([[], ["--test_fraction 0"]]))
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as output:
             source = Path(folder, "in" + rng.choice(["", ".csv", ".json", ".txt"]))
             source.write_bytes(data)

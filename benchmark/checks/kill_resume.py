@@ -117,7 +117,7 @@ def trial(trainer: str, flags: list[str], kills: int, seed: int) -> tuple[list[s
         places = []
         for number, step in enumerate(sorted(rng.choices(range(len(rows) * 5 // 6), k=kills - 1))):
             delay = rng.uniform(0, seconds / 20 if number % 2 else 2 * seconds)
-            places.append(kill(broken, step, delay, ".partial" * (number % 2)))
+            places.append(kill(broken, step, delay, ".partial" if number % 2 else ""))
         places.append(kill(broken, len(rows), 0, ".new"))
         broken.finish()
         expected = unbroken.results()

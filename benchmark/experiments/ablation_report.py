@@ -32,7 +32,7 @@ def cell(values: list[float], style: str, baseline: list[float] | None = None) -
     if len(values) < 2:
         return text
     is_apart = baseline and (min(values) > max(baseline) or max(values) < min(baseline))
-    return f"{text} ({min(values):{style}} to {max(values):{style}})" + " \\*" * bool(is_apart)
+    return f"{text} ({min(values):{style}} to {max(values):{style}})" + (" \\*" if is_apart else "")
 
 
 def markdown(rows: dict[str, SeedValues], styles: dict[str, str], starred: bool = True) -> str:

@@ -75,7 +75,7 @@ def slurm_script(words: list[str], seeds: list[int], finished: Path, args: argpa
         refuse(f"cannot read the template ({error}); give --slurm-template-path a text file in UTF-8")
     quoted = ('"$seed"'.join(part and shlex.quote(part) for part in word.split("{seed}")) or "''" for word in words)
     fields = {
-        "array": f"0-{len(seeds) - 1}" + f"%{args.workers}" * (args.workers > 0),
+        "array": f"0-{len(seeds) - 1}" + (f"%{args.workers}" if args.workers > 0 else ""),
         "seeds": f"({' '.join(map(str, seeds))})",
         "len_seeds": len(seeds),
         "command": " ".join(quoted),

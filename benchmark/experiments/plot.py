@@ -77,7 +77,7 @@ def draw(groups: dict[str, list[LoggedRun]], args: argparse.Namespace) -> None:
         bands = {metric: band(runs, metric, args.smooth) for metric in args.metrics}
         for axes, points in zip(panels, bands.values(), strict=False):
             low, mean, high = ([point[part] for point in points.values()] for part in range(3))
-            axes.plot(list(points), mean, marker="o" * (len(points) == 1), **style)
+            axes.plot(list(points), mean, marker="o" if len(points) == 1 else "", **style)
             axes.fill_between(list(points), low, high, color=color, alpha=0.15, linewidth=0)
         if has_frontier:  # the mean's path, and a dot where each seed ends
             steps = sorted(bands[KL].keys() & bands[SCORE].keys())
@@ -85,7 +85,7 @@ def draw(groups: dict[str, list[LoggedRun]], args: argparse.Namespace) -> None:
             for run in runs:
                 ends = (list(smooth(run.metrics.get(name, {}), args.smooth).values())[-1:] for name in (KL, SCORE))
                 panels[-1].plot(*ends, "o", color=color, markeredgecolor="white", zorder=3)
-    labels = [f"{printable(name)} ({len(runs)} seed{'s' * (len(runs) > 1)})" for name, runs in groups.items()]
+    labels = [f"{printable(name)} ({len(runs)} seed{'s' if len(runs) > 1 else ''})" for name, runs in groups.items()]
     figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
     args.output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=args.output.parent) as drafts:

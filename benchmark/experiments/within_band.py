@@ -35,7 +35,7 @@ def band_table(band: list[list[float]], curves: dict[str, list[float]], span: in
     for name, scores in curves.items():
         gap = max(abs(own - first) for own, first in zip(scores, band[0], strict=True))
         cells = (
-            f"{mean:.2f}" + " \\*" * (not low - ROUNDING <= mean <= high + ROUNDING)
+            f"{mean:.2f}" + ("" if low - ROUNDING <= mean <= high + ROUNDING else " \\*")
             for mean, (low, high) in zip(span_means(scores, span), edges, strict=True)
         )
         rows.append([name, *cells, f"{gap:.2g}"])

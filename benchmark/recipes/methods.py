@@ -156,7 +156,9 @@ def main() -> None:
             models = {rate: bench.train(method, rate, args.seeds[0]) for rate in args.rates}
             tried = {rate: bench.measure(model, held_out=False)["objective"] for rate, model in models.items()}
             chosen[method] = max(tried, key=tried.__getitem__)
-            lines.append(f"{method} on training queries: " + ", ".join(f"{it:.2f} at {r}" for r, it in tried.items()))
+            lines.append(
+                f"{method} on training queries: " + ", ".join(f"{gain:.2f} at {r}" for r, gain in tried.items())
+            )
         lines += [f"| | {' | '.join(COLUMNS)} | GiB |", table_row("start", [bench.measure(None, held_out=True)])]
         for method, rate in chosen.items():
             results = [bench.measure(bench.train(method, rate, seed), held_out=True) for seed in args.seeds]

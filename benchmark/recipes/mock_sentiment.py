@@ -102,7 +102,7 @@ class Experiment:
 
     def policy(self, name: str, *flags: Any, number: int = 0) -> Curve:
         args, path = self.args, self.folder / f"policy_{name}"
-        checks = [flag.replace("--rewards", "--eval_rewards") for flag in self.truth] * (name != "direct")
+        checks = [] if name == "direct" else [flag.replace("--rewards", "--eval_rewards") for flag in self.truth]
         checks += ["--eval_dataset", args.data, "--local_eval_samples", args.count]
         model = ["--base_model", args.base_model, "--save_path", path, "--kl_budget", args.kl_budget]
         own = f"{UNPRICED} {args.policy} {args.policy_flags}".split()
@@ -111,7 +111,9 @@ class Experiment:
             log = Path("runs", json.loads((path / "training.json").read_bytes())["run"], "metrics.jsonl")
             rows = (row for row in map(json.loads, log.read_bytes().splitlines()) if "eval/kl" in row)
             names = {"kl": "kl", "learnt": "scores", "true": "scores" if name == "direct" else "second_scores"}
-            curve.write_text(json.dumps([{key: row[f"eval/{it}"] for key, it in names.items()} for row in rows]))
+            curve.write_text(
+                json.dumps([{key: row[f"eval/{metric}"] for key, metric in names.items()} for row in rows])
+            )
         return json.loads(curve.read_bytes())
 
     def online(self, offline: Path, first: list[Any]) -> Curve:
@@ -156,8 +158,10 @@ def table(arms: dict[str, list[Curve]], kls: tuple[float, ...] = (4, 8, 16)) -> 
     for name, curves in arms.items():
         peaks = [max(curve, key=lambda row: row["true"]) for curve in curves]
         columns = [[at_kl(curve, "true", kl) for curve in curves] for kl in kls]
-        columns += [[row[key] for row in rows] for rows in (peaks, [it[-1] for it in curves]) for key in ("true", "kl")]
-        lines.append([name, *(", ".join(f"{it:.1f}".replace("nan", "-") for it in column) for column in columns)])
+        ends = [curve[-1] for curve in curves]
+        columns += [[row[key] for row in rows] for rows in (peaks, ends) for key in ("true", "kl")]
+        cells = (", ".join(f"{figure:.1f}".replace("nan", "-") for figure in column) for column in columns)
+        lines.append([name, *cells])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

@@ -124,7 +124,7 @@ class Columns:
         self.missing = {name for name in named if key_of(name) not in self.own and not self.reach(name)}
         self.given, self.args = args, self.with_known_flags()
         self.skips = [
-            (steps_of(name), name, value) for name, _, value in (it.partition("=") for it in self.args.skip_rows)
+            (steps_of(name), name, value) for name, _, value in (rule.partition("=") for rule in self.args.skip_rows)
         ]
         self.sample = list(readable(self.fields, map(by_key, self.rows)))
 

@@ -57,7 +57,7 @@ def leader(votes: Mapping[Any, float]) -> Any:
 def as_texts(value: Any) -> list[Any] | None:
     """A list of texts, if the value is one or spells one."""
     value = opened(value)
-    return value if isinstance(value, list) and value and all(isinstance(it, str | None) for it in value) else None
+    return value if isinstance(value, list) and value and all(isinstance(turn, str | None) for turn in value) else None
 
 
 class Dialogue(str):

@@ -72,7 +72,7 @@ def layout_guesses(columns: Columns) -> Meanings:
     texts = {
         name: values
         for name, values in found.items()
-        if is_most(isinstance(it, str) and not is_code(it) for it in values)
+        if is_most(isinstance(value, str) and not is_code(value) for value in values)
     }
     texts = {name: values for name, values in texts.items() if not is_most(map(is_short, values))} or texts
     names = [

@@ -87,7 +87,7 @@ class Kinds(Winners):
         """Whether each answer has a box, which is ticked if it is the better."""
         is_named = NAMES_BETTER.fullmatch(stem)
         is_asked = key in self.columns.questions and not NAMES_WORSE.search(stem)
-        is_ticked = self.columns.holds(key, lambda it: key_of(str(it)) in TICKS or (is_named and is_code(it)))
+        is_ticked = self.columns.holds(key, lambda box: key_of(str(box)) in TICKS or (is_named and is_code(box)))
         return bool(is_named or is_asked) and is_ticked
 
     def only_question(self) -> list[str]:

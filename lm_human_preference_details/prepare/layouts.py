@@ -12,7 +12,7 @@ from ..settings.errors import require
 from .codes import is_code, is_short, is_side, label_of
 from .columns import NAMES, VERDICTS, Ambiguous, Columns, Meanings, find_answers
 from .conversations import Prompts, as_texts, is_dialogue, leader, report_votes
-from .doubts import check_prompt, check_rivals, check_unrated
+from .unused_columns import check_prompt, check_rivals, check_unrated
 from .exports import form_rows, reply_rows
 from .flags import Args, flagged
 from .guesses import in_order, layout_guesses
@@ -101,7 +101,7 @@ def are_answers(columns: Columns, pair: list[str], others: list[str]) -> bool:
     if others:
         return columns.mostly(lambda row: str(value_of(row, pair[0])) in map(str, scalars(list(map(row.get, others)))))
     better, worse = ({label_of(str(value)) for value in columns.values(key)} for key in pair)
-    points = all(re.fullmatch("-?[012]|[ab]|left|right|first|second|true|false|tie", it) for it in better | worse)
+    points = all(re.fullmatch("-?[012]|[ab]|left|right|first|second|true|false|tie", label) for label in better | worse)
     texts = sum(not all(map(is_short, values)) for values in spare(columns, nested=True).values())
     # The answers to a sum or a quiz are short too, so the usual name, `chosen`, takes more to doubt.
     if not (points and texts > 1 if "chosen" in pair[0] else points or texts > 2 or better & worse):

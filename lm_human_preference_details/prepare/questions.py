@@ -24,7 +24,7 @@ def answers_to(
     """A meaning that raises another doubt gives way to that one's, and one that converts no row is left out."""
     for text, flags in itertools.islice(ambiguity.meanings.items(), 2 * MAX_COMMANDS):
         changes: dict[str, Any] = {
-            name: getattr(args, name) + it if name in ADDING else it for name, it in flags.items()
+            name: getattr(args, name) + value if name in ADDING else value for name, value in flags.items()
         }
         if (settled := replace(args, **changes)) == args:
             continue
@@ -48,7 +48,7 @@ def with_commands(ambiguity: Ambiguous, args: Args) -> InputError:
     for text, settled in itertools.islice(answers_to(ambiguity, args), MAX_COMMANDS):
         say(f"If {abridged(text)}:")
         say(f"  {as_command_line(settled)}")
-        choices.append(as_flags({name: it for name, it in vars(settled).items() if it != getattr(args, name)}))
+        choices.append(as_flags({name: value for name, value in vars(settled).items() if value != getattr(args, name)}))
     if not choices:
         return ambiguity
     fix = "pass " + " or ".join(choices if len(choices) <= 6 else [*choices[:6], "the like"])

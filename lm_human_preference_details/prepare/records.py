@@ -50,7 +50,9 @@ def follow(value: Any, steps: Sequence[str]) -> Any:
             if (key := "".join(steps[:length])) in fields:
                 found, statuses = follow(fields[key], steps[length:]), opened(fields.get(f"{key}status"))
                 if isinstance(statuses, list) and isinstance(people := opened(found), list):  # kept side by side
-                    return [it for it, status in zip(people, statuses, strict=False) if stands({"status": status})]
+                    return [
+                        person for person, status in zip(people, statuses, strict=False) if stands({"status": status})
+                    ]
                 return found
         return None
     if re.fullmatch("[0-9]{1,9}", steps[0]):

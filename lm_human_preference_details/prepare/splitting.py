@@ -116,14 +116,17 @@ def choose_sides(store: Store, args: Args) -> Callable[[int, str], str]:
 def asking(query: str, example: Example, *others: Example) -> dict[str, Any]:
     """A comparison that is made of several rows has the columns in which they agree."""
     columns = (example.columns or {}).items()
-    shared = {name: value for name, value in columns if all((it.columns or {}).get(name) == value for it in others)}
+    shared = {name: value for name, value in columns if all((row.columns or {}).get(name) == value for row in others)}
     return {"query": query} | ({"messages": example.messages} if example.messages else {}) | shared
 
 
 def as_comparison(store: Store, query: str, contest: Contest) -> dict[str, Any]:
     pair, winner = contest
     examples = list(map(store.get, pair))
-    return asking(query, *examples) | {"responses": [it.responses[0] for it in examples], "best": pair.index(winner)}
+    return asking(query, *examples) | {
+        "responses": [example.responses[0] for example in examples],
+        "best": pair.index(winner),
+    }
 
 
 def from_examples(store: Store, args: Args) -> Lines:

@@ -114,7 +114,7 @@ class Verdicts(Kinds):
             place = self.position(mention[0], [None] * mention[1], self.base)
             return mention[0], "a tie" if place is None else PLACES[place] if place < 4 else f"answer {place + 1}"
 
-        rows = readable(self.mentions, self.columns.sample * (not self.name_keys))
+        rows = readable(self.mentions, [] if self.name_keys else self.columns.sample)
         mentions = sorted({(str(value).strip(), count) for values, count in rows for value in values})
         return dict(itertools.islice(readable(mean, mentions), 12))
 
@@ -223,8 +223,11 @@ class Verdicts(Kinds):
         if isinstance(value, str) and not is_list(value) and re.search("[>=]", value):
             entries += [(name, place) for place, tier in enumerate(re.split(">+", value)) for name in tier.split("=")]
         else:
-            for place, it in enumerate(as_list(opened(value))):
-                entries += [(it.get("value"), as_number(it.get("rank"), "a rank")) if by_key(it) else (it, place)]
+            for place, entry in enumerate(as_list(opened(value))):
+                if by_key(entry):
+                    entries.append((entry.get("value"), as_number(entry.get("rank"), "a rank")))
+                else:
+                    entries.append((entry, place))
         expect(len(entries) == len(answers), "an order that does not name each answer once")
         # Every answer is named, so the lowest number is the first answer's.
         base = int(not any(to_number(name) == 0 or label_of(str(name)) == "0" for name, _ in entries))

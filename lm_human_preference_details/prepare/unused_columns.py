@@ -27,7 +27,7 @@ from .records import follow, scalars, steps_of
 from .rows import Fields, as_number, readable
 
 
-def doubt(columns: Columns, names: list[str], what: str, meanings: Meanings) -> Ambiguous:
+def would_go_unused(columns: Columns, names: list[str], what: str, meanings: Meanings) -> Ambiguous:
     listing = quoted(names)
     meanings = meanings | {f"{listing} can be left aside": {"ignore_columns": tuple(names)}}
     return Ambiguous(columns, f"{listing} in {columns.table.name} may hold {what}, and would go unused", meanings)
@@ -49,7 +49,7 @@ def check_unrated(columns: Columns, query: Callable[[Fields], str]) -> None:
             suspects[name] = values
     if suspects:
         meanings = {text: flags for item in suspects.items() for text, flags in as_rating(*item).items()}
-        raise doubt(columns, list(suspects), "a verdict", meanings)
+        raise would_go_unused(columns, list(suspects), "a verdict", meanings)
 
 
 def rise_together(pairs: Iterable[tuple[float, float]]) -> float:
@@ -79,8 +79,8 @@ def check_rivals(
         said = [(value, row, result) for row, result in rows for value in scalars(row.get(key))]
         if columns.holds(key, is_side):
             is_loser = bool(NAMES_WORSE.search(words))
-            return all(readable(lambda it: place and (place(*it[:2]) == it[2]) != is_loser, said))
-        share = rise_together(readable(lambda it: (as_number(it[0], ""), it[2]), said))
+            return all(readable(lambda case: place and (place(*case[:2]) == case[2]) != is_loser, said))
+        share = rise_together(readable(lambda case: (as_number(case[0], ""), case[2]), said))
         return share in (0, 1) if place else share >= 0.9  # a code may run either way, and two ratings differ a little
 
     suspects: list[str] = []
@@ -93,7 +93,7 @@ def check_rivals(
             suspects.append(name)
             meanings |= instead(name, values)
     if suspects:
-        raise doubt(columns, suspects, "another verdict", meanings)
+        raise would_go_unused(columns, suspects, "another verdict", meanings)
 
 
 def check_prompt(columns: Columns, query: Callable[[Fields], str], is_missing: bool) -> None:
@@ -116,7 +116,7 @@ def check_prompt(columns: Columns, query: Callable[[Fields], str], is_missing: b
     if found and not is_missing:
         meanings |= {f"`{name}` goes before the prompt": {"prompt_column": (name, *found)} for name in suspects}
     if suspects:
-        raise doubt(columns, suspects, "the prompt", meanings)
+        raise would_go_unused(columns, suspects, "the prompt", meanings)
     if found and is_missing and not any(columns.values(columns.key(name)) for name in found):
         cause = f"{columns.listing(map(columns.key, found))} in {columns.table.name} is empty in every row"
         raise Ambiguous(columns, cause, {"these answers have no prompt": {"ignore_columns": tuple(found)}})
