@@ -12,7 +12,6 @@ from ..settings.errors import require
 from .codes import is_code, is_short, is_side, label_of
 from .columns import NAMES, VERDICTS, Ambiguous, Columns, Meanings, find_answers
 from .conversations import Prompts, as_texts, is_dialogue, leader, report_votes
-from .unused_columns import check_prompt, check_rivals, check_unrated
 from .exports import form_rows, reply_rows
 from .flags import Args, flagged
 from .guesses import in_order, layout_guesses
@@ -36,6 +35,7 @@ from .rows import (
     to_rating,
     value_of,
 )
+from .unused_columns import check_prompt, check_rivals, check_unrated
 from .verdicts import Verdicts
 
 RATED_TEXTS = "rated texts without prompts"
