@@ -1344,6 +1344,7 @@ class Run:
             self.board.add_scalar(name, value, step)
         for name, values in many.items():
             self.board.add_histogram(name, values, step)
+        self.board.flush()  # a run that stops keeps its last step
         if self.wandb:
             charts = {name: self.wandb.Histogram(values.numpy()) for name, values in many.items()}
             if samples:
