@@ -1392,7 +1392,8 @@ class Run:
 
     def remove_checkpoints(self, keep: int = 0) -> None:
         for path in set(self.checkpoints.glob("step_*")) - {self.checkpoints / f"step_{keep:09d}"}:
-            for file in (path / "script.json", path / "draft", *path.glob("rank_*.safetensors")):
+            weights = [*path.glob("rank_*.safetensors"), *path.glob(".tmp??????")]  # the last, if a save was killed
+            for file in (path / "script.json", path / "draft", *weights):
                 file.unlink(missing_ok=True)
             with contextlib.suppress(OSError):  # the user has put something else there
                 path.rmdir()
@@ -1414,6 +1415,7 @@ class Run:
         if self.is_main and self.args.save_path:
             draft, old = (Path(f"{self.path}.{self.record['id'][:8]}.{age}") for age in ("new", "old"))
             with explained(f"save the model to {self.path}", "if the disk is full, make room, and pass --resume"):
+                shutil.rmtree(draft, ignore_errors=True)  # a killed save may have left it
                 with without_deepspeed():
                     save_model(draft)
                 results |= {"seconds": time.time() - self.started, "peak_memory_gib": peak_memory_gib()}

@@ -46,8 +46,9 @@ class Run:
     """One run, in as many processes as it takes."""
 
     def __init__(self, trainer: str, flags: list[str], folder: Path) -> None:
-        package, is_script = Path(__file__).resolve().parents[2] / "lm_human_preference_details", ".py" in trainer
-        self.script, flags = (str(package / trainer), flags) if is_script else (str(package), [trainer, *flags])
+        package = Path(__file__).resolve().parents[2] / "lm_human_preference_details"
+        self.is_script = trainer.endswith(".py")
+        self.script, flags = (str(package / trainer), flags) if self.is_script else (str(package), [trainer, *flags])
         self.folder, self.name = folder, f"kill_resume_{folder.name}"
         self.flags = [*flags, "--resume", f"--save_path={folder / 'model'}", f"--exp_name={self.name}"]
 
@@ -95,6 +96,8 @@ def kill(run: Run, step: int, delay: float, draft: str) -> str:
     before = run.drafts().items()
     run.start()
     run.wait_until(lambda: len(run.logs("metrics.jsonl")) >= step)
+    if run.is_script:  # killed before its first checkpoint, it would start again with new logs
+        run.wait_until(lambda: any(run.folder.glob("model.checkpoints/step_*/script.json")))
     run.wait_until(
         lambda: not draft or any((path.suffix or ".partial") == draft for path, _ in run.drafts().items() - before)
     )

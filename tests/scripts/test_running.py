@@ -147,6 +147,19 @@ def test_a_resumed_run_ends_as_an_unbroken_one(script, capsys):
 
 
 @both_scripts
+def test_what_a_killed_save_left_is_cleared_away(script):
+    """safetensors writes under a temporary name, in a checkpoint's folder or in the model's draft."""
+    flags = f"{LONGER[script]} --checkpoint_every 1 --resume --save_path out"
+    stop_in(2, script, flags)
+    run_id = json.loads(Path("out.checkpoints/step_000000001/script.json").read_text())["record"]["id"]
+    for folder in (Path("out.checkpoints/step_000000002"), Path(f"out.{run_id[:8]}.new")):
+        folder.mkdir()
+        (folder / ".tmpQpZwLa").write_bytes(b"half of the weights")
+    call(script, flags)
+    assert list(Path().glob("out*")) == [Path("out")] and not list(Path("out").glob(".tmp*"))
+
+
+@both_scripts
 def test_an_unfinished_run_is_neither_lost_nor_mixed_with_another(script, refused):
     flags = f"{LONGER[script]} --checkpoint_every 1 --save_path out"
     stop_in(2, script, flags)
