@@ -1,13 +1,15 @@
 """The installed commands. Each reads its flags before it imports torch, which takes seconds."""
 
+import contextlib
 import importlib
-import re
+import io
+import json
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from .settings import dpo, evaluation, migrate, policy, reward, sft
-from .settings.errors import as_command
+from .settings.errors import InputError, as_command, warn
 
 
 def load(name: str) -> Any:
@@ -19,52 +21,61 @@ def load(name: str) -> Any:
     return importlib.import_module(f".{name}", __package__)
 
 
-def run_trainer(name: str, parse_args: Callable[[], Any]) -> None:
+def print_flags(known: Any, decide: Callable[[], Any]) -> None:
+    """The final settings. While a model or its data is still to come, those that are `known` without them."""
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            known = decide()
+    except InputError as error:
+        warn(f"what the model and the data decide is left at its default, since {error}")
+    print(json.dumps(known.record()))
+
+
+def run_trainer(name: str, settings: Any) -> None:
     with as_command():
-        args = parse_args()
+        args = settings.parse_args()
+        method = load(f"methods.{name}")
+        if args.print_flags:
+            with contextlib.redirect_stdout(io.StringIO()):
+                known = settings.settle(load("engine.deciding").from_records(args))
+            with load("engine.process").leaving_no_trace():
+                return print_flags(known, lambda: method.decide(args)[0])
         with load("engine.process").if_room_runs_out(load("engine.run").memory_advice(args), "pass --resume"):
-            load(f"methods.{name}").train(args)
-
-
-def with_trained_task(parse_args: Callable[..., Any]) -> Any:
-    """The --task. flags default to those that the last of the --models was trained with."""
-    words = [word for word in sys.argv[1:] if not re.fullmatch("--print.flags", word)]  # not before they are final
-    models = evaluation.with_snapshots(parse_args(words).models)
-    return parse_args(record=evaluation.trained_task(models[-1]) if models else {})
+            method.train(args)
 
 
 def lmhp_sft() -> None:
-    run_trainer("sft", sft.parse_args)
+    run_trainer("sft", sft)
 
 
 def lmhp_reward() -> None:
-    run_trainer("reward", reward.parse_args)
+    run_trainer("reward", reward)
 
 
 def lmhp_policy() -> None:
-    run_trainer("policy", policy.parse_args)
+    run_trainer("policy", policy)
 
 
 def lmhp_dpo() -> None:
-    run_trainer("dpo", dpo.parse_args)
+    run_trainer("dpo", dpo)
 
 
 def lmhp_evaluate() -> None:
     with as_command("a judge's verdicts so far are kept"):
-        args = with_trained_task(evaluation.parse_args)
-        load("evaluation.evaluate").compare(args)
+        args, tool = evaluation.parse_args(), load("evaluation.evaluate")
+        print_flags(args, lambda: tool.decide(args)) if args.print_flags else tool.compare(args)
 
 
 def lmhp_sample() -> None:
     with as_command("pass --resume to go on"):
-        args = with_trained_task(evaluation.parse_sample_args)
-        load("evaluation.sample").sample(args)
+        args, tool = evaluation.parse_sample_args(), load("evaluation.sample")
+        print_flags(args, lambda: tool.decide(args)) if args.print_flags else tool.sample(args)
 
 
 def lmhp_score() -> None:
     with as_command("run it again to start anew"):
         args = evaluation.parse_score_args()
-        load("evaluation.score").score(args)
+        print_flags(args, lambda: args) if args.print_flags else load("evaluation.score").score(args)
 
 
 def lmhp_migrate() -> None:

@@ -6,6 +6,7 @@ Any flag that is not listed below is the trainer's. docs/large_models.md gives t
 """
 
 import argparse
+import contextlib
 import importlib
 import itertools
 import json
@@ -29,6 +30,7 @@ from lm_human_preference_details.engine.memory_plan import GIB, HEADROOM, Choice
 from lm_human_preference_details.engine.shapes import Shape, read_shape
 from lm_human_preference_details.settings.common import open_lengths
 from lm_human_preference_details.settings.errors import InputError, as_command, printable, require
+from lm_human_preference_details.settings.inheriting import inherit
 
 # ---- Advice
 
@@ -83,6 +85,8 @@ def command_line(job: Job, choice: Choice, words: list[str]) -> str:
     values = {"dtype": choice.dtype, f"{job.prefix}gradient_accumulation_steps": choice.accumulation}
     values |= {f"{job.prefix}local_rollout_batch_size": choice.rollout} if job.trainer != "sft" else {}
     values |= {"lora_rank": choice.lora_rank} if choice.lora_rank else {}
+    if choice.lora_rank and not job.flags["lora_rank"]:  # a rate that was typed is for full weights
+        values["lora_lr"] = job.flags["lora_lr"]
     switches = {
         "gradient_checkpointing": choice.checkpointing,
         "offload_reference": choice.offload_reference,
@@ -136,11 +140,21 @@ def read_shapes(trainer: str, flags: Flags) -> tuple[dict[str, Shape], list[str]
     return shapes, notes
 
 
+def is_file(names: str | tuple[str, ...]) -> bool:
+    return any(Path(name).exists() for name in ([names] if isinstance(names, str) else names))
+
+
 def read_flags(trainer: str, words: list[str]) -> Flags:
     """The trainer parses them itself, so its defaults, its presets and its complaints are the plan's too."""
     args = importlib.import_module(f"lm_human_preference_details.settings.{trainer}").parse_args(words)
-    unknown = "a plan reads no data; give the --task.query_length and --task.response_length of a --dry_run"
-    require(not open_lengths(args), unknown)
+    with contextlib.redirect_stdout(sys.stderr):
+        args = inherit(args)
+    data = next(flag for flag in ("dataset", "label_dataset", "task.query_dataset") if flag in args.values())
+    is_measured = args.task.lengths_from_data or (
+        args.is_open("task.lengths_from_data") and is_file(args.values()[data])
+    )
+    unknown = "a plan reads no data; give the --task.query_length and --task.response_length that --print_flags shows"
+    require(not (is_measured and open_lengths(args)), unknown)
     flags = args.values()
     for name, value in flags.items():
         if re.search("_batch_size|_length|_accumulation_steps|nminibatches", name) and value is not None and value < 1:

@@ -32,7 +32,7 @@ from lm_human_preference_details.prepare.splitting import Store, from_examples, 
 from lm_human_preference_details.prepare.terminal import counted, say
 from lm_human_preference_details.prepare.writing import FORMAT_VERSION, Tally, new_folder, require_prepared
 from lm_human_preference_details.settings.errors import InputError, as_command, explained, require
-from lm_human_preference_details.settings.parsing import parse_flags
+from lm_human_preference_details.settings.parsing import parse
 
 
 def prepare(args: Args) -> None:
@@ -131,7 +131,7 @@ def main() -> None:
     usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the draft is removed
     try:
         with as_command("run the command again to start anew"):
-            prepare(parse_flags(Args, sys.argv[1:], __doc__.splitlines()[0]))
+            prepare(parse(Args, None, __doc__.splitlines()[0]))
     finally:
         signal.signal(signal.SIGTERM, usual)
 

@@ -45,6 +45,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
 from importlib.metadata import version
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -57,12 +58,14 @@ import tyro
 class RunArgs:
     exp_name: str = Path(__file__).stem  # the run is named <exp_name>__<seed>__<unix time>
     seed: int = 1  # seeds the new heads, the order of the data and the samples
-    track: bool = False  # log to wandb as well
+    track: bool = False  # log to wandb as well, which then receives sample queries and responses
     wandb_project_name: str = "cleanrl"  # wandb project
     wandb_entity: str | None = None  # wandb team
     cuda: bool = True  # use a GPU if there is one
     base_model: str = "gpt2"  # pretrained model and tokenizer: a Hub id or a folder
-    print_sample_output_freq: int = 10  # updates between samples, and a reward model's held-out checks; 0 is never
+    print_sample_output_freq: int = (
+        10  # updates between samples, and a reward model's held-out checks; 0: only its last
+    )
     use_tensorflow_adam: bool = True  # TensorFlow's Adam, whose first steps are gentler; otherwise torch's
     weight_decay: float = 0  # AdamW's decay, which spares biases and norms
     decay_all: bool = False  # apply weight_decay to biases and norms too
@@ -74,19 +77,20 @@ class RunArgs:
     resume: bool = False  # go on from the checkpoint or, if there is none yet, start from the beginning
     overwrite: bool = False  # replace a model that is already saved at save_path and, without resume, its checkpoint
     argv: tyro.conf.Suppress[tuple[str, ...]] = ()  # what was typed: some defaults give way unless they were
+    origins: tyro.conf.Suppress[dict[str, str]] = field(default_factory=dict)  # of what a record or the data decided
 
 
 @dataclass
 class Task:
     query_dataset: str = "books"  # a file or folder of queries, or books, tldr, tldr_part, cnndm or dummy
-    query_length: int = 64  # Q: the most tokens of a query
-    response_length: int = 24  # T: tokens sampled for each response
+    query_length: int = 64  # Q: the most tokens of a query; on your own data, the default holds the longest
+    response_length: int = 24  # T: tokens sampled for each response; on your own data, the default is measured
     temperature: float = 0.7  # divides the logits, in sampling and in every log-prob
     start_text: str = ""  # one token: a query starts after its first occurrence (in any text flag, \n is a newline)
     end_text: str = ""  # one token: a query ends with its last occurrence
     query_prefix: str = ""  # text before each query; the reward model does not see it
     query_suffix: str = ""  # text after each query; the reward model does not see it
-    stop_at_eos: bool = False  # a response ends with EOS, as in 2020; otherwise it has T tokens, as in 2019
+    stop_at_eos: bool = False  # a response ends with EOS, as in 2020 and with a measured T; else it has T tokens
     keep_end: bool = True  # a long query keeps its last Q tokens; a document, as in 2019, always keeps its first
     chat_template: bool = True  # a model with a chat template is refused, unless this is off
 
@@ -96,7 +100,9 @@ class PolicyTask(Task):
     truncate_token: int | None = 13  # GPT-2's id for what ends a scored response (13 is "."); None scores all
     truncate_text: str = ""  # that text itself, in place of truncate_token
     truncate_after: int = 16  # the first slot, from 0, at which that token counts
-    penalty_reward_value: float | None = -1  # the score of a response that does not end; None leaves it the reward's
+    # the score of a response that does not end; None leaves it the reward's. For any reward but our normalised model,
+    # the default is lowest: it, or an empty one, beats none in the batch that ended.
+    penalty_reward_value: float | Literal["lowest"] | None = -1
 
 
 @dataclass
@@ -142,6 +148,7 @@ class Args(RunArgs):
     save_path: str = "models/policy"  # folder for the tuned model; empty saves nothing
     checkpoint_every: int = 50  # updates between checkpoints in <save_path>.checkpoints; 0 writes none
     upload_model: bool = False  # push the saved model to the Hugging Face Hub
+    hf_public: bool = False  # let anyone see the upload
     hf_entity: str = ""  # owner of the upload; empty is the logged-in user
     offload_reward: bool = False  # keep the reward model on the CPU between uses
     task: PolicyTask = field(default_factory=PolicyTask)
@@ -191,7 +198,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from accelerate import Accelerator, InitProcessGroupKwargs
-from accelerate.utils import gather_object, set_seed
+from accelerate.utils import gather, gather_object, set_seed
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
@@ -212,6 +219,18 @@ def truncate(responses: Tensor, token: int | None, after: int) -> tuple[Tensor, 
     ends[:, :after] = False
     past_the_end = ends.cumsum(1) - ends.long() > 0
     return responses.masked_fill(past_the_end, PAD), ends.any(1)
+
+
+def penalise(scores: Tensor, ended: Tensor, is_empty: Tensor, penalty: float | str | None) -> Tensor:
+    """A16, B11: a response that does not end gets a fixed score. All [B].
+
+    That needs scores of a known scale. At any other, it scores no more than the lowest that ended, on any rank, so
+    going on never pays. Nor does an empty one, or else saying nothing would be the safe way to end.
+    """
+    if isinstance(penalty, str):
+        lowest = gather(scores.where(ended, math.inf)).min()
+        return scores.where(ended & ~is_empty, scores.minimum(lowest))
+    return scores if penalty is None else scores.where(ended, penalty)
 
 
 def masks(responses: Tensor) -> tuple[Tensor, Tensor]:
@@ -424,11 +443,10 @@ def collect_rollout(models: "Models", queries: list["Query"], args: Args) -> Rol
     responses = torch.cat([sample(policy.lm, ids, task.response_length, task.temperature, models.eos) for ids in parts])
 
     scored, ended = truncate(responses, models.truncate_token, task.truncate_after)
+    is_eos = responses == models.eos if models.eos is not None else torch.zeros_like(responses, dtype=torch.bool)
     if models.eos is not None:
-        ended &= (responses == models.eos).any(1)
-    scores = models.score(queries, scored)
-    if task.penalty_reward_value is not None:
-        scores = scores.where(ended, task.penalty_reward_value)  # A16, B11
+        ended &= is_eos.any(1)
+    scores = penalise(models.score(queries, scored), ended, is_eos[:, 0], task.penalty_reward_value)
 
     size = ppo.local_batch_size // ppo.nminibatches // ppo.gradient_accumulation_steps  # a micro-batch's
     passes = list(zip(prompts.split(size), responses.split(size), strict=True))
@@ -499,11 +517,11 @@ def run_epochs(learner: "Learner", rollout: Rollout, rewards: Tensor, args: Args
 
 def train(args: Args) -> None:
     args, accelerator = start(settle(args), args.ppo.gradient_accumulation_steps)
+    args, inputs = open_inputs(args, accelerator)
     ppo, adaptive_kl = args.ppo, args.rewards.adaptive_kl
-    inputs = open_inputs(args, accelerator)
     run = Run(args, inputs.checksums, accelerator)
     if run.is_finished:
-        return upload(inputs.upload_to, args.save_path)
+        return upload(inputs.upload_to, args)
 
     set_seed(args.seed)  # A28: new heads are the same on all ranks
     models = load_models(inputs, args, accelerator)
@@ -536,7 +554,7 @@ def train(args: Args) -> None:
 
     accelerator.print(f"Queries drawn: {dict(inputs.queries.counts)}")
     run.finish(functools.partial(save_policy, models.policy, inputs))
-    upload(inputs.upload_to, args.save_path)
+    upload(inputs.upload_to, args)
     accelerator.end_training()
 
 
@@ -653,7 +671,7 @@ class Models(NamedTuple):
 
 
 def settle(args: Args) -> Args:
-    """Check PPO's flags. The published full stop or newline gives way to EOS, and to a text of the user's own."""
+    """Check PPO's flags, and complete them from the records of its reward model and its base."""
     args, ppo = check_flags(args), args.ppo
     parts = ppo.nminibatches * ppo.gradient_accumulation_steps
     uneven = f"{parts} micro-batches do not divide --ppo.local_batch_size {ppo.local_batch_size}"
@@ -664,10 +682,40 @@ def settle(args: Args) -> Args:
         is_repeated = sum(map(bool, typed(args, f"rewards.{kind}")[-2:])) == 2
         if is_repeated or (args.rewards.function and args.rewards.trained_model not in ("", Rewards.trained_model)):
             raise left_out("several sources of reward")
+    reward = "" if args.rewards.function else args.rewards.trained_model.removesuffix("/pytorch_model.bin")
+    if made_from := record_of(reward).get("made_from", record_of(reward).get("base_model")):
+        args = offer(args, {"base_model": made_from}, f"the record of {reward}")
+        args = inherit_task(args, reward, "(?!)" if made_from == args.base_model else "(?!query_dataset)")
+    return with_one_end(inherit_task(inherit_task(args, args.base_model), reward, but="chat_template"))
+
+
+def with_one_end(args: Args) -> Args:
+    """The published full stop or newline gives way to EOS, and to a text of the user's own."""
     is_default = args.task.truncate_token in (13, 198) and not typed(args, "task.truncate_token")
     if is_default and (args.task.stop_at_eos or args.task.truncate_text):
         return replace(args, task=replace(args.task, truncate_token=None))
     return args
+
+
+def complete(args: Args, config: PreTrainedConfig, tokenizer: Tokenizer) -> Args:
+    """From the data and the reward.
+
+    A15, A16: the full stop is for a model that has seen only such text, and -1 for scores of mean 0 and deviation 1.
+    Even then, -1 for going on would teach silence to a model that was never taught to end.
+    """
+    args = with_one_end(
+        measure_lengths(with_precision(args, config), config, tokenizer, "ppo.local_rollout_batch_size")
+    )
+    task, size = args.task, args.ppo.local_batch_size // args.ppo.nminibatches
+    if "the data" in args.origins.values():
+        steps = size // rows_that_fit(size, task.query_length + task.response_length, 64)
+        args = offer(args, {"ppo.gradient_accumulation_steps": steps}, "the data")
+    if args.rewards.function and find_file(task.query_dataset, "queries").is_file() and not names_its_end(args):
+        args = offer(args, {"task.truncate_token": None}, "the reward")
+    is_normalised = not args.rewards.function and record_of(args.rewards.trained_model).get("normalize_after", True)
+    is_taught = record_of(args.base_model).get("task", {}).get("stop_at_eos")
+    can_end = is_taught or not task.stop_at_eos or "task.stop_at_eos" not in args.origins
+    return args if is_normalised and can_end else offer(args, {"task.penalty_reward_value": "lowest"}, "the reward")
 
 
 def find_truncate_token(task: PolicyTask, tokenizer: Tokenizer) -> int | None:
@@ -702,13 +750,15 @@ def open_function(source: str, tokenizer: Tokenizer, eos: int | None) -> Scorer:
     return score
 
 
-def open_inputs(args: Args, accelerator: Accelerator) -> Inputs:
-    """Everything that can be opened, and found wrong, without loading weights."""
+def open_inputs(args: Args, accelerator: Accelerator) -> tuple[Args, Inputs]:
+    """The final flags, and everything that can be opened, and found wrong, without loading weights."""
+    config, tokenizer = open_model(args.base_model, "--base_model", args.task.chat_template)
+    args = complete(args, config, tokenizer)
+    accelerator.gradient_accumulation_steps = args.ppo.gradient_accumulation_steps
     task, rewards, adaptive_kl = args.task, args.rewards, args.rewards.adaptive_kl
     if adaptive_kl and adaptive_kl.target is not None:
         is_slow = adaptive_kl.horizon > 0.2 * args.ppo.local_batch_size * accelerator.num_processes
         require(is_slow, "one batch could make the KL coefficient negative; raise --rewards.adaptive_kl.horizon")
-    config, tokenizer = open_model(args.base_model, "--base_model", task.chat_template)
     queries = QueryStream(task, tokenizer, args.seed, accelerator)
     reward_config, reward_tokenizer, function = copy.deepcopy(config), tokenizer, None
     if rewards.function:
@@ -727,7 +777,7 @@ def open_inputs(args: Args, accelerator: Accelerator) -> Inputs:
     labels = saved.get("label_dataset", Path(rewards.function).name or "untrained")
     upload_to = upload_name(labels, args) if args.upload_model and accelerator.is_main_process else ""
     checksums = {"queries": queries.checksum, "reward_model": saved}
-    return Inputs(
+    return args, Inputs(
         config, tokenizer, reward_config, reward_tokenizer, function, truncate_token, queries, upload_to, checksums
     )
 
@@ -747,10 +797,10 @@ def load_scorer(inputs: Inputs, args: Args, accelerator: Accelerator) -> Scorer:
     if not args.rewards.trained_model:
         accelerator.print("warning: --rewards.trained_model is empty, so the head is untrained", file=sys.stderr)
     model = freeze(load_reward_model(inputs.reward_config), args.offload_reward, args, accelerator)
-    reads_eos = getattr(inputs.reward_config, "reward_model", {}).get("eos", args.task.stop_at_eos)  # B8
+    with_eos = reads_eos(getattr(inputs.reward_config, "reward_model", {}), args.task.stop_at_eos)
 
     def score(queries: list[Query], responses: Tensor) -> Tensor:
-        rows = scored_rows(inputs.reward_tokenizer, queries, responses, inputs.queries.eos, reads_eos)
+        rows = scored_rows(inputs.reward_tokenizer, queries, responses, inputs.queries.eos, with_eos)
         parts = left_pad(rows, responses.device).chunk(args.ppo.nminibatches * args.ppo.gradient_accumulation_steps)
         with on_device(model, responses.device):
             return torch.cat([model(ids) for ids in parts])
@@ -800,20 +850,22 @@ def upload_name(labels: str, args: Args) -> str:
         user = hub.whoami()["name"]
         name = f"{args.hf_entity or user}/{name}__seed{args.seed}"
         is_taken = hub.repo_exists(name) and set(hub.list_repo_files(name)) - {".gitattributes"}
+        is_open_to_all = hub.repo_exists(name) and not hub.repo_info(name).private
+    require(args.hf_public or not is_open_to_all, f"{name} is public; change --exp_name, or pass --hf_public")
     require(args.overwrite or not is_taken, f"{name} is on the Hub already; change --exp_name, or pass --overwrite")
     return name
 
 
-def upload(name: str, save_path: str) -> None:
-    """training.json stays behind, since it holds paths. Another run's weights must not pass for a part of these."""
+def upload(name: str, args: Args) -> None:
+    """What the run wrote, less training.json, which holds paths. Another run's weights must not pass for its own."""
     if name:
         with explained(f"upload to {name}", "the model is saved, so run the same command with --resume"):
-            hub = huggingface_hub.HfApi()
-            hub.create_repo(name, exist_ok=True)
+            hub, own = huggingface_hub.HfApi(), list(record_of(args.save_path)["files"])
+            hub.create_repo(name, private=not args.hf_public, exist_ok=True)
             hub.upload_folder(
-                repo_id=name, folder_path=save_path, ignore_patterns="training.json", delete_patterns="*.safetensors*"
+                repo_id=name, folder_path=args.save_path, allow_patterns=own, delete_patterns="*.safetensors*"
             )
-        print(f"Uploaded {name}")
+        print(f"Uploaded {name}{'' if args.hf_public else ', which is private'}")
 
 
 # ---- Plumbing from here on is the same in both scripts. First, text and tokens.
@@ -830,8 +882,9 @@ def unpadded(ids: Tensor) -> list[list[int]]:
 
 
 def encode(tokenizer: Tokenizer, text: str, after: str = "") -> list[int]:
-    """Its ids `after` another text, where SentencePiece adds no space. Text that spells a special token stays text."""
-    to_ids = functools.partial(tokenizer.encode, add_special_tokens=False, split_special_tokens=True, verbose=False)
+    """Its ids `after` another text, where SentencePiece adds no space. Text that spells EOS or its like stays text."""
+    split = any(str(token) in after + text for token in tokenizer.special_tokens_map.values())
+    to_ids = functools.partial(tokenizer.encode, add_special_tokens=False, split_special_tokens=split, verbose=False)
     start, both = to_ids(after), to_ids(after + text)
     return both[len(start) :] if both[: len(start)] == start else to_ids(text)
 
@@ -861,6 +914,11 @@ def with_bos(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
 def as_scored(tokenizer: Tokenizer, query: list[int], response: list[int], with_eos: bool) -> list[int]:
     """What the reward model reads: no prefix or suffix (A3), and in 2020 a closing EOS (B4)."""
     return with_bos(tokenizer, query) + response + ([tokenizer.eos_token_id] if with_eos else [])
+
+
+def reads_eos(saved: dict[str, Any], default: bool) -> bool:
+    """B8: whether a reward model with this record was trained on text that EOS closes."""
+    return saved.get("adds_eos") or saved.get("eos", default)
 
 
 def scored_rows(
@@ -1028,6 +1086,113 @@ class QueryStream:
         return list(itertools.islice(queries or self.queries, count * ranks))[rank::ranks]
 
 
+# ---- Plumbing: settings from the earlier stage's record, and from the data
+
+LONGEST_RESPONSE = 256  # T, where the data has no response to measure
+
+
+def is_open(args: Args, *flags: str) -> bool:
+    """Whether no flag, preset or record has set any of these. A preset sets the whole task, but for the penalty."""
+    names = {word[2:].partition("=")[0].replace("-", "_") for word in args.argv if word.startswith("--")}
+    names = {re.sub(r"\bno_", "", name) for name in names} | args.origins.keys()
+    values, defaults = dict(flatten(asdict(args))), dict(flatten(asdict(Args())))
+    if "task" in names:
+        names |= {flag for flag in values if re.match(r"task\.(?!penalty)", flag)}
+    return all(flag not in names and values.get(flag) == defaults.get(flag) for flag in flags)
+
+
+def offer(args: Args, values: dict[str, Any], origin: str) -> Args:
+    """Take those of the values that this script has a flag for, and that are still open, and say so."""
+    own, args, news = dict(flatten(asdict(args))), copy.deepcopy(args), []
+    for flag, value in values.items():
+        if flag in own and is_open(args, flag):
+            group, _, name = flag.rpartition(".")
+            setattr(attrgetter(group)(args) if group else args, name, value)
+            args.origins[flag] = origin
+            if value != own[flag] or value not in ("", True, False):
+                news.append(f"{flag} {value!r}")
+    if news and os.environ.get("RANK", "0") == "0":
+        print(printable(f"From {origin}: {', '.join(news)}"))
+    return args
+
+
+def record_of(model: str) -> dict[str, Any]:
+    """If one of our trainers saved it. SFT and DPO close each response with EOS, and have no τ."""
+    path = Path(model.removesuffix("/pytorch_model.bin"), "training.json")
+    with explained(f"read {path}", "mend or remove it"):
+        record = json.loads(path.read_bytes()) if model and path.is_file() else {}
+        if "epochs" in record and "task" in record:
+            data = record.get("dataset", record.get("label_dataset"))
+            record["task"] |= {"query_dataset": data, "stop_at_eos": True, "temperature": None}
+        return record if "world_size" in record else {}
+
+
+def inherit_task(args: Args, model: str, but: str = "(?!)") -> Args:
+    """From a model's record, less the flags that match `but`."""
+    record, but = record_of(model), f"{but}|penalty"
+    if record.get("origins", {}).get("task.query_length") == "the data":  # it cut nothing then, and must not now
+        but += "|query_length"
+    if not is_open(args, "task.truncate_token", "task.truncate_text", "task.truncate_after"):  # they go together
+        but += "|truncate|stop_at_eos" if names_its_end(args) else "|truncate"
+    task = {name: value for name, value in record.get("task", {}).items() if value is not None or "truncate" in name}
+    return offer(
+        args, {f"task.{name}": task[name] for name in task if not re.match(but, name)}, f"the record of {model}"
+    )
+
+
+def names_its_end(args: Args) -> bool:
+    """Whether a response is to end at some text, and so not at EOS."""
+    texts = {name: value for name, value in vars(args.task).items() if name.startswith("truncate")}
+    return any(value not in (None, "") and not is_open(args, f"task.{name}") for name, value in texts.items())
+
+
+def fitting_lengths(
+    longest: int, references: Sequence[int], room: int, query_length: int = 0, response_length: int = 0
+) -> dict[str, int]:
+    """Unless given: T is twice what 95% of references take, since models write more, and Q holds what is left room."""
+    usual = 2 * max(math.ceil(np.quantile(references, 0.95)), 16) if references else LONGEST_RESPONSE
+    response_length = response_length or max(min(usual, room - query_length if query_length else room // 2), 1)
+    query_length = query_length or max(min(longest, room - response_length), 1)
+    return {"query_length": query_length, "response_length": response_length}
+
+
+def rows_that_fit(count: int, length: int, published: int) -> int:
+    """The largest part of `count` rows of this length that has no more tokens than so many rows had in 2019."""
+    return max(
+        rows for rows in range(1, count + 1) if count % rows == 0 and (rows == 1 or rows * length <= published * 88)
+    )
+
+
+def measure_lengths(args: Args, config: PreTrainedConfig, tokenizer: Tokenizer, rollout_flag: str) -> Args:
+    """The published lengths are for the published data. The user's own queries are cut only to fit the model."""
+    task, name = args.task, args.task.query_dataset
+    given = {
+        flag: getattr(task, flag) for flag in ("query_length", "response_length") if not is_open(args, f"task.{flag}")
+    }
+    paths = [
+        path for side in (False, True) if (path := find_file(name, "queries", side)).is_file() and path.stat().st_size
+    ]
+    if len(given) == 2 or not paths:
+        return args
+
+    def counts(row: dict[str, Any]) -> list[int]:
+        """The query's tokens, and then each reference's."""
+        answers = [row[field] for field in ("reference", "response", "completion", "chosen") if row.get(field)]
+        texts = text_in(row, "query", "prompt", "text"), *(row.get("responses") or answers[:1])
+        return [len(encode(tokenizer, text)) for text in texts]
+
+    sides = [read_rows(path, counts, "a `query`") for path in dict.fromkeys(paths)]
+    longest, references = max(row[0] for side in sides for row in side), [n + 1 for row in sides[0] for n in row[1:]]
+    overhead = len(with_bos(tokenizer, encode(tokenizer, task.query_prefix) + encode(tokenizer, task.query_suffix)))
+    room = getattr(config, "max_position_embeddings", sys.maxsize) - overhead - 2
+    lengths = fitting_lengths(longest, references, room, **given)
+    values: dict[str, Any] = {f"task.{flag}": length for flag, length in lengths.items()}
+    if "response_length" not in given and tokenizer.eos_token and not names_its_end(args):  # such a T is only a bound
+        values["task.stop_at_eos"] = True
+    values[rollout_flag] = rows_that_fit(attrgetter(rollout_flag)(args), sum(lengths.values()), 512)
+    return offer(args, values, "the data")
+
+
 # ---- Plumbing: loading and placing models
 
 FAMILIES = "gpt2", "opt", "gpt_neox", "falcon", "bloom", "llama", "qwen2", "qwen3"  # whose logits are a bare product
@@ -1067,11 +1232,37 @@ def centred_attention(module: Any, query: Tensor, key: Tensor, *rest: Any, **opt
     """
     if query.shape[2] > 1 or torch.is_grad_enabled():  # sampling should not copy the cache for each token
         key = key - key[:, :, :1].detach()
-    return transformers.AttentionInterface()["sdpa"](module, query, key, *rest, **options)
+    attend = functools.partial(transformers.AttentionInterface()["sdpa"], module, query, key, *rest, **options)
+    if not hasattr(module, "is_exact"):
+        return attend()
+    with torch.autocast(query.device.type, enabled=False):
+        return attend()[0].to(module.dense.weight.dtype), None
 
 
 transformers.AttentionInterface.register("centred", centred_attention)
 transformers.AttentionMaskInterface.register("centred", transformers.AttentionMaskInterface()["sdpa"])
+
+
+class ExactLinear(nn.Linear):
+    def forward(self, hidden: Tensor) -> Tensor:
+        return in_fp32(self, hidden)
+
+
+def with_exact_attention(model: PreTrainedModel) -> PreTrainedModel:
+    """Pythia's q, k and attention stay in fp32. In half precision, logits of 1e5 make its gradient 20% to 95% off."""
+    if model.config.model_type == "gpt_neox":
+        model.set_attn_implementation("centred")
+        for attention in (layer.attention for layer in model.base_model.layers):
+            usual = attention.query_key_value
+            exact = ExactLinear(usual.in_features, usual.out_features, device="meta")
+            exact.weight, exact.bias = usual.weight, usual.bias
+            attention.query_key_value, attention.is_exact = exact, True
+    return model
+
+
+def needs_fp32(config: PreTrainedConfig) -> bool:
+    """Even so, bf16 leaves pythia-70m's gradient up to 24% off. -14m's and -410m's hold, so those between are out."""
+    return config.model_type == "gpt_neox" and 128 < config.hidden_size < 1024
 
 
 def fuse_gelu(model: PreTrainedModel) -> PreTrainedModel:
@@ -1091,15 +1282,16 @@ def load_weights(auto_class: Any, config: PreTrainedConfig, gradient_checkpointi
         model.set_attn_implementation("centred")
     if gradient_checkpointing:
         model.activation_checkpointing_enable()
-    return fuse_gelu(model)
+    return fuse_gelu(with_exact_attention(model))
 
 
 def freeze(model: Any, offload: bool, args: Args, accelerator: Accelerator) -> Any:
     """In bf16 it is rounded just as the trained model is, so that the first KL is 0."""
     rounded: Iterable[Tensor] = []
     if args.dtype == "bf16" and not zero_stage(accelerator):  # autocast rounds only the trunk's matrices
+        kinds = nn.Linear, transformers.Conv1D
         layers = (model.trunk if isinstance(model, RewardModel) else model.base_model).modules()
-        rounded = [layer.weight for layer in layers if isinstance(layer, nn.Linear | transformers.Conv1D)]
+        rounded = [layer.weight for layer in layers if isinstance(layer, kinds) and type(layer) is not ExactLinear]
     elif args.dtype == "bf16" or args.deepspeed:  # DeepSpeed rounds every weight
         rounded = getattr(model, "trunk", model).parameters()
     for weight in rounded:
@@ -1118,7 +1310,7 @@ def on_device(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 def as_classifier(model: RewardModel, config: PreTrainedConfig, trust_remote_code: bool = False) -> tuple[Any, float]:
     """A stock sequence classifier on the same trunk, and the constant that its scores lack: its head has no bias."""
-    config.num_labels = 1
+    config.num_labels, config.problem_type = 1, "regression"  # or `pipeline` would apply a sigmoid
     with torch.device("meta"):
         classifier = AutoModelForSequenceClassification.from_config(config, trust_remote_code=trust_remote_code).eval()
     setattr(classifier, classifier.base_model_prefix, model.trunk)
@@ -1183,7 +1375,16 @@ def start(args: Args, accumulation_steps: int) -> tuple[Args, Accelerator]:
     if dtype not in ("fp32", "bf16") or stage not in (None, 1, 2):
         raise left_out(f"ZeRO stage {stage}" if dtype in ("fp32", "bf16") else dtype)
     require(stage or not args.deepspeed, "--deepspeed needs a launch with `--config_file deepspeed.yaml`; or drop it")
-    return replace(args, dtype=dtype), accelerator
+    return replace(args, dtype=dtype, origins=args.origins | ({} if args.dtype else {"dtype": "launch"})), accelerator
+
+
+def with_precision(args: Args, config: PreTrainedConfig) -> Args:
+    """A launch's bf16 gives way where it would make the gradient false, and a flag's is refused."""
+    if args.dtype != "bf16" or not needs_fp32(config):
+        return args
+    require("dtype" in args.origins, f"in bf16 the gradient of {args.base_model} is false; give --dtype fp32")
+    origins = {flag: origin for flag, origin in args.origins.items() if flag != "dtype"}
+    return offer(replace(args, dtype=None, origins=origins), {"dtype": "fp32"}, "the model")
 
 
 def decay_groups(model: nn.Module, lr: float, args: Args) -> list[dict[str, Any]]:
@@ -1274,8 +1475,8 @@ class Learner:
 FORMAT_VERSION = 2  # of every stored record
 LOG_FILES = "metrics.jsonl", "samples.jsonl"
 # A resumed run may differ in what it logs, and in how it fits in memory.
-FREE_FLAGS = r"exp_name|track|wandb.*|cuda|print.*|checkpoint.*|resume|overwrite|save_path|upload_model|hf_entity"
-FREE_FLAGS += r"|(eval|transfer)_dataset|offload.*|versions.*|(ppo\.)?(gradient_.*|local_rollout_batch_size)"
+FREE_FLAGS = r"exp_name|track|wandb.*|cuda|print.*|checkpoint.*|resume|overwrite|save_path|upload_model|hf_.*"
+FREE_FLAGS += r"|(eval|transfer)_dataset|offload.*|versions.*|origins.*|(ppo\.)?(gradient_.*|local_rollout_batch_size)"
 
 
 def listing(folder: Path) -> dict[str, int]:
@@ -1318,7 +1519,11 @@ class Run:
         self.args, self.accelerator, self.is_main = args, accelerator, accelerator.is_main_process
         self.path, self.checkpoints = Path(args.save_path).resolve(), Path(f"{Path(args.save_path)}.checkpoints")
         self.record = {name: value for name, value in asdict(args).items() if name != "argv"}
-        self.record |= {"format_version": FORMAT_VERSION, "checksums": checksums}
+        self.record |= {
+            "format_version": FORMAT_VERSION,
+            "checksums": checksums,
+            "preset": ["", *typed(args, "task")][-1],
+        }
         self.record |= {"world_size": accelerator.num_processes, "zero_stage": zero_stage(accelerator)}
         self.record["versions"] = {name: version(name) for name in ("torch", "transformers", "accelerate")}
         self.state: dict[str, Any] = {"step": 0}  # the checkpoint's
@@ -1534,7 +1739,7 @@ def explained(what: str, fix: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # a user's code may call sys.exit
         cause = str(error).strip().partition("\n")[0][:200]
         raise InputError(f"cannot {what} ({type(error).__name__}: {cause}); {fix}") from error
 

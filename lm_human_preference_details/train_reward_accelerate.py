@@ -41,6 +41,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
 from importlib.metadata import version
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -53,12 +54,14 @@ import tyro
 class RunArgs:
     exp_name: str = Path(__file__).stem  # the run is named <exp_name>__<seed>__<unix time>
     seed: int = 1  # seeds the new heads, the order of the data and the samples
-    track: bool = False  # log to wandb as well
+    track: bool = False  # log to wandb as well, which then receives sample queries and responses
     wandb_project_name: str = "cleanrl"  # wandb project
     wandb_entity: str | None = None  # wandb team
     cuda: bool = True  # use a GPU if there is one
     base_model: str = "gpt2"  # pretrained model and tokenizer: a Hub id or a folder
-    print_sample_output_freq: int = 10  # updates between samples, and a reward model's held-out checks; 0 is never
+    print_sample_output_freq: int = (
+        10  # updates between samples, and a reward model's held-out checks; 0: only its last
+    )
     use_tensorflow_adam: bool = True  # TensorFlow's Adam, whose first steps are gentler; otherwise torch's
     weight_decay: float = 0  # AdamW's decay, which spares biases and norms
     decay_all: bool = False  # apply weight_decay to biases and norms too
@@ -70,19 +73,20 @@ class RunArgs:
     resume: bool = False  # go on from the checkpoint or, if there is none yet, start from the beginning
     overwrite: bool = False  # replace a model that is already saved at save_path and, without resume, its checkpoint
     argv: tyro.conf.Suppress[tuple[str, ...]] = ()  # what was typed: some defaults give way unless they were
+    origins: tyro.conf.Suppress[dict[str, str]] = field(default_factory=dict)  # of what a record or the data decided
 
 
 @dataclass
 class Task:
     query_dataset: str = "books"  # a file or folder of queries, or books, tldr, tldr_part, cnndm or dummy
-    query_length: int = 64  # Q: the most tokens of a query
-    response_length: int = 24  # T: tokens sampled for each response
+    query_length: int = 64  # Q: the most tokens of a query; on your own data, the default holds the longest
+    response_length: int = 24  # T: tokens sampled for each response; on your own data, the default is measured
     temperature: float = 0.7  # divides the logits, in sampling and in every log-prob
     start_text: str = ""  # one token: a query starts after its first occurrence (in any text flag, \n is a newline)
     end_text: str = ""  # one token: a query ends with its last occurrence
     query_prefix: str = ""  # text before each query; the reward model does not see it
     query_suffix: str = ""  # text after each query; the reward model does not see it
-    stop_at_eos: bool = False  # a response ends with EOS, as in 2020; otherwise it has T tokens, as in 2019
+    stop_at_eos: bool = False  # a response ends with EOS, as in 2020 and with a measured T; else it has T tokens
     keep_end: bool = True  # a long query keeps its last Q tokens; a document, as in 2019, always keeps its first
     chat_template: bool = True  # a model with a chat template is refused, unless this is off
 
@@ -416,7 +420,7 @@ def drift(lm: PreTrainedModel, reference: PreTrainedModel, queries: "QueryStream
 
 
 def train(args: Args) -> None:
-    args, accelerator = start(check_flags(args), args.gradient_accumulation_steps)
+    args, accelerator = start(inherit(check_flags(args)), args.gradient_accumulation_steps)
     args, inputs = open_inputs(args, accelerator)
     run = Run(args, inputs.checksums, accelerator)
     if run.is_finished:
@@ -449,9 +453,10 @@ def train(args: Args) -> None:
         learner.scale_rates(rate)
         metrics = train_step(learner, [inputs.items[index] for index in batches[step - 1]], args)
         samples = []
-        if run.wants_samples(step):
+        if run.wants_samples(step) or step == len(batches):
             report = evaluate(learner, inputs.held_out, args)
             metrics |= {f"test/{name}": value for name, value in report.items() if isinstance(value, float)}
+        if run.wants_samples(step):
             with learner.autocast():
                 samples = drift(lm, reference, inputs.queries, args)
             metrics["train/kl"] = np.mean(gather_object([row["kl"] for row in samples]))
@@ -613,6 +618,7 @@ def load_labels(name: str, tokenizer: Tokenizer, batch_size: int, args: Args) ->
     """The items to train on, and those held out. A10: the first num_train train, in whole batches."""
     items, count = read_items(name, tokenizer, args), args.labels.num_train
     has_own = Path(name, "train").is_dir() and find_file(name, "comparisons", held_out=True).is_file()
+    has_own = has_own and find_file(name, "comparisons", held_out=True).stat().st_size > 0
     held_out = read_items(args.eval_dataset or name, tokenizer, args, True) if args.eval_dataset or has_own else []
     if count in (4992, 46000) and not typed(args, "labels.num_train") and not is_published(name):
         available = len(items) if held_out else len(items) * 9 // 10
@@ -628,14 +634,22 @@ def load_labels(name: str, tokenizer: Tokenizer, batch_size: int, args: Args) ->
 
 def own_queries(name: str, args: Args) -> str:
     """Where to find the queries to sample on. Those of the user's own comparisons take the place of the default."""
-    is_chosen = args.task.query_dataset != "books" or typed(args, "task.query_dataset") or typed(args, "task")
-    comparisons = find_file(name, "comparisons")
-    if is_chosen or find_file("books", "queries").is_file() or not comparisons.is_file():
+    default, comparisons = args.task.query_dataset, find_file(name, "comparisons")
+    is_chosen = not is_open(args, "task.query_dataset") and (default != POSTS.query_dataset or Path(default).exists())
+    if is_chosen or find_file(default, "queries").is_file() or not comparisons.is_file():
         return args.task.query_dataset
     if Path(name).is_dir() and find_file(name, "queries").is_file():
         return name
     has_text = any(read_rows(comparisons, lambda row: "responses" in row or "chosen" in row, "a `query`"))
     return str(comparisons) if has_text else args.task.query_dataset  # 2019's files hold ids
+
+
+def inherit(args: Args) -> Args:
+    """From the record of its base: the task, and the comparisons of the folder that it was trained on."""
+    data = record_of(args.base_model).get("task", {}).get("query_dataset", "")
+    if data and Path(data).is_dir() and find_file(data, "comparisons").is_file() and not args.labels.source:
+        args = offer(args, {"label_dataset": data}, f"the record of {args.base_model}")
+    return inherit_task(args, args.base_model, but="query_dataset")
 
 
 def read_reference(row: dict[str, Any], with_eos: bool, tokenizer: Tokenizer) -> list[int]:
@@ -653,9 +667,11 @@ def open_inputs(args: Args, accelerator: Accelerator) -> tuple[Args, Inputs]:
     if "ForSequenceClassification" in str(config.architectures):
         raise left_out(f"going on from a reward model, such as {args.base_model}")
     name = args.labels.source or args.label_dataset
+    args = replace(with_precision(args, config), task=replace(args.task, query_dataset=own_queries(name, args)))
+    args = measure_lengths(args, config, tokenizer, "local_rollout_batch_size")
     items, held_out = load_labels(name, tokenizer, args.local_batch_size * accelerator.num_processes, args)
     transfer = read_items(args.transfer_dataset, tokenizer, args, held_out=True) if args.transfer_dataset else []
-    task, references = replace(args.task, query_dataset=own_queries(name, args)), []
+    task, references = args.task, []
     if args.normalize_to == "references":
         read = functools.partial(read_reference, with_eos=task.stop_at_eos, tokenizer=tokenizer)
         references = read_rows(find_file(task.query_dataset, "queries"), read, "a `query` and a `reference`")
@@ -666,7 +682,7 @@ def open_inputs(args: Args, accelerator: Accelerator) -> tuple[Args, Inputs]:
     queries = QueryStream(task if is_sampled else Task("dummy", 1, 1), tokenizer, args.seed, accelerator)
     require_fit(config, queries.longest)
     checksums = {"labels": zlib.crc32(ascii(items).encode()), "queries": queries.checksum}
-    args = replace(args, task=task, labels=replace(args.labels, num_train=len(items)))
+    args = replace(args, labels=replace(args.labels, num_train=len(items)))
     return args, Inputs(config, tokenizer, items, held_out, transfer, references, queries, checksums)
 
 
@@ -719,18 +735,36 @@ def finish_classifier(classifier: PreTrainedModel, constant: float, tokenizer: T
     return offset
 
 
+def close_with_eos(tokenizer: Tokenizer, with_eos: bool) -> dict[str, bool]:
+    """Have stock use give the ids of training. Returns whether the tokenizer adds EOS, or else its user must."""
+    bos, tokenizer.padding_side = bos_ids(tokenizer), "right"  # on the left, stock's pads would shift the positions
+    is_settable = tokenizer.is_fast and bos in ([], [tokenizer.bos_token_id])
+    if is_settable and (tokenizer.encode("a")[-1] == tokenizer.eos_token_id) != with_eos:
+        tokenizer.add_bos_token, tokenizer.add_eos_token = bool(bos), with_eos
+    return {"adds_eos": with_eos and is_settable, "eos": with_eos and not is_settable}
+
+
+def portable(name: str) -> str:
+    """For a config that may be shared: an absolute path, from the working folder if it lies there, or else its end."""
+    path = Path(name)
+    if not path.is_absolute():
+        return name
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else path.name
+
+
 def save_reward_model(model: RewardModel, inputs: Inputs, args: Args, folder: Path) -> None:
     """As a stock sequence classifier that gives the same scores, with the record that PPO reads."""
     classifier, constant = as_classifier(model, copy.deepcopy(inputs.config))
     labels = args.labels.source or args.label_dataset
     classifier.config.reward_model = {
         "format_version": FORMAT_VERSION,
-        "base_model": args.base_model,
+        "base_model": portable(args.base_model),
         "label_dataset": labels if is_published(labels) else Path(labels).name,
         "gain": model.gain.item(),
         "bias": model.bias.item(),
         "offset": finish_classifier(classifier, constant, inputs.tokenizer, [inputs.tokenizer.eos_token_id]),
-        "eos": args.task.stop_at_eos,
+        **close_with_eos(inputs.tokenizer, args.task.stop_at_eos),
+        "added_tokens": True,
         "chat_template": False,
     }
     classifier.save_pretrained(folder)
@@ -751,8 +785,9 @@ def unpadded(ids: Tensor) -> list[list[int]]:
 
 
 def encode(tokenizer: Tokenizer, text: str, after: str = "") -> list[int]:
-    """Its ids `after` another text, where SentencePiece adds no space. Text that spells a special token stays text."""
-    to_ids = functools.partial(tokenizer.encode, add_special_tokens=False, split_special_tokens=True, verbose=False)
+    """Its ids `after` another text, where SentencePiece adds no space. Text that spells EOS or its like stays text."""
+    split = any(str(token) in after + text for token in tokenizer.special_tokens_map.values())
+    to_ids = functools.partial(tokenizer.encode, add_special_tokens=False, split_special_tokens=split, verbose=False)
     start, both = to_ids(after), to_ids(after + text)
     return both[len(start) :] if both[: len(start)] == start else to_ids(text)
 
@@ -782,6 +817,11 @@ def with_bos(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
 def as_scored(tokenizer: Tokenizer, query: list[int], response: list[int], with_eos: bool) -> list[int]:
     """What the reward model reads: no prefix or suffix (A3), and in 2020 a closing EOS (B4)."""
     return with_bos(tokenizer, query) + response + ([tokenizer.eos_token_id] if with_eos else [])
+
+
+def reads_eos(saved: dict[str, Any], default: bool) -> bool:
+    """B8: whether a reward model with this record was trained on text that EOS closes."""
+    return saved.get("adds_eos") or saved.get("eos", default)
 
 
 def scored_rows(
@@ -949,6 +989,113 @@ class QueryStream:
         return list(itertools.islice(queries or self.queries, count * ranks))[rank::ranks]
 
 
+# ---- Plumbing: settings from the earlier stage's record, and from the data
+
+LONGEST_RESPONSE = 256  # T, where the data has no response to measure
+
+
+def is_open(args: Args, *flags: str) -> bool:
+    """Whether no flag, preset or record has set any of these. A preset sets the whole task, but for the penalty."""
+    names = {word[2:].partition("=")[0].replace("-", "_") for word in args.argv if word.startswith("--")}
+    names = {re.sub(r"\bno_", "", name) for name in names} | args.origins.keys()
+    values, defaults = dict(flatten(asdict(args))), dict(flatten(asdict(Args())))
+    if "task" in names:
+        names |= {flag for flag in values if re.match(r"task\.(?!penalty)", flag)}
+    return all(flag not in names and values.get(flag) == defaults.get(flag) for flag in flags)
+
+
+def offer(args: Args, values: dict[str, Any], origin: str) -> Args:
+    """Take those of the values that this script has a flag for, and that are still open, and say so."""
+    own, args, news = dict(flatten(asdict(args))), copy.deepcopy(args), []
+    for flag, value in values.items():
+        if flag in own and is_open(args, flag):
+            group, _, name = flag.rpartition(".")
+            setattr(attrgetter(group)(args) if group else args, name, value)
+            args.origins[flag] = origin
+            if value != own[flag] or value not in ("", True, False):
+                news.append(f"{flag} {value!r}")
+    if news and os.environ.get("RANK", "0") == "0":
+        print(printable(f"From {origin}: {', '.join(news)}"))
+    return args
+
+
+def record_of(model: str) -> dict[str, Any]:
+    """If one of our trainers saved it. SFT and DPO close each response with EOS, and have no τ."""
+    path = Path(model.removesuffix("/pytorch_model.bin"), "training.json")
+    with explained(f"read {path}", "mend or remove it"):
+        record = json.loads(path.read_bytes()) if model and path.is_file() else {}
+        if "epochs" in record and "task" in record:
+            data = record.get("dataset", record.get("label_dataset"))
+            record["task"] |= {"query_dataset": data, "stop_at_eos": True, "temperature": None}
+        return record if "world_size" in record else {}
+
+
+def inherit_task(args: Args, model: str, but: str = "(?!)") -> Args:
+    """From a model's record, less the flags that match `but`."""
+    record, but = record_of(model), f"{but}|penalty"
+    if record.get("origins", {}).get("task.query_length") == "the data":  # it cut nothing then, and must not now
+        but += "|query_length"
+    if not is_open(args, "task.truncate_token", "task.truncate_text", "task.truncate_after"):  # they go together
+        but += "|truncate|stop_at_eos" if names_its_end(args) else "|truncate"
+    task = {name: value for name, value in record.get("task", {}).items() if value is not None or "truncate" in name}
+    return offer(
+        args, {f"task.{name}": task[name] for name in task if not re.match(but, name)}, f"the record of {model}"
+    )
+
+
+def names_its_end(args: Args) -> bool:
+    """Whether a response is to end at some text, and so not at EOS."""
+    texts = {name: value for name, value in vars(args.task).items() if name.startswith("truncate")}
+    return any(value not in (None, "") and not is_open(args, f"task.{name}") for name, value in texts.items())
+
+
+def fitting_lengths(
+    longest: int, references: Sequence[int], room: int, query_length: int = 0, response_length: int = 0
+) -> dict[str, int]:
+    """Unless given: T is twice what 95% of references take, since models write more, and Q holds what is left room."""
+    usual = 2 * max(math.ceil(np.quantile(references, 0.95)), 16) if references else LONGEST_RESPONSE
+    response_length = response_length or max(min(usual, room - query_length if query_length else room // 2), 1)
+    query_length = query_length or max(min(longest, room - response_length), 1)
+    return {"query_length": query_length, "response_length": response_length}
+
+
+def rows_that_fit(count: int, length: int, published: int) -> int:
+    """The largest part of `count` rows of this length that has no more tokens than so many rows had in 2019."""
+    return max(
+        rows for rows in range(1, count + 1) if count % rows == 0 and (rows == 1 or rows * length <= published * 88)
+    )
+
+
+def measure_lengths(args: Args, config: PreTrainedConfig, tokenizer: Tokenizer, rollout_flag: str) -> Args:
+    """The published lengths are for the published data. The user's own queries are cut only to fit the model."""
+    task, name = args.task, args.task.query_dataset
+    given = {
+        flag: getattr(task, flag) for flag in ("query_length", "response_length") if not is_open(args, f"task.{flag}")
+    }
+    paths = [
+        path for side in (False, True) if (path := find_file(name, "queries", side)).is_file() and path.stat().st_size
+    ]
+    if len(given) == 2 or not paths:
+        return args
+
+    def counts(row: dict[str, Any]) -> list[int]:
+        """The query's tokens, and then each reference's."""
+        answers = [row[field] for field in ("reference", "response", "completion", "chosen") if row.get(field)]
+        texts = text_in(row, "query", "prompt", "text"), *(row.get("responses") or answers[:1])
+        return [len(encode(tokenizer, text)) for text in texts]
+
+    sides = [read_rows(path, counts, "a `query`") for path in dict.fromkeys(paths)]
+    longest, references = max(row[0] for side in sides for row in side), [n + 1 for row in sides[0] for n in row[1:]]
+    overhead = len(with_bos(tokenizer, encode(tokenizer, task.query_prefix) + encode(tokenizer, task.query_suffix)))
+    room = getattr(config, "max_position_embeddings", sys.maxsize) - overhead - 2
+    lengths = fitting_lengths(longest, references, room, **given)
+    values: dict[str, Any] = {f"task.{flag}": length for flag, length in lengths.items()}
+    if "response_length" not in given and tokenizer.eos_token and not names_its_end(args):  # such a T is only a bound
+        values["task.stop_at_eos"] = True
+    values[rollout_flag] = rows_that_fit(attrgetter(rollout_flag)(args), sum(lengths.values()), 512)
+    return offer(args, values, "the data")
+
+
 # ---- Plumbing: loading and placing models
 
 FAMILIES = "gpt2", "opt", "gpt_neox", "falcon", "bloom", "llama", "qwen2", "qwen3"  # whose logits are a bare product
@@ -988,11 +1135,37 @@ def centred_attention(module: Any, query: Tensor, key: Tensor, *rest: Any, **opt
     """
     if query.shape[2] > 1 or torch.is_grad_enabled():  # sampling should not copy the cache for each token
         key = key - key[:, :, :1].detach()
-    return transformers.AttentionInterface()["sdpa"](module, query, key, *rest, **options)
+    attend = functools.partial(transformers.AttentionInterface()["sdpa"], module, query, key, *rest, **options)
+    if not hasattr(module, "is_exact"):
+        return attend()
+    with torch.autocast(query.device.type, enabled=False):
+        return attend()[0].to(module.dense.weight.dtype), None
 
 
 transformers.AttentionInterface.register("centred", centred_attention)
 transformers.AttentionMaskInterface.register("centred", transformers.AttentionMaskInterface()["sdpa"])
+
+
+class ExactLinear(nn.Linear):
+    def forward(self, hidden: Tensor) -> Tensor:
+        return in_fp32(self, hidden)
+
+
+def with_exact_attention(model: PreTrainedModel) -> PreTrainedModel:
+    """Pythia's q, k and attention stay in fp32. In half precision, logits of 1e5 make its gradient 20% to 95% off."""
+    if model.config.model_type == "gpt_neox":
+        model.set_attn_implementation("centred")
+        for attention in (layer.attention for layer in model.base_model.layers):
+            usual = attention.query_key_value
+            exact = ExactLinear(usual.in_features, usual.out_features, device="meta")
+            exact.weight, exact.bias = usual.weight, usual.bias
+            attention.query_key_value, attention.is_exact = exact, True
+    return model
+
+
+def needs_fp32(config: PreTrainedConfig) -> bool:
+    """Even so, bf16 leaves pythia-70m's gradient up to 24% off. -14m's and -410m's hold, so those between are out."""
+    return config.model_type == "gpt_neox" and 128 < config.hidden_size < 1024
 
 
 def fuse_gelu(model: PreTrainedModel) -> PreTrainedModel:
@@ -1012,15 +1185,16 @@ def load_weights(auto_class: Any, config: PreTrainedConfig, gradient_checkpointi
         model.set_attn_implementation("centred")
     if gradient_checkpointing:
         model.activation_checkpointing_enable()
-    return fuse_gelu(model)
+    return fuse_gelu(with_exact_attention(model))
 
 
 def freeze(model: Any, offload: bool, args: Args, accelerator: Accelerator) -> Any:
     """In bf16 it is rounded just as the trained model is, so that the first KL is 0."""
     rounded: Iterable[Tensor] = []
     if args.dtype == "bf16" and not zero_stage(accelerator):  # autocast rounds only the trunk's matrices
+        kinds = nn.Linear, transformers.Conv1D
         layers = (model.trunk if isinstance(model, RewardModel) else model.base_model).modules()
-        rounded = [layer.weight for layer in layers if isinstance(layer, nn.Linear | transformers.Conv1D)]
+        rounded = [layer.weight for layer in layers if isinstance(layer, kinds) and type(layer) is not ExactLinear]
     elif args.dtype == "bf16" or args.deepspeed:  # DeepSpeed rounds every weight
         rounded = getattr(model, "trunk", model).parameters()
     for weight in rounded:
@@ -1039,7 +1213,7 @@ def on_device(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 def as_classifier(model: RewardModel, config: PreTrainedConfig, trust_remote_code: bool = False) -> tuple[Any, float]:
     """A stock sequence classifier on the same trunk, and the constant that its scores lack: its head has no bias."""
-    config.num_labels = 1
+    config.num_labels, config.problem_type = 1, "regression"  # or `pipeline` would apply a sigmoid
     with torch.device("meta"):
         classifier = AutoModelForSequenceClassification.from_config(config, trust_remote_code=trust_remote_code).eval()
     setattr(classifier, classifier.base_model_prefix, model.trunk)
@@ -1104,7 +1278,16 @@ def start(args: Args, accumulation_steps: int) -> tuple[Args, Accelerator]:
     if dtype not in ("fp32", "bf16") or stage not in (None, 1, 2):
         raise left_out(f"ZeRO stage {stage}" if dtype in ("fp32", "bf16") else dtype)
     require(stage or not args.deepspeed, "--deepspeed needs a launch with `--config_file deepspeed.yaml`; or drop it")
-    return replace(args, dtype=dtype), accelerator
+    return replace(args, dtype=dtype, origins=args.origins | ({} if args.dtype else {"dtype": "launch"})), accelerator
+
+
+def with_precision(args: Args, config: PreTrainedConfig) -> Args:
+    """A launch's bf16 gives way where it would make the gradient false, and a flag's is refused."""
+    if args.dtype != "bf16" or not needs_fp32(config):
+        return args
+    require("dtype" in args.origins, f"in bf16 the gradient of {args.base_model} is false; give --dtype fp32")
+    origins = {flag: origin for flag, origin in args.origins.items() if flag != "dtype"}
+    return offer(replace(args, dtype=None, origins=origins), {"dtype": "fp32"}, "the model")
 
 
 def decay_groups(model: nn.Module, lr: float, args: Args) -> list[dict[str, Any]]:
@@ -1195,8 +1378,8 @@ class Learner:
 FORMAT_VERSION = 2  # of every stored record
 LOG_FILES = "metrics.jsonl", "samples.jsonl"
 # A resumed run may differ in what it logs, and in how it fits in memory.
-FREE_FLAGS = r"exp_name|track|wandb.*|cuda|print.*|checkpoint.*|resume|overwrite|save_path|upload_model|hf_entity"
-FREE_FLAGS += r"|(eval|transfer)_dataset|offload.*|versions.*|(ppo\.)?(gradient_.*|local_rollout_batch_size)"
+FREE_FLAGS = r"exp_name|track|wandb.*|cuda|print.*|checkpoint.*|resume|overwrite|save_path|upload_model|hf_.*"
+FREE_FLAGS += r"|(eval|transfer)_dataset|offload.*|versions.*|origins.*|(ppo\.)?(gradient_.*|local_rollout_batch_size)"
 
 
 def listing(folder: Path) -> dict[str, int]:
@@ -1239,7 +1422,11 @@ class Run:
         self.args, self.accelerator, self.is_main = args, accelerator, accelerator.is_main_process
         self.path, self.checkpoints = Path(args.save_path).resolve(), Path(f"{Path(args.save_path)}.checkpoints")
         self.record = {name: value for name, value in asdict(args).items() if name != "argv"}
-        self.record |= {"format_version": FORMAT_VERSION, "checksums": checksums}
+        self.record |= {
+            "format_version": FORMAT_VERSION,
+            "checksums": checksums,
+            "preset": ["", *typed(args, "task")][-1],
+        }
         self.record |= {"world_size": accelerator.num_processes, "zero_stage": zero_stage(accelerator)}
         self.record["versions"] = {name: version(name) for name in ("torch", "transformers", "accelerate")}
         self.state: dict[str, Any] = {"step": 0}  # the checkpoint's
@@ -1455,7 +1642,7 @@ def explained(what: str, fix: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # a user's code may call sys.exit
         cause = str(error).strip().partition("\n")[0][:200]
         raise InputError(f"cannot {what} ({type(error).__name__}: {cause}); {fix}") from error
 

@@ -31,7 +31,7 @@ from lm_human_preference_details.engine.run import Run
 from lm_human_preference_details.methods.reward_models import ScoringModel
 from lm_human_preference_details.settings import evaluation
 from lm_human_preference_details.settings.common import RewardSource, Task
-from lm_human_preference_details.settings.parsing import parse_flags
+from lm_human_preference_details.settings.parsing import parse
 
 
 class Command(NamedTuple):
@@ -59,7 +59,7 @@ sft, rm, ppo, dpo = map(Command, ("sft", "reward", "policy", "dpo"))
 report, scorer, sampler, migrate = map(Command, ("evaluate", "score", "sample", "migrate"))
 PARSERS = {command.name: command.parse_args for command in (sft, rm, ppo, dpo, migrate)}
 PARSERS |= {"evaluate": evaluation.parse_args, "score": evaluation.parse_score_args}
-PARSERS |= {"sample": evaluation.parse_sample_args, "prepare": lambda words: parse_flags(prepare_data.Args, words, "")}
+PARSERS |= {"sample": evaluation.parse_sample_args, "prepare": lambda words: parse(prepare_data.Args, words, "")}
 PARSERS["plan"] = lambda words: ppo.parse_args(plan_memory.make_parser().parse_known_args(words)[1])
 ROOT = Path(__file__).parent.parent
 SCRIPTS = ROOT / "lm_human_preference_details"

@@ -157,7 +157,7 @@ def fuzz(rng: random.Random, rounds: Iterable[object]) -> Counter[str]:
             signal.alarm(60)
             try:
                 script.prepare(
-                    script.parse_flags(script.Args, [str(source), f"--output_dir={folder}/out", *flags.split()], "")
+                    script.parse(script.Args, [str(source), f"--output_dir={folder}/out", *flags.split()], "")
                 )
                 assert output.getvalue().replace("\n", "").isprintable()
                 outcomes["converted"] += 1

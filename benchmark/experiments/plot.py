@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # the clone need n
 
 from benchmark.experiments.benchmark import refuse
 from lm_human_preference_details.settings.errors import printable
-from lm_human_preference_details.settings.parsing import flatten
+from lm_human_preference_details.settings.origins import flatten
 
 SCORE, KL = "objective/scores", "objective/kl"
 USUAL = [[SCORE, KL, "objective/kl_coef", "objective/ended", "objective/variety"], ["train/loss", "test/accuracy"]]

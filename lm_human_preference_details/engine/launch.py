@@ -10,7 +10,7 @@ from accelerate import Accelerator, DistributedType
 
 from ..settings.common import RunArgs
 from ..settings.errors import explained, require, warn_later
-from ..settings.parsing import flatten
+from ..settings.origins import flatten
 from ..train_policy_accelerate import launched_dtype, make_accelerator
 from .precision import DTYPES, prepare_device
 from .zero import launch_settings
@@ -25,7 +25,7 @@ def start(args: Args, accumulation_steps: int) -> tuple[Args, Accelerator]:
     dtype = args.dtype or launched_dtype(accelerator)
     require(dtype in DTYPES, f"the precision {dtype} is not supported; give --dtype fp32, bf16 or fp16")
     prepare_device(dtype, accelerator.device)
-    args = replace(args, dtype=dtype)
+    args = args if args.dtype else args.with_values({"dtype": dtype}, "launch")
     if accelerator.distributed_type == DistributedType.DEEPSPEED:
         args = adopt_launch(args, accelerator)
         check_zero_flags(args, args.zero_stage)

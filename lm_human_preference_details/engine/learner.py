@@ -15,6 +15,7 @@ from torch.nn.utils import clip_grad_norm_
 from ..settings.common import Rates, Stepping
 from ..settings.errors import require
 from ..train_policy_accelerate import anneal, as_in_tensorflow
+from .experts import asks_for_it, router_losses
 from .lora import adapter_weights
 from .precision import autocast
 from .zero import shape_of
@@ -67,6 +68,7 @@ class Learner:
         self.steps = self.skipped = 0  # so far; a skipped step counts in both
         self.rate_of = {weight: group["name"] for group in groups for weight in group["params"]}
         self.average: dict[str, Tensor] = {}  # see `keep_average`
+        self.mixtures = list(filter(asks_for_it, model.modules())) if stepping.router_loss else []
         self.prepare(groups)
 
     def prepare(self, groups: Groups) -> None:
@@ -88,6 +90,7 @@ class Learner:
         self.resting_weights = [weight for weight, rate in self.rate_of.items() if rate in resting]
         self.schedule = updates * per_update, self.stepping.warmup_steps, self.stepping.scheduler, per_update
         self.norms: dict[str, Any] = {}
+        self.router_terms: list[Tensor] = []
 
     def learn(self, compute: Callable[..., tuple[Tensor, Any]], *inputs: Any) -> Any:
         """One micro-batch: `compute(*inputs)` gives its loss and what to return. A minibatch's last takes the step."""
@@ -98,12 +101,18 @@ class Learner:
         with contextlib.ExitStack() as stack:
             for weight in self.resting_weights:
                 stack.callback(weight.requires_grad_(False).requires_grad_)
-            result, is_last = self.accumulate(compute, *inputs)
+            result, is_last = self.accumulate(self.with_router_loss, compute, *inputs)
         self.model.eval()
         if is_last:
             self.steps += 1
             self.step()
         return result
+
+    def with_router_loss(self, compute: Callable[..., tuple[Tensor, Any]], *inputs: Any) -> tuple[Tensor, Any]:
+        with router_losses(self.mixtures) as terms:
+            loss, result = compute(*inputs)
+        self.router_terms += [term.detach() for term in terms]
+        return sum(terms, loss), result
 
     def accumulate(self, compute: Callable[..., tuple[Tensor, Any]], *inputs: Any) -> tuple[Any, bool]:
         """Add a micro-batch's share to the gradients. Returns its result, and whether it is the minibatch's last."""
@@ -160,6 +169,8 @@ class Learner:
         found = {group["name"].replace("lora_", ""): group["lr"] for group in self.groups}
         found |= {group["name"]: group["lr"] for group in self.groups}
         found |= {f"{network}grad_norm": float(norm) for network, norm in self.norms.items()}
+        if self.router_terms:
+            found["router_loss"] = float(self.accelerator.reduce(torch.stack(self.router_terms).mean(), "mean"))
         if self.scaler.is_enabled():
             found |= {"loss_scale": self.scaler.get_scale(), "skipped_steps": self.skipped}
         return {f"{stage}/{name}": value for name, value in found.items()}

@@ -121,6 +121,10 @@ class RunLog:
         every = self.record["print_sample_output_freq"]
         return every > 0 and (step % every == 0 or step == self.steps)
 
+    def wants_check(self, step: int) -> bool:
+        """On held-out data. The last step always has one."""
+        return self.wants_samples(step) or step == self.steps
+
     def lap(self, phase: str) -> None:
         """The time since the last lap went on this phase."""
         if self.device.type != "cpu":

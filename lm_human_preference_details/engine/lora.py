@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 from ..settings.common import Lora
 from ..settings.errors import require
 from ..settings.records import FORMAT_VERSION
+from ..train_reward_accelerate import portable
 from .files import write_json
 
 
@@ -27,28 +28,46 @@ def adapter_weights(model: nn.Module) -> set[Tensor]:
     return {weight for layer in layers for part in (layer.lora_A, layer.lora_B) for weight in part.parameters()}
 
 
-def find_targets(trunk: PreTrainedModel, wanted: str) -> list[str]:
-    """The trunk's linear layers whose full name holds any of the wanted parts. GPT-2's are of the type Conv1D."""
+def find_targets(trunk: PreTrainedModel, lora: Lora) -> list[str]:
+    """The trunk's linear layers and stacks of experts whose full name holds any of the wanted parts.
+
+    GPT-2's linear layers are of the type Conv1D. A router returns its choice too, so it gets no adapter.
+    """
     layers = ((name, module) for name, module in trunk.named_modules() if isinstance(module, nn.Linear | Conv1D))
-    names = [name for name, layer in layers if "Router" not in type(layer).__name__]  # a router returns its choice too
+    names = [name for name, layer in layers if "Router" not in type(layer).__name__]
+    names += expert_stacks(trunk) if lora.experts else []
     known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
     found: list[str] = []
-    for part in wanted.replace(",", " ").split() or [""]:
+    for part in lora.targets.replace(",", " ").split() or [""]:
         matches = [name for name in names if part in f"{trunk.base_model_prefix}.{name}"]
         require(matches, f"the LoRA target {part!r} is in no layer of {trunk.name_or_path}; give any of {known}")
         found += matches
     return list(dict.fromkeys(found))
 
 
+def expert_stacks(trunk: PreTrainedModel) -> list[str]:
+    """The weights that hold a matrix for each expert."""
+    owners = ((name, module) for name, module in trunk.named_modules() if "Expert" in type(module).__name__)
+    return [
+        name for path, module in owners for name, weight in module.named_parameters(path, False) if weight.ndim == 3
+    ]
+
+
 def add_adapters(model: PreTrainedModel, lora: Lora) -> None:
     """C3: an adapted layer gives W x + (alpha / rank) B A x, where W is frozen and B starts at 0."""
     import peft  # slow to import, and most runs do without it
 
-    trunk, targets = model.base_model, find_targets(model.base_model, lora.targets)
-    is_transposed = isinstance(trunk.get_submodule(targets[0]), Conv1D)
+    trunk = model.base_model
+    targets, all_stacks = find_targets(trunk, lora), expert_stacks(trunk)
+    layers, stacks = (
+        [name for name in targets if name not in all_stacks],
+        [name for name in targets if name in all_stacks],
+    )
+    adapted = {*map(trunk.get_parameter, stacks), *(trunk.get_submodule(name).weight for name in layers)}
+    is_transposed = any(isinstance(trunk.get_submodule(name), Conv1D) for name in layers[:1])
     settings = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, fan_in_fan_out=is_transposed)
-    peft.inject_adapter_in_model(replace(settings, target_modules=targets), trunk)
-    adapters, adapted = adapter_weights(trunk), {layer.weight for layer in adapter_layers(trunk).values()}
+    peft.inject_adapter_in_model(replace(settings, target_modules=layers, target_parameters=stacks or None), trunk)
+    adapters = adapter_weights(trunk)
     for weight in model.parameters():
         weight.requires_grad_(weight in adapters or (lora.train_rest and weight not in adapted))
 
@@ -61,7 +80,7 @@ def save_adapter(model: PreTrainedModel, tokenizer: Tokenizer, folder: Path, off
     """If the model has adapters: they and whatever else trained, as peft opens them. Only a scorer has an `offset`."""
     if not adapter_layers(model):
         return
-    kind, source = "CAUSAL_LM" if offset is None else "SEQ_CLS", model.base_model.name_or_path
+    kind, source = "CAUSAL_LM" if offset is None else "SEQ_CLS", portable(model.base_model.name_or_path)
     settings = model.base_model.peft_config["default"]
     replace(settings, task_type=kind, base_model_name_or_path=source, inference_mode=True).save_pretrained(folder)
     trained = {name: weight.contiguous() for name, weight in model.named_parameters() if weight.requires_grad}
@@ -77,12 +96,15 @@ def merged(model: nn.Module) -> Iterator[None]:
     layers, dtypes = adapter_layers(model), {weight: weight.dtype for weight in model.parameters()}
     if layers:
         model.to("cpu", torch.float32)
-    for name, layer in layers.items():
+    outermost = {name: layer for name, layer in layers.items() if not name.endswith(".base_layer")}  # experts' nest
+    for layer in layers.values():
         layer.merge()
+    for name, layer in outermost.items():
         model.set_submodule(name, layer.get_base_layer())
     yield
-    for name, layer in layers.items():
+    for layer in layers.values():
         layer.unmerge()
+    for name, layer in outermost.items():
         model.set_submodule(name, layer)
     for weight, dtype in dtypes.items():
         weight.data = weight.data.to(dtype)

@@ -9,10 +9,10 @@ import torch
 from accelerate import Accelerator, DistributedType
 from accelerate.utils import broadcast, gather_object
 from torch import nn
-from transformers import AutoModelForCausalLM, Conv1D, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from ..settings.common import Lora, Placement
-from ..settings.errors import explained, require, warn_later
+from ..settings.errors import explained, require
 from .lora import adapter_layers, add_adapters
 from .models import replace_weights
 from .packing import is_plain
@@ -159,13 +159,4 @@ def count_weights(source: Pretrained, placement: Placement, accelerator: Acceler
         model = source.build(AutoModelForCausalLM)
         with explained(f"train {name} so", fix):
             make_trainable(model, placement, accelerator)
-    usual = nn.Linear | Conv1D | nn.Embedding | nn.Conv1d | nn.Conv2d | nn.Conv3d
-    parts = ((path.split(".")[-1], part) for path, part in model.named_modules() if not isinstance(part, usual))
-    tables = ((path, weight) for path, part in parts for weight in part.parameters(False) if weight.ndim > 1)  # experts
-    frozen = [(path, weight) for path, weight in tables if not weight.requires_grad]
-    if placement.lora.rank and (share := sum(weight.numel() for _, weight in frozen) / model.num_parameters()) > 0.05:
-        found = f"`{'` and `'.join(dict(frozen))}` of {name}, {share:.0%} of its weights, stay frozen"
-        warn_later("frozen", f"LoRA adapts only linear layers, so {found}; --lora_train_rest trains them in full")
-    if getattr(source.config.get_text_config(), "output_router_logits", False):
-        warn_later("router", f"stock training of {name} adds a loss that balances its experts; this run does not")
     return model.num_parameters(), model.num_parameters(only_trainable=True)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..settings.errors import require
+from ..train_policy_accelerate import ExactLinear
 from .process import UNDO
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -75,6 +76,7 @@ def mix_precision(model: nn.Module, dtype: str, accelerator: Accelerator) -> Non
         return
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     exact = {table.weight for table in tables if type(table) is not nn.Embedding}
+    exact |= {layer.weight for layer in model.modules() if isinstance(layer, ExactLinear)}
     for weight in model.parameters():
         is_exact = weight.requires_grad or weight.squeeze().ndim < 2 or weight in exact
         weight.data = weight.data.to(torch.float32 if is_exact else DTYPES[dtype])

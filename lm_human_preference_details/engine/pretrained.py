@@ -16,13 +16,14 @@ import transformers
 from accelerate import init_empty_weights
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..settings.errors import explained, require, warn_later
-from ..settings.parsing import flatten
+from ..settings.errors import explained, require, tell, warn_later
+from ..settings.origins import flatten
 from ..settings.records import Conventions, training_record
 from ..text.basics import encode, is_hub_id
-from ..text.chat import closing_text, template_ids
+from ..text.chat import closing_text
 from ..text.codec import Codec
-from ..train_policy_accelerate import bos_ids, fuse_gelu
+from ..train_policy_accelerate import bos_ids, fuse_gelu, with_exact_attention
+from .experts import without_router_outputs
 from .files import weight_files
 from .models import replace_weights
 
@@ -36,6 +37,10 @@ def context_length(config: PreTrainedConfig) -> int:
     limits += [sizes.get("index_topk_blocks", 0) * sizes.get("index_block_size", 0)]
     limits += [getattr(text, "max_position_embeddings", None)]
     return min((limit for limit in limits if limit and limit > 0), default=sys.maxsize)
+
+
+def as_we_run_it(model: PreTrainedModel) -> PreTrainedModel:
+    return without_router_outputs(fuse_gelu(with_exact_attention(model)))
 
 
 @dataclass(frozen=True)
@@ -79,7 +84,7 @@ class Pretrained:
                 model = self.build(auto_class, dtype=dtype)
             replace_weights(model, lambda weight: torch.empty_like(weight, device="cpu"))
             model.tie_weights()
-            return fuse_gelu(model)
+            return as_we_run_it(model)
         # A .bin file can give tensors, and run no code. Left on, kernels from the Hub would run unasked on a GPU, and
         # round the policy otherwise than its reference.
         safely = {"weights_only": True, "use_kernels": False, "trust_remote_code": self.trust_remote_code}
@@ -90,7 +95,7 @@ class Pretrained:
         require(
             not report["missing_keys"], f"{self.name} lacks {sorted(report['missing_keys'])[:3]}; use a whole model"
         )
-        return fuse_gelu(model)
+        return as_we_run_it(model)
 
 
 def trained_with_bos(name: str, config: PreTrainedConfig) -> bool:
@@ -157,11 +162,12 @@ def open_base(args: Any, conventions: Conventions, stops: bool, keeps_head: bool
     base = open_pretrained(
         name, "--base_model", args.trust_remote_code, task.chat_template, args.dropout, conventions.bos
     )
-    base = with_task(replace(base, codec=replace(base.codec, in_context=conventions.in_context)), task, stops)
-    if base.codec.in_turns and not getattr(task, "lengths_from_data", True):
-        warn_later("chat", f"{name} is a chat model, but the defaults are for plain text; try --task chat")
-    if base.is_classifier and not (keeps_head and base.config.num_labels == 1):
-        warn_later("head", f"{name} is a classifier, and this run drops its head; check --base_model")
+    codec = replace(base.codec, in_context=conventions.in_context, parts_transcripts=conventions.parts_transcripts)
+    base = with_task(replace(base, codec=codec), task, stops)
+    is_apt = keeps_head or not base.is_classifier or args.goes_on()
+    require(is_apt, f"{name} is a classifier, and writes no text; give --base_model a language model")
+    if base.is_classifier and base.config.num_labels > 1:
+        tell(f"{name} has {base.config.num_labels} outputs, so its trunk gets a new head.")
     return base
 
 
@@ -176,9 +182,9 @@ def with_task(model: Pretrained, task: Any, stops: bool) -> Pretrained:
         require(is_known, f"{model.name} has no chat template that reads `{name}`; check {flag}")
         default = f"{{% set {name} = {name} if {name} is defined and {name} is not none else {value!a} %}}\n"
         tokenizer.chat_template = template if template.startswith(default) else default + template
-    codec = replace(model.codec, trusts_text=task.trust_special_tokens)
+    codec = replace(model.codec, trusts_text=task.trust_special_tokens, added_tokens=task.added_tokens)
     if stops:
-        codec = replace(codec, ends=find_ends(model.config, codec) if codec.in_context else (codec.eos,))
+        codec = replace(codec, ends=find_ends(model.config, codec))
     return replace(model, codec=codec)
 
 
@@ -191,11 +197,13 @@ def generation_config(config: PreTrainedConfig) -> Any:
 
 def find_ends(config: PreTrainedConfig, codec: Codec) -> tuple[int, ...]:
     """Where stock's `generate` stops. If no finished response would stop it, then also at the token that closes one."""
+    if not codec.in_context:
+        return (codec.eos,)
     with explained(f"read the generation config of {config.name_or_path}", "mend its generation_config.json"):
         listed = generation_config(config).eos_token_id
     ends = [] if listed is None else np.atleast_1d(listed).tolist()
-    closing = template_ids(codec, closing_text(codec)) if codec.has_template else []
-    marks = [token for token in closing if codec.special_tokens.fullmatch(codec.decode([token]))] or [codec.eos]
+    closing = codec.seamed_ids(closing_text(codec)) if codec.has_template else []
+    marks = [token for token in closing if codec.marks.get(codec.decode([token]))] or [codec.eos]
     if not set(marks) & set(ends):
         found = f"stock `generate` runs past {codec.decode(marks[:1])}, which closes a response"
         warn_later(found, f"{found} of {config.name_or_path}; this run stops there, and so will a model that it saves")

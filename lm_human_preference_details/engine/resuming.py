@@ -6,15 +6,24 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ..settings.common import RunArgs
 from ..settings.errors import InputError, require, tell
-from ..settings.parsing import Values
-from ..settings.records import Conventions, is_outdated, load_record, trainer_of, training_record
+from ..settings.origins import Values
+from ..settings.records import (
+    BEFORE_THE_CONVENTION,
+    BEFORE_THE_FLAG,
+    Conventions,
+    is_outdated,
+    load_record,
+    trainer_of,
+    training_record,
+)
 from .files import file_checksum, weight_files
 
 # A resumed run may differ in what it logs, and in how it fits in memory.
 FREE_FLAGS = (
     r"exp_name|track|wandb_.*|cuda|trust_remote_code|print_sample_output_freq|checkpoint_every|resume|allow_changes|"
-    r"overwrite|dry_run|save_path|upload_model|hf_entity|eval_dataset|transfer_dataset|local_eval_samples|"
+    r"overwrite|dry_run|save_path|upload_model|hf_.*|eval_dataset|transfer_dataset|local_eval_samples|"
     r"(ppo\.)?(gradient_accumulation_steps|local_rollout_batch_size)|stay_sharded|save_every|eval_rewards\..*|"
     r"(critic\.)?(gradient_checkpointing|offload_.*|\w*zero_stage)"
 )
@@ -31,24 +40,30 @@ def checkpoint_folder(save_path: str) -> Path:
     return Path(f"{Path(save_path).resolve()}.checkpoints")
 
 
-def run_conventions(save_path: str, resume: bool) -> Conventions:
-    """Those of the run that --resume goes on with. What another program must read is refused, by that one's name."""
-    if not save_path:
-        return Conventions()
+def earlier_run(args: RunArgs) -> dict[str, Any]:
+    """The record of the run that --resume goes on with. One that another program must read is refused."""
+    if not (save_path := args.save_path):
+        return {}
     folder, runs = checkpoint_folder(save_path), []
     for path in folder.glob("step_*/script.json"):
         stage = {"ppo": "policy", "labels": "reward"}.get(trainer_of(load_record(path).get("record", {})))
         raise InputError(f"{folder} holds a run of train_{stage}_accelerate.py; go on with that script, or delete it")
     outdated = f"the run of {save_path} is in an older format; run `lmhp-migrate {save_path}` first"
     require(not any(folder.glob("step_*/training.json")), outdated)
-    if not resume:
-        return Conventions()
+    if not args.resume:
+        return {}
     for path in sorted(folder.glob("step_*[0-9]/state.json"), reverse=True):
         with contextlib.suppress(ValueError, LookupError, TypeError):  # `Checkpoints` reports a damaged one
             runs.append(dict(json.loads(path.read_bytes())["run"]))
     run = runs[0] if runs else training_record(Path(save_path))
     require(not is_outdated(run), outdated)
-    return Conventions(**run.get("conventions", {}))
+    may_be_replaced = args.overwrite and not runs and run.get("conventions", {}).get("inherits")  # by another run
+    return run if "settings" in run and not may_be_replaced else {}
+
+
+def run_conventions(args: RunArgs) -> Conventions:
+    run = earlier_run(args)
+    return Conventions(**BEFORE_THE_CONVENTION | run.get("conventions", {})) if run else Conventions()
 
 
 def fingerprint(source: Any) -> Any:
@@ -67,10 +82,10 @@ class RunSettings:
         self.values = {
             name: value for name, value in values.items() if not re.fullmatch(FREE_FLAGS, name)
         } | fingerprints
-        self.defaults = defaults
+        self.defaults = defaults | BEFORE_THE_FLAG
 
     def changes(self, run: dict[str, Any]) -> dict[str, str]:
-        """By flag, in words. A run from before a flag existed had its default."""
+        """By flag, in words. A run from before a flag existed had its default, or what stood for it then."""
         recorded, found = run["settings"], {}
         for name, new in self.values.items():
             is_in_empty_group = name.rpartition(".")[0] in recorded  # a group of flags that was None

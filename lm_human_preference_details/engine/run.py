@@ -54,12 +54,14 @@ class Run:
         self.changed: list[str] = []
         self.is_finished, self.signal, self.signalled_at = False, 0, 0.0
         self.unsaved: dict[str, Any] = {}  # the loop's state after the last finished step, until that is saved
+        self.conventions = run_conventions(args)
+        if args.print_flags:  # which writes nothing
+            return
         require_writable(Path("runs"), "work from another folder")
         if args.save_path:
             check_apart(args.values(), args.save_path)
             check_save_path(self.path, self.trainer, args.overwrite, args.resume)
             require_writable(self.checkpoints.folder, "choose another --save_path")
-        self.conventions = run_conventions(args.save_path, args.resume)
 
     def from_main(self, compute: Callable[[], Any]) -> Any:
         """One rank reads for all."""
@@ -70,6 +72,7 @@ class Run:
         self.args, values = args, args.values() | {"world_size": self.accelerator.num_processes}
         fingerprints = {}
         if args.save_path:
+            check_apart(values, args.save_path)
             if args.dry_run:  # which reads no weights
                 unread = {flag for flag, source in sources.items() if isinstance(source, str) and weight_files(source)}
                 values = {flag: value for flag, value in values.items() if flag not in unread}
@@ -153,7 +156,9 @@ class Run:
             with contextlib.suppress(FileExistsError):
                 Path("runs", name := f"{self.args.exp_name}__{self.args.seed}__{next(seconds)}").mkdir(parents=True)
                 self.identity = {"run": name, "id": uuid.uuid4().hex}
+        origins = self.identity.get("origins") or {flag: self.args.origin(flag) for flag in self.args.origins}
         self.identity = {"run": self.identity["run"], "id": self.identity["id"], "format_version": FORMAT_VERSION}
+        self.identity["origins"] = origins
         self.identity |= {"settings": self.settings.values, "conventions": self.conventions._asdict()}
         if self.every:
             write_json(self.checkpoints.note, self.identity)
@@ -163,7 +168,12 @@ class Run:
         if self.is_main:
             self.claim()
         libraries = {name: version(name) for name in ("torch", "transformers", "accelerate", "datasets", "tyro")}
-        record = {"format_version": FORMAT_VERSION, **self.args.record(), "versions": libraries}
+        record = {
+            "format_version": FORMAT_VERSION,
+            **self.args.record(),
+            "preset": self.args.preset,
+            "versions": libraries,
+        }
         record |= {"world_size": self.accelerator.num_processes} | self.identity
         self.learner, self.log = learner, RunLog(record, steps, self.saved.get("log", {}), self.accelerator, setup)
         trained = ((name, weight) for name, weight in learner.model.named_parameters() if weight.requires_grad)
@@ -227,10 +237,13 @@ class Run:
         if is_last or (self.every and (stop or step % self.every == 0)):
             self.keep()
         if stop:
-            self.log.close(status=1)
-            self.accelerator.print(f"Stopped; {printable(self.status())}; pass --resume to go on.", file=sys.stderr)
-            self.accelerator.wait_for_everyone()
-            sys.exit(128 + stop)
+            self.stop(stop)
+
+    def stop(self, number: int) -> None:
+        self.log.close(status=1)
+        self.accelerator.print(f"Stopped; {printable(self.status())}; pass --resume to go on.", file=sys.stderr)
+        self.accelerator.wait_for_everyone()
+        sys.exit(128 + number)
 
     def keep(self) -> None:
         """Check the last finished step, whose metrics were measured before it moved the weights, and save it."""

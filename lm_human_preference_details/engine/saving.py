@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from .. import train_policy_accelerate as script
 from ..settings.errors import explained, printable, require
-from ..settings.parsing import Values
+from ..settings.origins import Values
 from ..settings.records import trainer_of, training_record
 from ..text.codec import Codec
 from ..train_policy_accelerate import flush, listing, without_deepspeed

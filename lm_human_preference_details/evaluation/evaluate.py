@@ -6,11 +6,10 @@
   4. Report means with 95% intervals, and win rates by length too, since judges tend to favour the longer response.
   5. Draw score against KL (G9), beside what best of n gets from the base model with no training (G8).
 
-    lmhp-evaluate --models distilbert/distilgpt2 models/quickstart/policy \\
-        --rewards.trained_model models/quickstart/reward --count 64 --output_dir runs/quickstart
+    lmhp-evaluate --models distilbert/distilgpt2 models/quickstart/policy --count 64 --output_dir runs/quickstart
 
-The --task. flags default to those that the last model was trained with. Shapes: B responses, Q query tokens, T response
-tokens, L tokens in all, V vocabulary. Numbers such as B16 are the details listed in docs/details.md.
+The task and the reward default to those that the last model was trained with. Shapes: B responses, Q query tokens,
+T response tokens, L tokens in all, V vocabulary. Numbers such as B16 are the details listed in docs/details.md.
 """
 
 import itertools
@@ -19,17 +18,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..engine.deciding import both_sides
 from ..methods.rewards import Reward, named_in
 from ..settings.common import check_task
 from ..settings.errors import require, show_warnings
-from ..settings.evaluation import Args, with_snapshots
+from ..settings.evaluation import Args, inherit, with_snapshots
 from ..settings.parsing import require_range
 from ..settings.records import FORMAT_VERSION
 from ..text.codec import Query
 from ..text.rows import held_out_name
 from .judges import check_judge, judge_pairs, open_judge, say_refusals
 from .measures import REFERENCES, add_measures, best_of_n, summarise, win_rates
-from .models import Model, load_queries, measured, respond
+from .models import Model, load_queries, respond, with_task_decided
 from .pages import check_outputs
 from .report import publish
 from .running import load_scorers, open_reward, running, say_shortened
@@ -37,11 +37,18 @@ from .running import load_scorers, open_reward, running, say_shortened
 ITS_OWN_JUDGE = "(the reward itself, which favours a model tuned on it)"
 
 
-def compare(args: Args) -> dict[str, Any]:
-    args = replace(args, models=with_snapshots(args.models))
+def decide(args: Args) -> Args:
+    """The final settings."""
+    args = inherit(replace(args, models=with_snapshots(args.models)), with_reward=True)
     check_flags(args)
+    sides = both_sides(args.task.query_dataset, "queries", "--task.query_dataset", args.eval_dataset)
+    return with_task_decided(args, sides[1:])
+
+
+def compare(args: Args) -> dict[str, Any]:
     with running(args):
-        report = make_report(replace(args, task=measured(args)))
+        check_outputs(Path(args.output_dir), REPORT_MARKS, args.overwrite, args.judge.cache, "--judge.cache")
+        report = make_report(decide(args))
         publish(report, Path(args.output_dir))
     return report
 
@@ -127,7 +134,6 @@ def check_flags(args: Args) -> None:
             name in (*args.models, REFERENCES), f"--against {name} is unknown; give one of --models or {REFERENCES}"
         )
     check_judge(args)
-    check_outputs(Path(args.output_dir), REPORT_MARKS, args.overwrite, args.judge.cache, "--judge.cache")
 
 
 def check_references(scorers: list[Reward], texts: list[str]) -> None:

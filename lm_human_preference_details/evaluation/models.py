@@ -2,25 +2,26 @@
 
 import contextlib
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
+from ..engine.deciding import Source, from_model_and_data
 from ..engine.logprobs import vocabulary_logprobs
 from ..engine.precision import DTYPES, Vocabulary
 from ..engine.pretrained import open_pretrained, with_task
 from ..engine.sampling import sample
 from ..engine.stock import check_logprobs, sampled_logprobs
-from ..settings.common import Task, open_lengths
+from ..settings.common import Task
 from ..settings.errors import printable, require
 from ..settings.evaluation import Args
 from ..text.chat import Prompter, response_texts
 from ..text.codec import Codec, Query
 from ..text.cutting import SHORTEN, fit_prompt
 from ..text.fields import read_query
-from ..text.queries import Cutter, Row, measure_lengths
+from ..text.queries import Cutter, Row
 from ..text.rows import held_out_name, read_rows, require_text
 from ..train_policy_accelerate import left_pad, pick, unpadded
 from .measures import Responses, token_kl
@@ -56,14 +57,10 @@ def load_queries(args: Args, codec: Codec) -> HeldOut:
     return found
 
 
-def measured(args: Args) -> Task:
-    """With lengths from the data, as training has them, where no saved model or flag has given them."""
-    task, names = args.task, open_lengths(args)
-    if not names:
-        return task
-    model = open_pretrained(args.models[0], "--models", args.trust_remote_code, task.chat_template)
-    codec, source = with_task(model, task, task.stop_at_eos).codec, args.eval_dataset or task.query_dataset
-    return measure_lengths(task, names, source, "queries", codec, model.context, held_out=bool(args.eval_dataset))
+def with_task_decided(args: Any, sources: list[Source]) -> Any:
+    """From the last of the models, so that all are read alike."""
+    model = open_pretrained(args.models[-1], "--models", args.trust_remote_code, args.task.chat_template)
+    return from_model_and_data(args, with_task(model, args.task, stops=False), sources)[0]
 
 
 class Model:

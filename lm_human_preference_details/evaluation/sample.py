@@ -18,18 +18,22 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from operator import itemgetter
+from pathlib import Path
 from statistics import fmean
 
 from tqdm import tqdm
 
+from ..engine.deciding import Source
 from ..methods.rewards import Reward, named_in
 from ..settings.common import RewardSource, Task, check_task
 from ..settings.errors import require, show_warnings
-from ..settings.evaluation import Args, SampleArgs
+from ..settings.evaluation import Args, SampleArgs, inherit
+from ..settings.inheriting import as_begun
 from ..settings.parsing import require_range
+from ..settings.records import load_record
 from ..text.basics import is_hub_id
 from ..text.codec import Codec, Query
-from ..text.queries import CutQuery, QueryStream, Row, published_name
+from ..text.queries import CutQuery, QueryStream, Row, is_own_data
 from ..text.rows import Lazy, held_out_name, read_rows
 from . import models, running
 from .judges import Replies, check_judge, judge_pairs, open_judge, say_refusals
@@ -40,11 +44,24 @@ from .store import Store
 SPENT = {*EACH, "query", "prompt", "messages", "response", "chosen", "rejected", "best", "labelled_by"}  # do not travel
 
 
+def decide(args: SampleArgs) -> SampleArgs:
+    """The final settings. A reward is inherited only where labels are needed, and there is no judge to give them."""
+    note = Path(args.output_dir, "sampling.json")
+    if args.resume and not args.overwrite and note.is_file():
+        args = as_begun(args, load_record(note).get("settings", {}))
+    has_judge = args.judge.model or args.judge.reward_model
+    args = inherit(args, with_reward=args.keep in ("best", "comparisons") and not has_judge)
+    check_flags(args, args.for_report())
+    source = Source(args.task.query_dataset, "queries", "--task.query_dataset", args.held_out)
+    if args.held_out and is_own_data(source.name) and not is_hub_id(source.name):
+        require(held_out_name(None, source.name, "queries"), f"{source.name} has no held-out side; drop --held_out")
+    return models.with_task_decided(args, [source])
+
+
 def sample(args: SampleArgs) -> None:
-    settings = args.for_report()
-    check_flags(args, settings)
-    with running.running(settings), contextlib.ExitStack() as stack:
-        settings = replace(settings, task=models.measured(settings))
+    with running.running(args.for_report()), contextlib.ExitStack() as stack:
+        args = decide(args)
+        settings = args.for_report()
         writers = [models.Model(name, settings) for name in args.models]
         labeller = running.open_reward(settings) or open_judge(settings)
         stream = open_queries(writers[0].codec, labeller, args, settings.task)
@@ -143,8 +160,6 @@ def check_flags(args: SampleArgs, settings: Args) -> None:
 
 def open_queries(codec: Codec, labeller: Reward | Replies | None, args: SampleArgs, task: Task) -> QueryStream:
     name = task.query_dataset
-    if args.held_out and not (published_name(name) or is_hub_id(name)):
-        require(held_out_name(None, name, "queries"), f"{name} has no held-out side; drop --held_out")
     stream = QueryStream(task, codec, args.seed, held_out=args.held_out)
     if stream.has_rows:
         stream.columns = Lazy(itemgetter(1), read_rows(name, "queries", "--task.query_dataset", args.held_out))

@@ -20,7 +20,8 @@ from ..methods.rewards import Reward, named_in
 from ..settings.common import Task
 from ..settings.errors import InputError, printable, require, show_warnings
 from ..settings.evaluation import ScoreArgs
-from ..settings.parsing import flatten, require_range
+from ..settings.origins import flatten
+from ..settings.parsing import require_range
 from ..settings.records import FORMAT_VERSION, training_record
 from ..text.basics import known_groups
 from ..text.cutting import Cuts
@@ -62,8 +63,8 @@ def score(args: ScoreArgs) -> dict[str, Any]:
                     file.write(json.dumps(with_scores(item.row, found[id(item)]), default=str) + "\n")
             report = {"format_version": FORMAT_VERSION, "args": args.record(), "data": name}
             report |= {"reward": reward.name} | agreement.report()
-        say_shortened([reward])
-        publish(report, folder)
+            say_shortened([reward])
+            publish(report, folder)  # before scores.jsonl appears, which only its report shows to be ours
     return report
 
 

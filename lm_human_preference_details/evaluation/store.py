@@ -5,6 +5,7 @@ import fcntl
 import json
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from operator import itemgetter
 from pathlib import Path
@@ -14,7 +15,7 @@ from ..engine.files import file_checksum, require_writable, write_json
 from ..engine.resuming import fingerprint
 from ..settings.common import Task
 from ..settings.errors import InputError, explained, printable, require
-from ..settings.records import FORMAT_VERSION, load_record
+from ..settings.records import BEFORE_THE_FLAG, FORMAT_VERSION, load_record
 from ..text.queries import QueryStream
 from ..text.rows import Lazy, find_file, index_lines
 from .keeping import FILES, Sampled, keep
@@ -49,7 +50,7 @@ class Store:
         args, fix = self.args, "move it, or choose another --output_dir"
         for path in filter(Path.exists, (self.path, self.note)):
             require("settings" in before, f"{path} already exists, and is not this tool's; {fix}")
-        old = before.get("settings", {})
+        old = BEFORE_THE_FLAG | before["settings"] if "settings" in before else {}
         differing = [name for name, value in self.record["settings"].items() if old.get(name) != value]
         self.goes_on = args.resume and not differing
         if old and not self.goes_on and not args.overwrite:
@@ -62,15 +63,20 @@ class Store:
         source = find_file(args.task.query_dataset, "queries", args.held_out).resolve()
         is_apart = source not in [(self.folder / name).resolve() for name in (self.path.name, *self.replaced)]
         require(is_apart, f"sampling would replace its own queries, {source.name}; choose another --output_dir")
-        for path in filter(Path.exists, map(self.folder.joinpath, self.replaced)):
-            is_ours = path.is_file() and file_checksum(path) == self.record["files"].get(path.name)
-            require(is_ours, f"{path} is not as this tool wrote it; {fix}")
+        self.require_untouched(self.replaced, fix)
         if self.goes_on and self.path.exists():
             self.open()
             require(self.rows <= (args.count or math.inf), f"{self.path} has {self.rows} rows already; raise --count")
 
+    def require_untouched(self, names: Iterable[str], fix: str) -> None:
+        """At the start, and again just before one is replaced: it may have been edited meanwhile."""
+        for path in filter(Path.exists, map(self.folder.joinpath, names)):
+            is_ours = path.is_file() and file_checksum(path) == self.record["files"].get(path.name)
+            require(is_ours, f"{path} is not as this tool wrote it; {fix}")
+
     def open(self) -> IO[bytes]:
         """Not before there is something to write, so that bad input leaves an earlier result alone."""
+        self.require_untouched(self.replaced, "move it, and run the command again")
         self.folder.mkdir(parents=True, exist_ok=True)
         self.file = file = self.stack.enter_context(self.path.open("a+b"))
         with explained(f"lock {self.path}", "wait for the run that is using it"):
@@ -99,6 +105,7 @@ class Store:
         path, has_turns = self.folder / FILES[kind], kind == "pairs" and any("messages" in row for row in rows)
         with whole_file(path, "utf-8-sig" if kind == "pairs" else "utf-8") as file:  # Excel needs the mark
             count, left_out = keep(kind, rows, file, self.args.seed, has_turns)
+            self.require_untouched([path.name], "the samples are kept, so move it, and pass --resume")
         self.record["files"][path.name] = file_checksum(path)
         write_json(self.note, self.record)
         for reason, number in left_out.items():

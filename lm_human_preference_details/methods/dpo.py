@@ -17,6 +17,7 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 
+from ..engine.deciding import from_records, with_precision
 from ..engine.files import file_checksum
 from ..engine.launch import start
 from ..engine.learner import Learner, weight_groups
@@ -30,7 +31,7 @@ from ..engine.run import Run
 from ..engine.saving import rehearse_saving, save_lm
 from ..engine.stock import check_logprobs, trained_logprobs
 from ..engine.zero_learner import make_learner
-from ..settings.dpo import Args, check
+from ..settings.dpo import Args, settle
 from ..settings.errors import explained, require, tell
 from ..settings.parsing import require_range
 from ..text.codec import Codec
@@ -123,7 +124,7 @@ def load_choices(base: Pretrained, args: Args) -> list[Sequence[Choice]]:
         count = len(rows) - len(rows) // 10
         sides = rows[:count], rows[count:]
     tell(f"Comparisons: {len(sides[0])} train, {len(sides[1])} held out.")
-    return [read_choices(side, base.codec, base.context, task.query_length, task.response_length) for side in sides]
+    return [read_choices(side, base.codec, base.context, task) for side in sides]
 
 
 def with_reference(
@@ -152,12 +153,18 @@ def with_reference(
     return comparisons, kept
 
 
+def decide(args: Args) -> tuple[Args, Run, Pretrained]:
+    """The final settings."""
+    args, accelerator = start(settle(from_records(args)), args.gradient_accumulation_steps)
+    run = Run(args, accelerator)
+    base = open_base(args, run.conventions, stops=True)
+    return with_precision(args, base), run, base
+
+
 @leaving_no_trace()
 def train(args: Args) -> None:
-    check(args)
-    args, accelerator = start(args, args.gradient_accumulation_steps)
-    run, placement = Run(args, accelerator), args.placement()
-    base = open_base(args, run.conventions, stops=True)
+    args, run, base = decide(args)
+    accelerator, placement = run.accelerator, args.placement()
     sides = load_choices(base, args)
     sizes = [count_weights(base, placement, accelerator)]
     rehearse_saving(base, bool(args.save_path))
@@ -187,11 +194,12 @@ def train(args: Args) -> None:
             micro_batches = [[items[index] for index in part] for part in batch]
             metrics = means("train", train_step(learner, micro_batches, args)) | learner.metrics("train")
             log.trained([item.prompt + ids for part in micro_batches for item in part for ids in item.responses])
-            if held_out and log.wants_samples(step):
+            if held_out and log.wants_check(step):
                 pairs = zip(measure(learner, held_out, np.arange(len(held_out)), args), held_out, strict=True)
                 rows = [judge(torch.tensor(logprobs), item, args).tolist() for logprobs, item in pairs]
                 metrics |= means("test", rows)
-                log.samples(step, sample_table(held_out[: 16 if run.is_main else 0], rows, base.codec))
+                if log.wants_samples(step):
+                    log.samples(step, sample_table(held_out[: 16 if run.is_main else 0], rows, base.codec))
             log.metrics(step, metrics, on_bar={"loss": "train/loss"})
             run.reached(step, comparisons=kept)
 

@@ -35,7 +35,7 @@ def diagnose(history: list[dict[str, float]], is_late: bool, args: Args) -> Iter
         fix = "a higher --task.response_length"
         if not args.task.stop_at_eos:
             fix += " or a lower --task.truncate_after"
-        yield "penalised", f"{1 - ended:.0%} of responses do not end, and get the penalty for a score; try {fix}"
+        yield "penalised", f"{1 - ended:.0%} of responses do not end, and are penalised; try {fix}"
     if varied < 0.5 * first["objective/variety"] and score > first["objective/scores"]:
         fall = f"its variety fell from {first['objective/variety']:.2f} to {varied:.2f}"
         yield "collapse", f"the text is collapsing into repeats while the score rises ({fall}); {calm}"

@@ -7,21 +7,16 @@ listed in docs/details.md.
 
 import functools
 import math
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..engine.launch import start
 from ..engine.learner import Learner
 from ..engine.logs import SetupClock
 from ..engine.packing import send
-from ..engine.pretrained import open_base
 from ..engine.process import leaving_no_trace, own_randomness, seed_rank
-from ..settings.common import open_lengths
-from ..settings.policy import Args, settle
-from ..text.queries import measure_lengths
+from ..settings.policy import Args
 from ..train_policy_accelerate import (
     Rollout,
     adapt_kl_coef,
@@ -35,12 +30,13 @@ from ..train_policy_accelerate import (
 from .advantages import by_values, within_groups
 from .health import watch
 from .losses import Objective, estimate_kl, ppo_loss, pretraining_loss
+from .policy_defaults import decide
 from .policy_inputs import Inputs, open_inputs, sizes_saved, sources_read
 from .policy_metrics import group_metrics, measured, sample_table
 from .policy_models import load_models, load_scorer, policy_learner
 from .policy_saving import PolicyRun, is_spent, save_policy
 from .rollouts import Collector, Scorer, keeps_sampled_logprobs, longest_first, select, with_ids_on_host
-from .snapshots import check_snapshots, is_due, take_snapshots
+from .snapshots import check_snapshots, is_due, remove_earlier_snapshots, take_snapshots
 from .upload import upload, upload_name
 
 
@@ -134,7 +130,7 @@ def run_updates(run: PolicyRun, inputs: Inputs, args: Args) -> None:
             metrics |= learner.metrics("ppo") | {"ppo/episode": update * batch_size}
             metrics |= inputs.reward.metrics("rewards") | group_metrics(rollout, ppo.group_size, accelerator)
             log.steps = update if is_spent(metrics, args.kl_budget) else updates
-            if inputs.held_out and (log.wants_samples(update) or is_due(update, log.steps, args.save_every)):
+            if inputs.held_out and (log.wants_check(update) or is_due(update, log.steps, args.save_every)):
                 with run.after_the_step():
                     metrics |= check_held_out(collector, second, inputs, learner, args.seed)
             if log.wants_samples(update):
@@ -153,17 +149,13 @@ def run_updates(run: PolicyRun, inputs: Inputs, args: Args) -> None:
     log.write(inputs.report_cuts())
     state = {"log": log.state() if run.is_main else {}, "kl_coef": kl_coef, **inputs.places()}  # to extend the run from
     run.finish(functools.partial(save_policy, learner, codec, inputs.critic), first_metrics=history[0], state=state)
+    remove_earlier_snapshots(run, args)
 
 
 @leaving_no_trace()
 def train(args: Args) -> None:
-    args = settle(args)
-    micro_batches = args.ppo.gradient_accumulation_steps * (2 if args.pretraining.dataset else 1)
-    args, accelerator = start(args, micro_batches)
-    run = PolicyRun(args, accelerator)
-    base = open_base(args, run.conventions, args.task.stop_at_eos)
-    task = measure_lengths(args.task, open_lengths(args), args.task.query_dataset, "queries", base.codec, base.context)
-    args = replace(args, task=task)
+    args, run, base = decide(args)
+    accelerator = run.accelerator
     inputs = open_inputs(args, base, accelerator)
     upload_to = upload_name(args, inputs.reward) if args.upload_model else ""
     check_snapshots(run, args)
@@ -171,5 +163,5 @@ def train(args: Args) -> None:
     if run.has_work():
         run_updates(run, inputs, args)
     if upload_to and run.is_main and not args.dry_run:
-        upload(upload_to, run.path, inputs.reward)
+        upload(upload_to, run.path, inputs.reward, args.hf_public)
     accelerator.end_training()

@@ -14,7 +14,7 @@ from ..engine.run import Sizes
 from ..engine.saving import check_apart, rehearse_saving
 from ..settings.common import RewardSource
 from ..settings.errors import explained, require, tell, warn
-from ..settings.parsing import flatten
+from ..settings.origins import flatten
 from ..settings.policy import Args, PolicyTask
 from ..settings.records import stored_snapshots
 from ..text.codec import Codec
@@ -117,8 +117,7 @@ def open_inputs(args: Args, base: Pretrained, accelerator: Accelerator) -> Input
         tell(stream.report("Held-out queries"))
     if second:
         require(second.sources[0].name, "the --eval_rewards. flags need a source; give its trained_model or function")
-        is_checked = held_out and (args.print_sample_output_freq or args.save_every)
-        require(is_checked, "--eval_rewards scores held-out checks; give --eval_dataset and --save_every")
+        require(held_out, "--eval_rewards scores held-out checks; give --eval_dataset")
 
     text = None
     if args.pretraining.dataset:

@@ -2,10 +2,14 @@
 
 import contextlib
 import itertools
+import signal
+import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from accelerate.utils import gather_object
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
@@ -18,12 +22,15 @@ from ..engine.pretrained import open_pretrained
 from ..engine.process import seed_rank
 from ..engine.run import Run
 from ..engine.saving import as_classifier, require_own, save_lm
-from ..settings.errors import explained, require
+from ..settings.errors import explained, require, warn
 from ..settings.policy import Args
 from ..settings.records import FORMAT_VERSION, load_record, training_record
 from ..text.codec import Codec
+from .reward_functions import CALLING, NoAnswer
 from .reward_models import ScoringModel
 from .rewards import RewardError
+
+PATIENCE = 10  # seconds that a reward function has to return after a signal
 
 
 def save_critic(critic: RewardModel, source: ScoringModel, folder: Path) -> None:
@@ -117,11 +124,30 @@ class PolicyRun(Run):
     @contextlib.contextmanager
     def guarding(self) -> Iterator[None]:
         with super().guarding():
+            self.is_over = threading.Event()
             try:
                 yield
-            except RewardError:  # no weight has moved since the last step ended
+            except RewardError as error:  # no weight has moved since the last step ended
                 self.keep()
+                if number := max(gather_object([self.signal])):
+                    warn(str(error))
+                    self.stop(number)
                 raise
+            finally:
+                self.is_over.set()
+
+    def on_signal(self, number: int, frame: Any) -> None:
+        """A reward function may never return. So the signal is repeated, and after a while it interrupts one."""
+        if not self.signal:
+            threading.Thread(target=self.repeat_signal, daemon=True).start()
+        elif CALLING.is_set() and time.monotonic() > self.signalled_at + PATIENCE:
+            raise NoAnswer(f"no answer {PATIENCE} s after the signal")
+        super().on_signal(number, frame)
+
+    def repeat_signal(self) -> None:
+        while not self.is_over.wait(PATIENCE / 10):
+            if CALLING.is_set():
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
     @contextlib.contextmanager
     def after_the_step(self) -> Iterator[None]:

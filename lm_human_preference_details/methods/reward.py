@@ -15,7 +15,6 @@ from rich.text import Text
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..engine.launch import start
 from ..engine.learner import Learner, weight_groups
 from ..engine.logprobs import vocabulary_logprobs
 from ..engine.logs import RunLog, SetupClock, progress
@@ -24,14 +23,13 @@ from ..engine.placing import (
     count_weights,
     in_use,
 )
-from ..engine.pretrained import context_length, open_base
+from ..engine.pretrained import context_length
 from ..engine.process import leaving_no_trace, own_randomness, seed_rank
-from ..engine.run import Run
 from ..engine.sampling import sample
 from ..engine.zero import independent_passes
 from ..engine.zero_learner import make_learner
 from ..settings.errors import printable, require
-from ..settings.reward import Args, check
+from ..settings.reward import Args
 from ..text.chat import response_texts
 from ..text.comparisons import Exchange, ItemReader
 from ..text.cutting import Cuts
@@ -47,7 +45,7 @@ from ..train_reward_accelerate import (
     held_out_report,
     label_loss,
 )
-from .reward_inputs import open_inputs, sources_read
+from .reward_inputs import decide, made_from, open_inputs, sources_read
 from .reward_setup import load_models, save_reward_model
 
 
@@ -153,11 +151,9 @@ def drift(
 
 @leaving_no_trace()
 def train(args: Args) -> None:
-    check(args)
-    args, accelerator = start(args, args.gradient_accumulation_steps)
-    run = Run(args, accelerator)
-    base = open_base(args, run.conventions, args.task.stop_at_eos, keeps_head=True)
-    args, inputs = open_inputs(args, base, accelerator)
+    args, run, base = decide(args)
+    accelerator = run.accelerator
+    inputs = open_inputs(args, base, accelerator)
     run.open(args, sources_read(inputs, args), [count_weights(base, args.placement(), accelerator)])
     if not run.has_work():
         return
@@ -198,7 +194,7 @@ def train(args: Args) -> None:
             learner.begin(step, len(batches))
             metrics = train_step(learner, in_micro_batches(items, args), args.labels.type) | learner.metrics("train")
             log.trained([sequence for item in items for sequence in item.sequences])
-            if log.wants_samples(step):
+            if log.wants_check(step):
                 report = evaluate(learner, inputs.held_out, args)
                 metrics |= {f"test/{name}": value for name, value in report.items() if isinstance(value, float)}
             if log.wants_samples(step) and not inputs.has_head:
@@ -215,7 +211,8 @@ def train(args: Args) -> None:
     warn_of_length(report, log)
     if inputs.takes_samples:
         log.write(stream.report())
-    run.finish(functools.partial(save_reward_model, model, base, args), learnt_gain=learnt_gain, **reports)
+    results = reports | {"learnt_gain": learnt_gain, "made_from": made_from(base)}
+    run.finish(functools.partial(save_reward_model, model, base, args), **results)
     if run.is_main:
         show_accuracy(reports)
     accelerator.end_training()

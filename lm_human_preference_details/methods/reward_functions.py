@@ -5,6 +5,7 @@ import inspect
 import math
 import re
 import sys
+import threading
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +19,12 @@ from ..engine.process import UNDO
 from ..settings.common import RewardSource
 from ..settings.errors import InputError, explained, require
 from ..text.queries import Row
+
+CALLING = threading.Event()  # set while a function runs
+
+
+class NoAnswer(SystemExit):
+    """Raised inside a function that keeps a run from stopping. Its `except Exception` lets this through."""
 
 
 class RewardFunction:
@@ -36,10 +43,14 @@ class RewardFunction:
         wanted = [key for key in self.columns if any(key in row.columns for row in rows)]
         columns = {key: [row.columns.get(key) for row in rows] for key in wanted}
         try:
+            CALLING.set()
             result = self.function([row.query for row in rows], list(responses), **columns)
-        except Exception as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
+        except (Exception, SystemExit) as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            frame = frames[-2 if isinstance(error, NoAnswer) else -1]  # the last is then the signal's handler
             raise InputError(f"{name} raised {error!r:.200} at {frame.filename} line {frame.lineno}; {fix}") from error
+        finally:
+            CALLING.clear()
         for key, values in result.items() if isinstance(result, dict) and result else [("", result)]:
             with explained(f"read what {name} returned, {values!r:.60}, as numbers", fix):
                 parts[str(key)] = scores = torch.tensor([float(score) for score in values])

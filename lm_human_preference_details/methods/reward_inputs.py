@@ -1,24 +1,28 @@
 """What lmhp-reward can open, and find wrong, without loading weights."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import transformers
 from accelerate import Accelerator
 
-from ..engine.launch import check_frozen
-from ..engine.pretrained import UNRELATED, Pretrained, open_pretrained
+from ..engine.deciding import both_sides, from_model_and_data, from_records, in_smaller_passes, with_precision
+from ..engine.launch import check_frozen, start
+from ..engine.pretrained import UNRELATED, Pretrained, open_base, open_pretrained
+from ..engine.run import Run
 from ..engine.saving import rehearse_saving
-from ..settings.common import Task, open_lengths
+from ..settings.common import Task
 from ..settings.errors import require, tell, warn_later
-from ..settings.reward import Args
+from ..settings.inheriting import lacks_its_folder, record_of
+from ..settings.origins import DATA
+from ..settings.reward import Args, Labels, settle
 from ..text.comparisons import ItemReader, label_rows
 from ..text.cutting import SHORTEN
-from ..text.queries import QueryStream, longest_episode, measure_lengths, published_name
+from ..text.queries import QueryStream, longest_episode, published_name
 from ..text.rows import find_file, held_out_name, joined
-from ..train_reward_accelerate import Item, is_published
+from ..train_reward_accelerate import Item, is_published, reads_eos
 
 
 @dataclass
@@ -46,17 +50,10 @@ def label_names(args: Args) -> Sequence[str]:
     return names
 
 
-def load_labels(
-    reader: ItemReader, batch_size: int, args: Args
-) -> tuple[Sequence[Item], Sequence[Item], Sequence[Item]]:
-    """The items to train on, to hold out and to transfer to. A10: the first num_train train, in whole batches."""
-
-    def read(name: str, flag: str) -> Sequence[Item]:
-        is_fixed = is_published(name) or args.is_given("labels.num_labels")
-        return reader.items(name, flag, args.labels.type, args.labels.num_labels if is_fixed else None)
-
+def label_sides(args: Args, read: Callable[[str, str], Sequence[Any]]) -> tuple[list[Any], list[Any]]:
+    """What `read` makes of each source: the parts that may train, and those that are held out whatever num_train is."""
     names, flag = label_names(args), "--labels.source" if args.labels.source else "--label_dataset"
-    parts, tests = [], list[Sequence[Item]]()
+    parts, tests = [], []
     for name in names:
         part, own = read(name, flag), not args.eval_dataset and held_out_name(None, name, "comparisons")
         if own:
@@ -65,15 +62,34 @@ def load_labels(
             tests.append(part[len(part) * 9 // 10 :])
             part = part[: len(part) * 9 // 10]
         parts.append(part)
-    tests += [read(args.eval_dataset, "--eval_dataset")] if args.eval_dataset else []
-    items, name = joined(parts), " with ".join(names)
-    count = args.labels.num_train
-    if not args.is_given("labels.num_train") and not is_published(name):
-        available = len(items) if tests else len(items) * 9 // 10
-        count = available - available % batch_size
-        require(
-            count, f"{name} has {available} items to train on, under a batch of {batch_size}; lower --local_batch_size"
-        )
+    return parts, tests + ([read(args.eval_dataset, "--eval_dataset")] if args.eval_dataset else [])
+
+
+def with_own_count(args: Args, batch_size: int) -> Args:
+    """The published number of items to train on gives way to what the user's own comparisons hold."""
+    name = " with ".join(label_names(args))
+    if args.is_given("labels.num_train") or is_published(name):
+        return args
+    parts, tests = label_sides(args, label_rows)
+    available = sum(map(len, parts)) if tests else sum(map(len, parts)) * 9 // 10
+    too_few = f"{name} has {available} items to train on, under a batch of {batch_size}"
+    require(available >= batch_size, f"{too_few}; lower --local_batch_size")
+    return args.decide({"labels.num_train": available - available % batch_size}, DATA)
+
+
+def load_labels(
+    reader: ItemReader, batch_size: int, args: Args
+) -> tuple[Sequence[Item], Sequence[Item], Sequence[Item]]:
+    """The items to train on, to hold out and to transfer to. A10: the first num_train train, in whole batches."""
+
+    def read(name: str, flag: str) -> Sequence[Item]:
+        # A run's record holds the published number even where its items had others.
+        is_asked = args.origin("labels.num_labels") == "flag" or args.labels.num_labels != Labels.num_labels
+        num_labels = args.labels.num_labels if is_asked or is_published(name) else None
+        return reader.items(name, flag, args.labels.type, num_labels)
+
+    parts, tests = label_sides(args, read)
+    items, name, count = joined(parts), " with ".join(label_names(args)), args.labels.num_train
     require(count <= len(items), f"--labels.num_train is {count}, but {name} has {len(items)} items; lower it")
     require(not count % batch_size, f"the batch of {batch_size} does not divide --labels.num_train {count}; change one")
     held_out, unused = (joined(tests), len(items) - count) if tests else (items[count:], 0)
@@ -87,7 +103,7 @@ def own_queries(args: Args) -> str:
     """Where the queries of the user's own comparisons are, unless others were asked for."""
     name, default, origin = label_names(args)[0], args.task.query_dataset, args.origin("task.query_dataset")
     gives_way = published_name(default) if origin == "default" else (origin, default) == ("preset", "data/chat")
-    if not gives_way or is_published(name) or name.startswith(("http://", "https://")):
+    if not (gives_way or lacks_its_folder(args)) or is_published(name) or name.startswith(("http://", "https://")):
         return ""
     if Path(name).is_dir() and find_file(name, "queries", False).is_file():
         return name
@@ -96,32 +112,48 @@ def own_queries(args: Args) -> str:
     return name if any(query and isinstance(query, str) for query in queries) else ""  # 2019's files hold ids
 
 
+def decide(args: Args) -> tuple[Args, Run, Pretrained]:
+    """The final settings."""
+    args, accelerator = start(settle(from_records(args)), args.gradient_accumulation_steps)
+    run = Run(args, accelerator)
+    base = open_base(args, run.conventions, stops=False, keeps_head=True)
+    args = with_own_count(with_precision(args, base), args.local_batch_size * accelerator.num_processes)
+    if name := own_queries(args):
+        args = args.decide({"task.query_dataset": name}, DATA)
+    sources = both_sides(args.task.query_dataset, "queries", "--task.query_dataset", None)
+    args, base = from_model_and_data(args, base, sources)
+    return in_smaller_passes(args, "local_rollout_batch_size"), run, base
+
+
+def made_from(base: Pretrained) -> str:
+    """The language model that a reward model started as, however many runs ago."""
+    if not (saved := getattr(base.config, "reward_model", {})):
+        return base.name
+    return record_of(base.name).get("made_from", saved.get("base_model", base.name))
+
+
 def open_reference(base: Pretrained, has_head: bool, takes_samples: bool, args: Args) -> Pretrained | None:
     idle = "--reference_model gives samples, and this run takes none; drop it"
     require(takes_samples or not args.reference_model, idle)
     saved = getattr(base.config, "reward_model", {})
-    if saved and saved.get("eos", False) != (args.task.stop_at_eos and not base.codec.in_turns):
+    if saved and reads_eos(saved, False) != (args.task.stop_at_eos and not base.codec.in_turns):
         warn_later("eos", f"{args.base_model} was trained with another --task.stop_at_eos, so it starts on other text")
     if not (takes_samples and (args.reference_model or has_head)):
         return None
-    name = args.reference_model or saved.get("base_model", args.base_model)
+    name = args.reference_model or made_from(base)
     reference = open_pretrained(name, "--reference_model", args.trust_remote_code)
     require(base.reads_ids_of(reference), f"{name} {UNRELATED}")
     return reference
 
 
-def open_inputs(args: Args, base: Pretrained, accelerator: Accelerator) -> tuple[Args, Inputs]:
-    """With the flags, less any default that has given way to the data, so that the records say what the run does."""
+def open_inputs(args: Args, base: Pretrained, accelerator: Accelerator) -> Inputs:
     has_classifier = type(base.config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     unfit = f"transformers has no sequence classifier to save a {base.config.model_type} model as"
     require(has_classifier or args.trust_remote_code, f"{unfit}; choose another --base_model")
     rehearse_saving(base, bool(args.save_path), as_scorer=True)
     reader = ItemReader(base.codec, args.task.stop_at_eos, base.length_limit(args.max_length))
     items, held_out, transfer = load_labels(reader, args.local_batch_size * accelerator.num_processes, args)
-    task = replace(args.task, query_dataset=own_queries(args) or args.task.query_dataset)
-    task = measure_lengths(task, open_lengths(args), task.query_dataset, "queries", base.codec, base.context)
-    args = replace(args, labels=replace(args.labels, num_train=len(items)), task=task)
-
+    task = args.task
     references = reader.references(task.query_dataset) if args.normalize_to == "references" else []
     normalises = args.normalize_before or args.normalize_after
     takes_samples = (normalises and not references) or args.print_sample_output_freq > 0
@@ -132,7 +164,7 @@ def open_inputs(args: Args, base: Pretrained, accelerator: Accelerator) -> tuple
     inputs.reference = open_reference(base, inputs.has_head, takes_samples, args)
     is_held = takes_samples and (bool(inputs.reference) or not args.placement().lora.only_adapters)
     check_frozen("reference", is_held, args, accelerator)
-    return args, inputs
+    return inputs
 
 
 def sources_read(inputs: Inputs, args: Args) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,11 +16,12 @@ from ..engine.resuming import fingerprint
 from ..engine.stock import check_scores, with_its_head
 from ..settings.common import RewardSource, Task
 from ..settings.errors import require, warn, warn_later
+from ..settings.inheriting import saved_folder
 from ..settings.records import check_version
 from ..text.chat import Prompter, as_chat
 from ..text.codec import Query
 from ..text.cutting import SHORTEN, fit_turns
-from ..train_policy_accelerate import PAD, left_pad, model_inputs, unpadded
+from ..train_policy_accelerate import PAD, left_pad, model_inputs, reads_eos, unpadded
 
 Encoded = tuple[list[int], list[int] | None]  # ids and, for a pair of texts, the types that tell its parts apart
 
@@ -48,9 +48,7 @@ class ScoringModel:
         base: Pretrained | None = None,
     ) -> None:
         """A source with no name is an untrained head on the `base`, and reads as that does."""
-        self.name, self.source = source.trained_model, source
-        if Path(self.name).name == "pytorch_model.bin":  # the published default names a file in the saved folder
-            self.name = str(Path(self.name).parent)
+        self.name, self.source = saved_folder(source.trained_model), source
         if base and not self.name:
             opened = open_pretrained(base.name, flag, trust_remote_code, bos=base.config.reads_bos)
         else:
@@ -68,7 +66,7 @@ class ScoringModel:
         self.is_causal_scorer = self.is_causal and config.num_labels == 1
 
         if self.saved:  # it reads text in the form that it was trained on, whatever form the policy writes in
-            self.wants_eos, has_template = self.saved.get("eos", False), self.saved.get("chat_template")
+            self.wants_eos, has_template = reads_eos(self.saved, False), self.saved.get("chat_template")
             as_stock = self.saved.get("whole_exchange", False)
         else:
             self.wants_eos, has_template = task.stop_at_eos, task.chat_template or not self.is_ours
@@ -76,7 +74,9 @@ class ScoringModel:
         if not has_template:
             tokenizer.chat_template = None
         self.codec = replace(
-            opened.codec, trusts_text=self.saved.get("trust_special_tokens", task.trust_special_tokens)
+            opened.codec,
+            trusts_text=self.saved.get("trust_special_tokens", task.trust_special_tokens),
+            added_tokens=self.saved.get("added_tokens", task.added_tokens and not self.saved),
         )
         self.pretrained, self.prompter = replace(opened, codec=self.codec), Prompter(self.codec)
         self.reads_exchange = self.codec.has_template and as_stock

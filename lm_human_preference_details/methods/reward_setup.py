@@ -30,10 +30,19 @@ from ..text.basics import is_hub_id
 from ..text.chat import as_chat
 from ..text.codec import Query
 from ..train_reward_accelerate import (
+    close_with_eos,
     finish_classifier,
     is_published,
+    portable,
 )
-from .reward_inputs import Inputs, label_names
+from .reward_inputs import Inputs, label_names, made_from
+
+# A prepared response starts with the space that parts it from its query. Training drops that, and so must stock use.
+DROP_THE_SPACE = (
+    "{% if messages[-1].role == 'assistant' and messages[-1].content is string"
+    " and messages[-1].content[:1] == ' ' and messages[-1].content[1:2] != ' ' %}"
+    "{% set messages = messages[:-1] + [dict(messages[-1], content=messages[-1].content[1:])] %}{% endif %}\n"
+)
 
 
 def check_base(lm: PreTrainedModel, base: Pretrained, takes_samples: bool) -> None:
@@ -81,19 +90,23 @@ def save_reward_model(model: RewardModel, base: Pretrained, args: Args, folder: 
     classifier, constant = as_classifier(model, base)
     closers = [tokenizer.eos_token_id, *(as_chat(codec, Query("a"), "a")[-1:] if codec.in_turns else [])]
     labels = (name if is_published(name) or is_hub_id(name) else Path(name).name for name in label_names(args))
+    closing = close_with_eos(tokenizer, args.task.stop_at_eos and not codec.in_turns)
+    if codec.in_turns and not tokenizer.get_chat_template().startswith(DROP_THE_SPACE):
+        tokenizer.chat_template = DROP_THE_SPACE + tokenizer.get_chat_template()
     save_adapter(classifier, tokenizer, folder / "adapter", constant)
     with merged(classifier):
         classifier.config.reward_model = {  # what a policy's run needs to read it as it was trained
             "format_version": FORMAT_VERSION,
-            "base_model": getattr(base.config, "reward_model", {}).get("base_model", args.base_model),
+            "base_model": portable(made_from(base)),
             "label_dataset": ", ".join(labels),
             "gain": model.gain.item(),
             "bias": model.bias.item(),
             "offset": finish_classifier(classifier, constant, tokenizer, closers),
-            "eos": args.task.stop_at_eos and not codec.in_turns,
+            **closing,
             "chat_template": codec.has_template,
             "whole_exchange": codec.in_turns,
             "trust_special_tokens": args.task.trust_special_tokens,
+            "added_tokens": args.task.added_tokens,
         }
         classifier.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

@@ -15,7 +15,7 @@ from ..engine.sampling import is_end, sample
 from ..engine.zero import independent_passes
 from ..settings.policy import PPO, Args, PolicyTask
 from ..text.queries import CutQuery
-from ..train_policy_accelerate import PAD, Rollout, left_pad, masks, truncate
+from ..train_policy_accelerate import PAD, Rollout, left_pad, masks, penalise, truncate
 
 Scorer = Callable[[Sequence[CutQuery], Tensor], Tensor]  # queries, and their cut responses [B, T] -> scores [B]
 
@@ -84,8 +84,7 @@ class Collector:
         scores = self.score(queries, scored).to(ended.device)
         if self.clip is not None:
             scores = scores.clamp(-self.clip, self.clip)  # C9
-        if task.penalty_reward_value is not None:
-            scores = scores.where(ended, task.penalty_reward_value)  # A16, B11
+        scores = penalise(scores, ended, is_end(responses[:, 0], self.ends), task.penalty_reward_value)
 
         ids = prompts.cpu(), responses.cpu()
         order = longest_first(*ids, together=ppo.group_size > 1)

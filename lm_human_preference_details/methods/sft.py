@@ -11,7 +11,6 @@ details listed in docs/details.md.
 import functools
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,7 @@ from rouge_score.tokenizers import DefaultTokenizer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ..engine.deciding import both_sides, from_model_and_data, from_records, with_precision
 from ..engine.launch import start
 from ..engine.learner import Learner, weight_groups
 from ..engine.logprobs import target_logprobs
@@ -37,13 +37,11 @@ from ..engine.saving import rehearse_saving, save_lm
 from ..engine.stock import check_logprobs, sampled_logprobs
 from ..engine.zero import independent_passes
 from ..engine.zero_learner import make_learner
-from ..settings.common import open_lengths
 from ..settings.errors import require, tell
-from ..settings.sft import Args, check
+from ..settings.sft import Args, settle
 from ..text.chat import response_texts
 from ..text.codec import Codec
 from ..text.demonstrations import Demonstration, DemonstrationReader
-from ..text.queries import measure_lengths
 from ..text.rows import held_out_name, in_batches, shortest_first
 from ..train_policy_accelerate import PAD, left_pad, model_inputs, pick, unpadded
 
@@ -143,15 +141,23 @@ def load_demonstrations(
     return demonstrations, reader.read(name, "--eval_dataset", held_out=True) if name else []
 
 
-@leaving_no_trace()
-def train(args: Args) -> None:
-    check(args)
-    args, accelerator = start(args, args.gradient_accumulation_steps)
-    rank, ranks, placement = accelerator.process_index, accelerator.num_processes, args.placement()
+def decide(args: Args) -> tuple[Args, Run, Pretrained]:
+    """The final settings."""
+    args, accelerator = start(settle(from_records(args)), args.gradient_accumulation_steps)
     run = Run(args, accelerator)
     base = open_base(args, run.conventions, stops=True)
-    task = measure_lengths(args.task, open_lengths(args), args.dataset, "demonstrations", base.codec, base.context)
-    args = replace(args, task=task)
+    sources = (
+        [] if args.is_open("dataset") else both_sides(args.dataset, "demonstrations", "--dataset", args.eval_dataset)
+    )
+    args, base = from_model_and_data(with_precision(args, base), base, sources)
+    return args, run, base
+
+
+@leaving_no_trace()
+def train(args: Args) -> None:
+    args, run, base = decide(args)
+    accelerator = run.accelerator
+    rank, ranks, placement = accelerator.process_index, accelerator.num_processes, args.placement()
     demonstrations, held_out = load_demonstrations(base, args.local_batch_size * ranks, args)
     sizes = [count_weights(base, placement, accelerator)]
     rehearse_saving(base, bool(args.save_path))
@@ -177,15 +183,16 @@ def train(args: Args) -> None:
             batch = [demonstrations[index] for index in indices]
             loss = fit_batch(learner, batch, args.local_batch_size, args.gradient_accumulation_steps)
             log.trained([row.ids for row in batch[rank::ranks]])
-            metrics = {"train/loss": loss, **learner.metrics("train")}
-            if held_out and log.wants_samples(step):
+            metrics = learner.metrics("train")
+            metrics["train/loss"] = loss + metrics.get("train/router_loss", 0)  # as stock reports it
+            if held_out and log.wants_check(step):
                 figures, table = check_held_out(learner, held_out, base.codec, args)
                 metrics |= figures
-                log.samples(step, table)
+                if log.wants_samples(step):
+                    log.samples(step, table)
             log.metrics(step, metrics, on_bar={"loss": "train/loss"})
             run.reached(step)
 
-    for_evaluation = vars(task) | {"query_dataset": args.dataset, "stop_at_eos": True, "keep_end": True}
-    run.finish(functools.partial(save_lm, lm, base.codec), task=for_evaluation)
+    run.finish(functools.partial(save_lm, lm, base.codec))
     tell(", ".join(f"{name} {value:.3f}" for name, value in log.last.items() if re.match("train/loss|test/", name)))
     accelerator.end_training()

@@ -1,5 +1,6 @@
 """The language model as it was during a run: every so many updates, and at its best held-out check."""
 
+import contextlib
 import shutil
 from dataclasses import asdict
 from pathlib import Path
@@ -25,17 +26,36 @@ from ..settings.records import load_record, stored_snapshots, training_record
 def snapshot_folder(args: Args) -> Path | None:
     """If the run takes any."""
     is_wanted = args.save_every or args.eval_rewards != RewardSource("")
-    return Path(f"{Path(args.save_path).resolve()}.snapshots") if args.save_path and is_wanted else None
+    return beside(args.save_path) if args.save_path and is_wanted else None
+
+
+def beside(save_path: str) -> Path:
+    return Path(f"{Path(save_path).resolve()}.snapshots")
 
 
 def check_snapshots(run: Run, args: Args) -> None:
-    if folder := snapshot_folder(args):
-        require_writable(folder, "choose another --save_path")
-        check_apart(args.values(), str(folder))
+    """An earlier run's would pass for this one's, even if this one takes none."""
+    if snapshot_folder(args):
+        require_writable(beside(args.save_path), "choose another --save_path")
+    if args.save_path:
+        check_apart(args.values(), str(beside(args.save_path)))
         notes = run.checkpoints.note, run.path / "training.json"
         own = [load_record(note).get("id") for note in notes if args.resume and note.exists()]
-        for path in stored_snapshots(folder):
-            check_save_path(path, run.trainer, args.overwrite or training_record(path).get("id", "") in own)
+        for path in stored_snapshots(beside(args.save_path)):
+            if training_record(path).get("id", "") not in own or snapshot_folder(args):
+                check_save_path(path, run.trainer, args.overwrite or training_record(path).get("id", "") in own)
+
+
+def remove_earlier_snapshots(run: Run, args: Args) -> None:
+    """Under --overwrite, once this run has a model of its own to show."""
+    if not (args.overwrite and args.save_path and run.is_main):
+        return
+    for path in stored_snapshots(folder := beside(args.save_path)):
+        if training_record(path).get("id") != run.identity["id"]:
+            require_own(path, run.trainer, "move that out, and pass --resume")
+            shutil.rmtree(path)
+    with contextlib.suppress(OSError):  # unless it is empty
+        folder.rmdir()
 
 
 def is_due(update: int, updates: int, every: int) -> bool:
@@ -52,10 +72,7 @@ def take_snapshots(run: Run, base: Pretrained, args: Args) -> None:
     yardstick = [args.eval_dataset, args.local_eval_samples, asdict(args.eval_rewards)]
 
     def choose_names() -> list[str]:
-        for path in stored_snapshots(folder) if args.overwrite else []:
-            if training_record(path).get("id") != run.identity["id"]:  # an earlier run's must not pass for this one's
-                require_own(path, run.trainer, "move that out, and pass --resume")
-                shutil.rmtree(path)
+        remove_earlier_snapshots(run, args)
         names, best = [], training_record(folder / "best")
         if is_numbered:
             names.append(str(log.step))

@@ -10,11 +10,12 @@ from typing import Any
 import huggingface_hub
 
 from ..engine.files import write_json
-from ..settings.errors import explained, require
-from ..settings.parsing import flatten
+from ..settings.errors import explained, require, tell
+from ..settings.origins import flatten
 from ..settings.policy import Args
 from ..settings.records import training_record
 from ..text.basics import is_hub_id
+from ..train_policy_accelerate import listing
 from .rewards import Reward
 
 
@@ -33,6 +34,8 @@ def upload_name(args: Args, reward: Reward) -> str:
     with explained(f"upload to {name}", "change --exp_name or --hf_entity"):
         huggingface_hub.utils.validate_repo_id(name)
         files = set(hub.list_repo_files(name) if hub.repo_exists(name) else [])
+        is_public = hub.repo_exists(name) and not hub.repo_info(name).private
+    require(args.hf_public or not is_public, f"{name} is public; change --exp_name, or pass --hf_public")
     is_empty = files <= {".gitattributes"}  # as an upload that failed leaves it
     require(is_empty or args.overwrite, f"{name} is on the Hub already; change --exp_name, or pass --overwrite")
     return name
@@ -130,15 +133,16 @@ def table_lines(rows: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(map(plain, row))} |" for row in rows)
 
 
-def upload(name: str, folder: Path, reward: Reward) -> None:
-    """The saved model, with a card unless its owner has written one. training.json stays behind: it holds paths."""
-    hub, card = huggingface_hub.HfApi(), folder / "README.md"
+def upload(name: str, folder: Path, reward: Reward, is_public: bool) -> None:
+    """What the run wrote, and its card. training.json stays behind, since it holds paths."""
+    hub, card, record = huggingface_hub.HfApi(), folder / "README.md", training_record(folder)
     with explained(f"upload to {name}", "the model is saved, so run the same command with --resume"):
         if not card.exists():
-            record = training_record(folder)
             record["files"][card.name] = card.write_bytes(model_card(record, reward).encode())
             write_json(folder / "training.json", record)
-        hub.create_repo(name, exist_ok=True)
+        hub.create_repo(name, private=not is_public, exist_ok=True)
         stale = "*.safetensors*"  # another run's weights must not pass for a part of this one
-        hub.upload_folder(repo_id=name, folder_path=folder, ignore_patterns="training.json", delete_patterns=stale)
-    print(f"Uploaded {name}")
+        hub.upload_folder(repo_id=name, folder_path=folder, allow_patterns=[*record["files"]], delete_patterns=stale)
+    print(f"Uploaded {name}{'' if is_public else ', which is private'}")
+    if others := sorted(listing(folder).keys() - {*record["files"], "training.json"}):
+        tell(f"Left behind, since the run did not write them: {', '.join(others[:10])}")

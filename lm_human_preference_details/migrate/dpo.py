@@ -20,7 +20,7 @@ from ..engine.pretrained import open_pretrained
 from ..engine.resuming import RunSettings, fingerprint
 from ..settings.common import Lora
 from ..settings.errors import require
-from ..settings.parsing import flatten
+from ..settings.origins import flatten
 from ..settings.records import FORMAT_VERSION, load_record
 from ..train_policy_accelerate import LOG_FILES, listing
 from .dpo_rows import comparisons_of
@@ -46,7 +46,7 @@ def new_name(old: str) -> str:
 
 def trained_names(record: dict[str, Any]) -> list[str]:
     """In the order in which Adam numbered them: by rate and decay, and then as in the model."""
-    lora = Lora(record["lora_rank"], record["lora_targets"], record["lora_alpha"], record["lora_train_rest"])
+    lora = Lora(record["lora_rank"], record["lora_targets"], record["lora_alpha"], record["lora_train_rest"], False)
     base = open_pretrained(record["base_model"], "the folder that you run this in", record["trust_remote_code"])
     with torch.device("meta"):
         lm = base.build(AutoModelForCausalLM)

@@ -14,7 +14,7 @@ from ..settings.records import FORMAT_VERSION, Conventions, is_outdated, load_re
 from ..train_policy_accelerate import listing
 from . import dpo
 
-FORMAT_1 = Conventions(bos=False, in_context=False, whole_queries=False, checks_apart=False)
+FORMAT_1 = Conventions(*[False] * len(Conventions._fields))
 # Its models did not list their files, so these count as theirs.
 FORMAT_1_FILES = (
     r"((adapter_|generation_|tokenizer_)?config|tokenizer|special_tokens_map|added_tokens|vocab|offset)\.json|merges\.txt|"

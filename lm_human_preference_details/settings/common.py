@@ -7,7 +7,8 @@ from operator import attrgetter
 from typing import Any, ClassVar, Literal
 
 from .errors import require
-from .parsing import Settings, Values, require_range
+from .origins import GIVEN, RUN, Settings, Values
+from .parsing import require_range
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Lora:
     targets: str = ""
     alpha: int = 1
     train_rest: bool = False
+    experts: bool = True
 
     @property
     def only_adapters(self) -> bool:
@@ -65,6 +67,7 @@ class Stepping:
     scheduler: str = "linear"
     warmup_steps: int = 0
     max_grad_norm: float = 0
+    router_loss: bool = True
 
 
 @dataclass
@@ -73,14 +76,14 @@ class RunArgs(Settings):
 
     exp_name: str = ""  # the run is named <exp_name>__<seed>__<unix time>
     seed: int = 1  # seeds the new heads, the order of the data and the samples
-    track: bool = False  # log to wandb as well
+    track: bool = False  # log to wandb as well, which then receives sample queries and responses
     wandb_project_name: str = "cleanrl"  # wandb project
     wandb_entity: str | None = None  # wandb team
     cuda: bool = True  # use a GPU if there is one
     base_model: str = "gpt2"  # pretrained model and tokenizer: a Hub id or a folder
     save_path: str = ""  # folder for the trained model; empty saves nothing
     trust_remote_code: bool = False  # run Python code that comes with a model
-    print_sample_output_freq: int = 10  # updates between sample tables and held-out checks; 0 is never
+    print_sample_output_freq: int = 10  # updates between samples and held-out checks; 0 checks only at the end
     use_tensorflow_adam: bool = True  # TensorFlow's Adam, whose first steps are gentler; otherwise torch's
     weight_decay: float = 0  # AdamW's decay, which spares biases and norms
     scheduler: Literal["linear", "cosine", "constant"] = "linear"  # how the rate falls after any warm-up
@@ -96,6 +99,8 @@ class RunArgs(Settings):
     lora_alpha: int = 1  # an adapter's output is multiplied by lora_alpha / lora_rank
     lora_lr: float = 5e-4  # the adapters' starting rate
     lora_train_rest: bool = False  # also train the embeddings, norms, biases and layers that have no adapter
+    lora_experts: bool = True  # adapt a mixture's experts as well as the linear layers
+    router_loss: bool = True  # add the loss that balances a mixture's experts, where its config asks for that
     adam_beta1: float = 0.9  # the decay of Adam's mean gradient
     adam_beta2: float = 0.999  # the decay of its mean squared gradient
     decay_all: bool = False  # apply weight_decay to biases and norms too
@@ -111,7 +116,7 @@ class RunArgs(Settings):
         """The trained model's."""
         return Placement(
             dtype=self.dtype or "fp32",
-            lora=Lora(self.lora_rank, self.lora_targets, self.lora_alpha, self.lora_train_rest),
+            lora=Lora(self.lora_rank, self.lora_targets, self.lora_alpha, self.lora_train_rest, self.lora_experts),
             gradient_checkpointing=self.gradient_checkpointing,
             zero_stage=self.zero_stage or 0,
             offload_optimizer=self.offload_optimizer,
@@ -124,27 +129,30 @@ class RunArgs(Settings):
 
     def stepping(self, eps: float) -> Stepping:
         betas = self.adam_beta1, self.adam_beta2
-        return Stepping(eps, betas, self.use_tensorflow_adam, self.scheduler, self.warmup_steps, self.max_grad_norm)
+        schedule = self.scheduler, self.warmup_steps
+        return Stepping(eps, betas, self.use_tensorflow_adam, *schedule, self.max_grad_norm, self.router_loss)
 
 
 @dataclass
 class Task:
     query_dataset: str = "books"  # a file or folder of queries, a Hub id, books, tldr, tldr_part, cnndm or dummy
-    query_length: int = 64  # Q: the most tokens of a query
-    response_length: int = 24  # T: tokens sampled for each response
+    query_length: int = 64  # Q: the most tokens of a query; on your own data, the default holds the longest
+    response_length: int = 24  # T: tokens sampled for each response; on your own data, the default is measured
     temperature: float = 0.7  # divides the logits, in sampling and in every log-prob
     start_text: str = ""  # one token: a query starts after its first occurrence (in any text flag, \n is a newline)
     end_text: str = ""  # one token: a query ends with its last occurrence
     query_prefix: str = ""  # text before each query; the reward model does not see it
     query_suffix: str = ""  # text after each query; the reward model does not see it
-    stop_at_eos: bool = False  # a response ends with EOS, as in 2020; otherwise it has T tokens, as in 2019
+    # a response ends with EOS, as in 2020, and by default for a chat model or a measured T; else it has T tokens
+    stop_at_eos: bool = False
     # a long query keeps its last Q tokens, and so its closing question; otherwise its first, as a document always
     # does: one of books, tldr or cnndm, or any with a start or end text
     keep_end: bool = True
     chat_template: bool = True  # put each query in the tokenizer's chat template, if it has one
     chat_template_kwargs: str = ""  # arguments for that template, as JSON: '{"enable_thinking": false}'
-    trust_special_tokens: bool = False  # text that spells a special token, such as <answer>, is read as that token
-    lengths_from_data: bool = False  # unless they are given, Q and T are measured on the queries and their references
+    trust_special_tokens: bool = False  # text may also spell the tokens that part turns, or EOS
+    added_tokens: bool = True  # a token such as <answer> is read as that token, and only an assistant writes <think>
+    lengths_from_data: bool = False  # measure Q and T unless they are given; the default on your own data
 
 
 @dataclass
@@ -164,31 +172,36 @@ def task_values(**values: Any) -> Values:
 
 
 # What each preset says of the text. Those of the papers use no chat template; `chat` is our own.
-DOCUMENTS = task_values(keep_end=False, chat_template=False)
+PAPERS = task_values(**vars(Task(chat_template=False)))  # in full, so that no record or data changes them
+del PAPERS["task.added_tokens"]
+DOCUMENTS = PAPERS | task_values(keep_end=False)
 BOOKS = DOCUMENTS | task_values(query_dataset="books", start_text=".", end_text=".")
 TLDR = DOCUMENTS | task_values(query_dataset="tldr", query_length=500, response_length=75, query_suffix="\n\nTL;DR:")
+POSTS = task_values(query_dataset="data/summarize/posts", query_length=512, response_length=53, stop_at_eos=True)
 TASKS = {
     "sentiment": BOOKS,
     "descriptiveness": BOOKS,
     "tldr": TLDR,
     "cnndm": TLDR | task_values(query_dataset="cnndm", temperature=0.5, end_text="\n", query_prefix="Article:\n\n"),
-    "summarize": task_values(
-        query_dataset="data/summarize/posts",
-        query_length=512,
-        response_length=53,
-        stop_at_eos=True,
-        chat_template=False,
-    ),
-    "chat": task_values(query_dataset="data/chat", response_length=256, stop_at_eos=True, lengths_from_data=True),
+    "summarize": PAPERS | POSTS,
+    "chat": task_values(query_dataset="data/chat", stop_at_eos=True, lengths_from_data=True),
 }
 CHAT_MODEL = {"base_model": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 AFTER_SFT = {"base_model": "models/sft", "use_tensorflow_adam": False, "weight_decay": 0.01, "decay_all": True}
 
 
 def open_lengths(args: Any) -> list[str]:
-    """The lengths that are left to be measured on the data."""
-    names = ("query_length", "response_length") if args.task.lengths_from_data else ()
-    return [name for name in names if not args.is_given(f"task.{name}")]
+    """Those that nothing has set. A typed --task.lengths_from_data opens a preset's and a record's too."""
+    is_asked = args.task.lengths_from_data and args.is_given("task.lengths_from_data")
+    names = "query_length", "response_length"
+    origins = {name: args.origin(f"task.{name}") for name in names}
+    return [name for name in names if origins[name] == "default" or (is_asked and origins[name] not in (*GIVEN, RUN))]
+
+
+def with_adapters_rate(args: Any, flag: str) -> Any:
+    """Where only adapters train, a rate that was asked for can be meant for nothing else."""
+    is_asked = args.origin(flag) in GIVEN and args.placement().lora.only_adapters
+    return args.offer({"lora_lr": args.values()[flag]}, f"--{flag}") if is_asked else args
 
 
 def check_run(args: RunArgs) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from .common import RunArgs, check_run, check_steps
-from .errors import require, warn_later
+from .common import RunArgs, check_run, check_steps, with_adapters_rate
+from .errors import require
 from .parsing import parse, require_range
 
 
@@ -14,9 +14,12 @@ from .parsing import parse, require_range
 class Task:
     query_length: int | None = None  # a longer query loses its oldest turns, then its start; None is all that fits
     response_length: int | None = None  # a longer response is cut, and has no EOS; None is half of the model's limit
+    query_prefix: str = ""  # text before each query (in any text flag, \n is a newline)
+    query_suffix: str = ""  # text after each query
     chat_template: bool = True  # put each query in the tokenizer's chat template, if it has one
     chat_template_kwargs: str = "{}"  # arguments for that template, as JSON: '{"enable_thinking": false}'
-    trust_special_tokens: bool = False  # text that spells a special token, such as <answer>, is read as that token
+    trust_special_tokens: bool = False  # text may also spell the tokens that part turns, or EOS
+    added_tokens: bool = True  # a token such as <answer> is read as that token, and only an assistant writes <think>
 
 
 @dataclass
@@ -33,20 +36,19 @@ class Args(RunArgs):
     epochs: int = 1  # passes over the comparisons
     local_batch_size: int = 8  # comparisons a rank a step
     gradient_accumulation_steps: int = 1  # micro-batches that a batch is split into; must divide it
-    print_sample_output_freq: int = 500  # updates between held-out checks, of which the last update has one; 0 is never
+    print_sample_output_freq: int = 500  # updates between held-out checks; 0 checks only at the end
     task: Task = field(default_factory=Task)
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
-    return parse(Args, argv, "Tune a language model on comparisons with DPO: no reward model, and no sampling.", {})
+    return parse(Args, argv, "Tune a language model on comparisons with DPO: no reward model, and no sampling.")
 
 
-def check(args: Args) -> None:
+def settle(args: Args) -> Args:
     check_steps(args)
     check_run(args)
     require_range(args, 1, math.inf, "epochs task.query_length task.response_length")
     require_range(args, 0, math.inf, "beta", open_below=True)
     require_range(args, 0, 0.999999, "label_smoothing")
     require(args.loss == "dpo" or not args.label_smoothing, "--label_smoothing needs --loss dpo; add that, or drop it")
-    if args.placement().lora.only_adapters and args.lr != Args.lr:
-        warn_later("lr", "--lr has no weights to train: the adapters' rate is --lora_lr")
+    return with_adapters_rate(args, "lr")

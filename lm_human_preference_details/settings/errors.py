@@ -29,7 +29,7 @@ def explained(what: str, fix: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # a user's code may call sys.exit
         raise InputError(f"cannot {what} ({first_line(error)}); {fix}") from error
 
 

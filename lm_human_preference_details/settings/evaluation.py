@@ -1,16 +1,18 @@
 """The flags of lmhp-evaluate, lmhp-score and lmhp-sample."""
 
-import sys
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 import tyro
 
 from .common import TASKS, RewardSource, Task
-from .errors import explained
-from .parsing import Settings, Values, parse, parse_flags
+from .errors import require
+from .inheriting import inherit_task, record_of, saved_folder
+from .origins import Settings, flatten
+from .parsing import SOURCE_FLAGS, parse
 from .records import stored_snapshots, training_record
 
 
@@ -105,27 +107,42 @@ def with_snapshots(names: Sequence[str]) -> tuple[str, ...]:
     return tuple(found)
 
 
-def trained_task(model: str) -> Values:
-    """The task that a saved model was trained on, so that it is evaluated alike."""
-    if not (run := training_record(Path(model))):
-        return {}
-    names = {part.name for part in fields(Task)}
-    if "ppo" not in run:
-        names.remove("temperature")  # SFT has no τ
-    with explained(f"read {Path(model, 'training.json')}", "mend or remove it"):
-        return {f"task.{name}": value for name, value in run["task"].items() if name in names and value is not None}
+def inherit(args: Any, with_reward: bool) -> Any:
+    """From the last of the models that has a record: its task, its preset's temperature, and perhaps its reward."""
+    model = next(filter(record_of, reversed(args.models)), "")
+    args, record, origin = inherit_task(args, model), record_of(model), f"the record of {model}"
+    if not getattr(args, "best_of", 0):  # whose KL is at the task's own temperature
+        preset = PRESETS.get(record.get("preset", ""), {})
+        args = args.offer({flag: preset[flag] for flag in preset if not flag.startswith("task.")}, origin)
+    if with_reward and "ppo" in record and args.is_open("rewards.trained_model", "rewards.function"):
+        reward = RewardSource(
+            **{name: record["rewards"][name] for name in record["rewards"].keys() & vars(args.rewards)}
+        )
+        for source in (vars(reward), *json.loads(reward.others or "[]")):
+            file = Path(source.get("function", "").rpartition(":")[0])
+            came_with_it = file.name and file.resolve().is_relative_to(Path(model).resolve())
+            fix = "pass --trust_remote_code, or give another reward"
+            require(
+                args.trust_remote_code or not came_with_it, f"the reward of {model} is code that came with it; {fix}"
+            )
+        reward.trained_model = "" if reward.function else reward.trained_model
+        args = args.offer(dict(flatten(vars(reward), "rewards.")), origin)
+    has_default = args.is_open("rewards.trained_model", "rewards.function") and args.rewards.trained_model
+    if has_default and not Path(saved_folder(args.rewards.trained_model)).exists() and args.is_open(*SOURCE_FLAGS):
+        args = args.decide({"rewards.trained_model": ""}, "the lack of a reward model")
+    return args
 
 
-def parse_args(argv: Sequence[str] | None = None, record: Values | None = None) -> Args:
+def parse_args(argv: Sequence[str] | None = None) -> Args:
     summary = "Compare models on held-out queries, and write report.json and one self-contained page, report.html."
-    return parse(Args, argv, summary, PRESETS, record)
+    return parse(Args, argv, summary, PRESETS)
 
 
-def parse_sample_args(argv: Sequence[str] | None = None, record: Values | None = None) -> SampleArgs:
+def parse_sample_args(argv: Sequence[str] | None = None) -> SampleArgs:
     summary = "Sample n responses to each query, and keep the best, labelled comparisons, or pairs for people to label."
-    return parse(SampleArgs, argv, summary, TASKS, record)
+    return parse(SampleArgs, argv, summary, TASKS)
 
 
 def parse_score_args(argv: Sequence[str] | None = None) -> ScoreArgs:
     summary = "Score the responses in a file with any reward source and, where they have labels, see how far it agrees."
-    return parse_flags(ScoreArgs, sys.argv[1:] if argv is None else argv, summary)
+    return parse(ScoreArgs, argv, summary)

@@ -1,63 +1,24 @@
-"""From a command line to settings. A flag beats a preset, a preset a default, and each value keeps its origin."""
+"""From a command line to settings: its flags, then any config file, then any preset."""
 
 import argparse
 import contextlib
-import copy
 import io
 import json
 import math
 import re
-import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Sequence
 from operator import attrgetter
-from typing import Any, Self, TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 import tyro
 
 from .errors import InputError, require
+from .naming import flag_types, no_such_flag
+from .origins import Settings, Values, assign, blank
 
-Values = dict[str, Any]  # by dotted name, such as ppo.lr
-
-
-def flatten(settings: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in settings.items():
-        yield from flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else [(f"{prefix}{name}", value)]
-
-
-@dataclass
-class Settings:
-    """The base of each command's flags."""
-
-    # For each value that is not the default: "flag", "preset" or "record", and the value itself.
-    origins: tyro.conf.Suppress[dict[str, Any]] = field(default_factory=dict, kw_only=True, compare=False, repr=False)
-
-    def record(self) -> dict[str, Any]:
-        """As nested JSON."""
-        return {name: value for name, value in asdict(self).items() if name != "origins"}
-
-    def values(self) -> Values:
-        return dict(flatten(self.record()))
-
-    def origin(self, flag: str) -> str:
-        """A value that a program has changed counts as a flag."""
-        origin, value = self.origins.get(flag) or ("default", attrgetter(flag)(type(self)()))
-        return origin if attrgetter(flag)(self) == value else "flag"
-
-    def is_given(self, flag: str) -> bool:
-        """If not, the value only describes a published run, and may give way to the user's own data."""
-        return self.origin(flag) not in ("default", "preset")
-
-    def with_values(self, values: Values, origin: str) -> Self:
-        changed = copy.deepcopy(self)
-        for flag, value in values.items():
-            *groups, name = flag.split(".")
-            setattr(attrgetter(".".join(groups))(changed) if groups else changed, name, value)
-            changed.origins[flag] = origin, value
-        return changed
-
-
-Args = TypeVar("Args", bound=Settings)
+Args = TypeVar("Args")
+SOURCE_FLAGS = [f"rewards.{name}" for name in ("trained_model", "function", "label", "pair", "weight", "others")]
 
 
 def require_range(args: object, low: float, high: float, flags: str, open_below: bool = False) -> None:
@@ -96,49 +57,61 @@ def gather_sources(words: Sequence[str]) -> list[str]:
     return rest + [f"--rewards.{name}={text}" for name, text in first.items()]
 
 
-def parse_flags(kind: Any, words: Sequence[str], description: str, **options: Any) -> Any:
-    """With tyro's boxed complaints cut down to one line."""
-    if "rewards" in [part.name for part in fields(kind)]:
-        words = gather_sources(words)
-    try:
-        with contextlib.redirect_stderr(io.StringIO()) as complaint:
-            config = (tyro.conf.AvoidSubcommands,)
-            return tyro.cli(kind, args=words, description=description, use_underscores=True, config=config, **options)
-    except SystemExit as stop:
-        if not stop.code:
-            raise
-        below_title = re.sub(r"\x1b\[[\d;]*m|│", "", complaint.getvalue()).partition("\n")[2]
-        first_part = next(filter(str.strip, re.split(r"[╰─-]{4,}", below_title)), "the flags are wrong")
-        raise InputError(" ".join(first_part.split()) + "; see --help") from None
-
-
 def typed_flags(words: Sequence[str]) -> set[str]:
     """By dotted name. A switch is named by its `no_` form too."""
     names = {word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")}
     return names | {re.sub(r"\bno_", "", name) for name in names}
 
 
-def parse(
-    kind: type[Args], argv: Sequence[str] | None, summary: str, presets: dict[str, Values], record: Values | None = None
-) -> Args:
-    """`--task NAME` chooses the defaults, so other flags override it wherever they stand. Else a `record` does."""
-    parser, names = argparse.ArgumentParser(add_help=False, allow_abbrev=False), ", ".join(presets)
-    parser.add_argument("--print_flags", "--print-flags", action="store_true")
-    description = f"{summary}\n\n"
+def parse_flags(default: Args, words: Sequence[str], description: str) -> Args:
+    """With tyro's boxed complaints cut down to one line."""
+    kind, config = type(default), (tyro.conf.AvoidSubcommands,)
+    known = flag_types(kind)
+    if "rewards.others" in known:
+        words = gather_sources(words)
+    try:
+        with contextlib.redirect_stderr(io.StringIO()) as complaint:
+            return tyro.cli(
+                kind, args=words, default=default, description=description, use_underscores=True, config=config
+            )
+    except SystemExit as stop:
+        if not stop.code:
+            raise
+    for name in sorted(typed_flags(words) - {"print_flags"}):
+        require(re.search(r"\bno_", name) or name in known.keys() - {"source"}, no_such_flag(name, known))
+    below_title = re.sub(r"\x1b\[[\d;]*m|│", "", complaint.getvalue()).partition("\n")[2]
+    first_part = next(filter(str.strip, re.split(r"[╰─-]{4,}", below_title)), "the flags are wrong")
+    raise InputError(" ".join(first_part.split()) + "; see --help")
+
+
+def parse(kind: type[Args], argv: Sequence[str] | None, summary: str, presets: dict[str, Values] | None = None) -> Args:
+    """`--task NAME` and `--config FILE` choose the defaults, so other flags override them wherever they stand."""
+    parser, presets = argparse.ArgumentParser(add_help=False, allow_abbrev=False), presets or {}
+    parser.add_argument("--config", action="append", nargs="?", const="", default=[])
+    description = f"{summary}\n\n--config FILE reads settings from YAML or JSON."
     if presets:
         parser.add_argument("--task", nargs="?", const="")
-        description += f"--task NAME starts from ready settings: {names}. "
-    description += "--print_flags prints every setting as JSON, and stops."
+        description += f" --task NAME starts from ready settings: {', '.join(presets)}."
     chosen, words = parser.parse_known_args(argv, argparse.Namespace(task=None))
-    if chosen.task is None:
-        default = kind().with_values(record or {}, "record")
+    typed, preset, configured = typed_flags(words), None, Values()
+    for name in chosen.config:
+        from .config_files import read_config  # slow to import
+
+        require(name, "--config lacks its file; give one of YAML or JSON")
+        values, named = read_config(Path(name), kind)
+        configured, preset = configured | values, named or preset
+    preset = preset if chosen.task is None else chosen.task
+    require(preset in (None, *presets), f"--task {preset} is unknown; give one of {', '.join(presets) or 'the flags'}")
+    if typed & set(SOURCE_FLAGS[:2]):  # a typed reward takes the place of the file's
+        configured = {flag: value for flag, value in configured.items() if flag not in SOURCE_FLAGS}
+
+    default = blank(kind)
+    if isinstance(default, Settings):
+        default = default.with_values(presets.get(preset or "", {}), "preset").with_values(configured, "config")
+        default.preset = preset or ""
     else:
-        require(chosen.task in presets, f"--task {chosen.task} is unknown; give one of {names}")
-        default = kind().with_values(presets[chosen.task], "preset")
-    args = parse_flags(kind, words, description, default=default)
-    typed = typed_flags(words)
-    args = args.with_values({flag: value for flag, value in args.values().items() if flag in typed}, "flag")
-    if chosen.print_flags:
-        print(json.dumps(args.record()))
-        sys.exit(0)
+        assign(default, configured)
+    args: Any = parse_flags(default, words, description)
+    if isinstance(args, Settings):
+        args = args.with_values({flag: value for flag, value in args.values().items() if flag in typed}, "flag")
     return args

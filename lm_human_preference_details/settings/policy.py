@@ -6,9 +6,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
-from .common import AFTER_SFT, CHAT_MODEL, TASKS, RewardSource, RunArgs, Task, check_lora, check_run, check_task
-from .errors import require, warn_later
-from .parsing import Values, parse, require_range
+from .common import (
+    AFTER_SFT,
+    CHAT_MODEL,
+    TASKS,
+    RewardSource,
+    RunArgs,
+    Task,
+    check_lora,
+    check_run,
+    check_task,
+    with_adapters_rate,
+)
+from .errors import require
+from .origins import Values
+from .parsing import parse, require_range
 
 
 @dataclass
@@ -17,8 +29,9 @@ class PolicyTask(Task):
     truncate_token: int | None = 13
     truncate_text: str = ""  # that text itself, in place of truncate_token
     truncate_after: int = 16  # the first slot, from 0, at which that token counts
-    # the score of a response without that token, or without EOS under stop_at_eos; None leaves it the reward's
-    penalty_reward_value: float | None = -1
+    # the score of a response without that token, or without EOS under stop_at_eos; None leaves it the reward's. For any
+    # reward but our normalised model, the default is lowest: it, or an empty one, beats none in the batch that ended.
+    penalty_reward_value: float | Literal["lowest"] | None = -1
 
 
 @dataclass
@@ -103,6 +116,7 @@ class Args(RunArgs):
     checkpoint_every: int = 50  # updates between checkpoints in <save_path>.checkpoints; 0 writes none
     save_path: str = "models/policy"  # folder for the tuned model; empty saves nothing
     upload_model: bool = False  # push the saved model to the Hugging Face Hub, with a model card
+    hf_public: bool = False  # let anyone see the upload
     hf_entity: str = ""  # owner of the upload; empty is the logged-in user
     deepspeed: bool = False  # run the frozen models under DeepSpeed in bf16, or a run's fp16; needs its launch
     eval_dataset: str | None = None  # held-out queries; None is those of a prepared folder, and empty is none
@@ -150,7 +164,10 @@ CHAT = {
     "ppo.noptepochs": 1,
     "ppo.gradient_accumulation_steps": 8,
 }
+STYLE = {"task.truncate_token": 13, "task.truncate_after": 16}
 PRESETS = TASKS | {
+    "sentiment": TASKS["sentiment"] | STYLE,
+    "descriptiveness": TASKS["descriptiveness"] | STYLE,
     "tldr": TASKS["tldr"] | SUMMARIES_2019 | fixed_kl(0.03),
     "cnndm": TASKS["cnndm"] | SUMMARIES_2019 | fixed_kl(0.01),
     "summarize": TASKS["summarize"] | AFTER_SFT | SUMMARIES_2020 | fixed_kl(0.05),
@@ -180,35 +197,51 @@ def with_method(args: Args) -> Args:
     for flag, value in values.items():
         is_idle = re.match(r"critic\.|ppo\.(cliprange_value|vf_coef|gamma|lam)", flag) and value != usual[flag]
         require(not is_idle, f"--{flag} is for a critic, and {method} has none; leave it at {usual.get(flag)!r}")
-    paper = {
-        flag: value for flag, value in METHODS[method].items() if flag in values and args.origin(flag) == "default"
-    }
+    is_asked = args.ppo.whiten_rewards and args.origin("ppo.whiten_rewards") == "flag"
+    require(not is_asked, f"--ppo.whiten_rewards is for a critic, and {method} has none; drop it")
+    paper = {flag: value for flag, value in METHODS[method].items() if flag in values and args.is_open(flag)}
     paper |= {"ppo.whiten_rewards": False, "ppo.whiten_advantages": args.ppo.whiten_advantages and method == "grpo"}
     return args.with_values(paper, "preset")
 
 
 def settle(args: Args) -> Args:
     """Checked, and without the defaults that give way to other flags, so that the records say what the run does."""
-    args = with_method(args)
+    args = with_priced_kl(with_method(args))
     check_ranges(args)
     check_batches(args.ppo)
     check_run(args)
     has_use = args.pretraining.dataset or args.pretraining == Pretraining()
     require(has_use, "the --pretraining. flags need a text; give a --pretraining.dataset, or drop them")
     require(args.save_path or not args.save_every, "snapshots are kept beside the model; give a --save_path")
+    require(args.upload_model or not args.hf_public, "--hf_public is for an upload; add --upload_model, or drop it")
     require(args.save_path or not args.upload_model, "--upload_model uploads the saved model; give a --save_path")
     if args.critic.separate or args.critic.model:
         check_lora(args, "critic.")
     else:
         name = min(args.critic_flags().keys() - {"weight_decay"}, default="")
         require(not name, f"--critic.{name} is for a separate critic; add --critic.separate, or drop it")
-    if (args.ppo.kl_estimator, args.ppo.kl_in) == ("k1", "loss"):
-        warn_later("k1", "as a loss, k1 has no gradient on average, so the KL is free; try --ppo.kl_estimator k2")
-    is_idle = args.critic.lr is not None or args.ppo.advantage != "gae"
-    if is_idle and args.placement().lora.only_adapters and args.ppo.lr != PPO.lr:
-        warn_later("lr", "--ppo.lr has no weights to train: the adapters' rate is --lora_lr")
-    if (args.task.stop_at_eos or args.task.truncate_text) and not args.is_given("task.truncate_token"):
-        return replace(args, task=replace(args.task, truncate_token=None))
+    has_no_head = args.critic.lr is not None or args.ppo.advantage != "gae"  # which --ppo.lr would train
+    return with_one_end(with_adapters_rate(args, "ppo.lr") if has_no_head else args)
+
+
+def with_priced_kl(args: Args) -> Args:
+    """G5: as a loss, k1 has no gradient on average, so the KL would be free."""
+    if (args.ppo.kl_estimator, args.ppo.kl_in) != ("k1", "loss") or args.goes_on():
+        return args
+    if not args.is_given("ppo.kl_estimator"):
+        return args.decide({"ppo.kl_estimator": "k2"}, "--ppo.kl_in loss")
+    if not args.is_given("ppo.kl_in"):
+        return args.decide({"ppo.kl_in": "reward"}, "--ppo.kl_estimator k1")
+    free = "as a loss, k1 has no gradient on average, so the KL would be free"
+    require(not args.rewards.kl_coef, f"{free}; give --ppo.kl_estimator k2, or --rewards.kl_coef 0")
+    return args
+
+
+def with_one_end(args: Args) -> Args:
+    """The published full stop or newline gives way to EOS, and to a text of the user's own."""
+    is_replaced = args.task.stop_at_eos or args.task.truncate_text
+    if is_replaced and args.task.truncate_token is not None and not args.is_given("task.truncate_token"):
+        return args.with_values({"task.truncate_token": None}, "preset")
     return args
 
 
@@ -225,7 +258,8 @@ def check_ranges(args: Args) -> None:
     require_range(args, 0, 1, "ppo.gamma ppo.lam")
     require_range(args, 0, 0.999999, "ema_decay")
     require_range(args, 0, 50256, "task.truncate_token")
-    require_range(args, -math.inf, math.inf, "task.penalty_reward_value")
+    if args.task.penalty_reward_value != "lowest":
+        require_range(args, -math.inf, math.inf, "task.penalty_reward_value")
     if args.rewards.adaptive_kl:
         require_range(args, 0, math.inf, "rewards.adaptive_kl.target rewards.adaptive_kl.horizon", open_below=True)
 

@@ -11,12 +11,19 @@ FORMAT_VERSION = 2
 
 
 class Conventions(NamedTuple):
-    """What no flag sets, and a run keeps to its end. Only lmhp-migrate records others than these."""
+    """What no flag sets, and a run keeps to its end. Only a run of an earlier release has others than these."""
 
     bos: bool = True  # a prompt starts with BOS, if the tokenizer has one
     in_context: bool = True  # see `Codec`
     whole_queries: bool = True  # a reward function reads a query whole, however the policy's was cut
     checks_apart: bool = True  # a check uses up none of the queries and random numbers that normalising draws
+    inherits: bool = True  # settings come from the earlier stage's record, and passes shrink to fit the data
+    parts_transcripts: bool = True  # a chat template gets a transcript's turns, and `messages` must be sound
+
+
+# What a stored run had, where its record has no word of it.
+BEFORE_THE_CONVENTION = {"inherits": False, "parts_transcripts": False}
+BEFORE_THE_FLAG = {"lora_experts": False, "router_loss": False, "task.added_tokens": False}
 
 
 def check_version(record: dict[str, Any], place: Path | str, known: int = FORMAT_VERSION) -> None:

@@ -79,7 +79,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     return parse(Args, argv, "Fit a reward model to comparisons.", PRESETS)
 
 
-def check(args: Args) -> None:
+def settle(args: Args) -> Args:
     check_task(args)
     check_steps(args)
     check_run(args)
@@ -94,3 +94,4 @@ def check(args: Args) -> None:
         args.labels.type is None or re.fullmatch(r"best_of_[0-9]{1,4}|scalar_(rating|compare)", args.labels.type),
         f"--labels.type {args.labels.type} is unknown; give one like best_of_4, scalar_rating or scalar_compare",
     )
+    return args

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from .common import CHAT_MODEL, RunArgs, check_run, check_steps, check_task
-from .errors import warn_later
-from .parsing import Values, parse, require_range
+from .common import CHAT_MODEL, RunArgs, check_run, check_steps, check_task, task_values, with_adapters_rate
+from .origins import Values
+from .parsing import parse, require_range
 
 
 @dataclass
@@ -19,14 +19,15 @@ class DemonstrationTask:
     query_suffix: str = ""  # text after each query
     chat_template: bool = True  # put each query in the tokenizer's chat template, if it has one
     chat_template_kwargs: str = ""  # arguments for that template, as JSON: '{"enable_thinking": false}'
-    trust_special_tokens: bool = False  # text that spells a special token, such as <answer>, is read as that token
-    lengths_from_data: bool = False  # unless they are given, Q and T are measured on the demonstrations
+    trust_special_tokens: bool = False  # text may also spell the tokens that part turns, or EOS
+    added_tokens: bool = True  # a token such as <answer> is read as that token, and only an assistant writes <think>
+    lengths_from_data: bool = False  # measure Q and T unless they are given; the default on your own data
 
 
 @dataclass
 class Args(RunArgs):
     exp_name: str = "train_sft_accelerate"  # the run is named <exp_name>__<seed>__<unix time>
-    print_sample_output_freq: int = 200  # updates between sample tables and held-out checks; 0 is never
+    print_sample_output_freq: int = 200  # updates between samples and held-out checks; 0 checks only at the end
     use_tensorflow_adam: bool = False  # TensorFlow's Adam, whose first steps are gentler; otherwise torch's
     weight_decay: float = 0.01  # AdamW's decay, which spares biases and norms
     scheduler: Literal["linear", "cosine", "constant"] = "cosine"  # how the rate falls after any warm-up
@@ -41,26 +42,26 @@ class Args(RunArgs):
     lr: float = 3e-6  # Adam's starting rate
     eps: float = 1e-5  # Adam's epsilon
     task: DemonstrationTask = field(default_factory=DemonstrationTask)
-    # the tokens in the loss: all, as in 2020; those of every assistant's turn; or those of the last alone
+    # the tokens in the loss: all, as in 2020; every assistant's turn, a chat model's default; or the last alone
     learn_from: Literal["all", "assistant", "response"] = "all"
 
 
 # Sizes are for each of eight ranks.
 CHAT = {"dataset": "data/chat", "learn_from": "assistant", "gradient_accumulation_steps": 8, "lr": 2e-5}
 PRESETS: dict[str, Values] = {
-    "summarize": {"decay_all": True, "task.chat_template": False},
+    "summarize": task_values(**vars(DemonstrationTask(chat_template=False))) | {"decay_all": True, "learn_from": "all"},
     "chat": CHAT_MODEL | CHAT | {"task.lengths_from_data": True},
 }
+del PRESETS["summarize"]["task.added_tokens"]
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     return parse(Args, argv, "Fine-tune a language model on demonstrations.", PRESETS)
 
 
-def check(args: Args) -> None:
+def settle(args: Args) -> Args:
     check_task(args)
     check_steps(args)
     check_run(args)
     require_range(args, 1, math.inf, "max_length epochs local_eval_samples")
-    if args.placement().lora.only_adapters and args.lr != Args.lr:
-        warn_later("lr", "--lr has no weights to train: the adapters' rate is --lora_lr")
+    return with_adapters_rate(args, "lr")

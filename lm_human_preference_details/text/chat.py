@@ -11,37 +11,16 @@ from torch import Tensor
 
 from ..settings.errors import InputError, explained
 from ..train_policy_accelerate import PAD, unpadded, with_bos
-from .codec import Codec, Query, ids_after, unescape
+from .codec import SEAM, Codec, Query, ids_after, unescape
 
-SEAM = "\udfff"  # stands round a user's text in which special tokens are to be split. No text that we accept holds it.
 BLANK = "\0"  # stands for a turn's content, to find the template's own text round it
-
-
-def shielded(codec: Codec, text: str, role: str) -> str:
-    """With seams round each special token that it spells. Think marks are the assistant's to write."""
-    if codec.trusts_text or not codec.special_tokens.search(text):
-        return text
-    if not codec.in_context:
-        return SEAM + text + SEAM
-    can_think = role == "assistant" and "think>" in str(codec.tokenizer.chat_template)
-    marks = ("<think>", "</think>") if can_think else ()
-    return codec.special_tokens.sub(lambda found: found[0] if found[0] in marks else SEAM + found[0] + SEAM, text)
-
-
-def template_ids(codec: Codec, text: str) -> list[int]:
-    """Every second part between seams is a user's."""
-    ids: list[int] = []
-    for index, part in enumerate(text.split(SEAM)):
-        options = {"add_special_tokens": False, "split_special_tokens": index % 2 == 1, "verbose": False}
-        ids += ids_after(functools.partial(codec.tokenizer.encode, **options), "\n" if index else "", part)
-    return ids
 
 
 def render_chat(codec: Codec, query: Query, response: str | None = None, shield: bool = False) -> str:
     """The query with a finished response, or else with the assistant's cue."""
     messages = query.turns if response is None else [*query.turns, {"role": "assistant", "content": response}]
     if shield:
-        messages = [turn | {"content": shielded(codec, turn["content"], turn["role"])} for turn in messages]
+        messages = [turn | {"content": codec.shielded(turn["content"], turn["role"])} for turn in messages]
     what = f"apply the chat template of {codec.tokenizer.name_or_path} to {query.place}"
     with explained(what, "mend its turns, or pass --task.no_chat_template"):
         return str(
@@ -50,7 +29,7 @@ def render_chat(codec: Codec, query: Query, response: str | None = None, shield:
 
 
 def as_chat(codec: Codec, query: Query, response: str | None = None) -> list[int]:
-    return template_ids(codec, render_chat(codec, query, response, shield=True))
+    return codec.seamed_ids(render_chat(codec, query, response, shield=True))
 
 
 def cue_text(codec: Codec) -> str:
@@ -94,7 +73,7 @@ class Prompter:
 
 def response_texts(codec: Codec, responses: Tensor) -> list[str]:
     """What they say, without the end token or what a template puts before that. [B, T] -> B texts."""
-    closing = template_ids(codec, closing_text(codec)) if codec.in_turns and codec.ends else []
+    closing = codec.seamed_ids(closing_text(codec)) if codec.in_turns and codec.ends else []
     before_end = codec.decode(itertools.takewhile(lambda token: token not in codec.ends, closing))
     texts = []
     for ids in unpadded(responses):
@@ -122,14 +101,18 @@ def without_template(codec: Codec, text: str, place: str) -> Query:
     raise InputError(f"{place} already has a chat template round it, but not this model's own; give it as `messages`")
 
 
+def thought_of(response: str) -> str:
+    return response.rpartition("</think>")[0].strip().removeprefix("<think>").strip()
+
+
 def as_turn(codec: Codec, response: str) -> list[int]:
     """The tokens that follow the assistant's cue, up to the one that ends its turn.
 
     They are the template's own. But some cues open a think block, which a finished turn then lacks or has twice.
     """
     cue, closing = cue_text(codec), closing_text(codec)
-    thought, closed, answer = response.rpartition("</think>")
-    thought, answer = thought.strip().removeprefix("<think>").strip(), answer.lstrip() if closed else answer
+    _, closed, answer = response.rpartition("</think>")
+    thought, answer = thought_of(response), answer.lstrip() if closed else answer
     if "</think>" in cue:
         thought, response = "", answer
     turn = render_chat(codec, Query(BLANK), response, shield=True).partition(BLANK)[2]
@@ -137,9 +120,9 @@ def as_turn(codec: Codec, response: str) -> list[int]:
     if not (turn.startswith(cue) and is_paired and thought in turn.replace(SEAM, "")):
         if "<think>" in cue and "</think>" not in cue:
             response = f"{thought}\n</think>\n\n{answer.removeprefix('<think>')}"
-        turn = cue + shielded(codec, response, "assistant") + closing
-    ids = ids_after(functools.partial(template_ids, codec), f"a{cue}", turn.removeprefix(cue))
-    first = max(len(ids) - len(template_ids(codec, closing)), 0)  # a trusted response may hold such a token itself
+        turn = cue + codec.shielded(response, "assistant") + closing
+    ids = ids_after(codec.seamed_ids, f"a{cue}", turn.removeprefix(cue))
+    first = max(len(ids) - len(codec.seamed_ids(closing)), 0)  # a trusted response may hold such a token itself
     ends = [index for index, token in enumerate(ids) if index >= first and token in codec.ends]
     return ids[: ends[0] + 1] if ends else [*ids, codec.eos]
 

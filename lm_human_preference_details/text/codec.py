@@ -1,5 +1,6 @@
 """Between text and token ids."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterable
@@ -13,6 +14,8 @@ from ..train_policy_accelerate import PAD
 from .basics import encode
 
 Messages = list[dict[str, Any]]
+SEAM = "\udfff"  # stands round a user's text in which special tokens are to be split. No text that we accept holds it.
+THINK = {"<think>", "</think>"}
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,10 @@ def ids_after(to_ids: Callable[[str], list[int]], before: str, text: str) -> lis
     return both[len(start) :] if both[: len(start)] == start else to_ids(text)
 
 
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+
 def unescape(text: str) -> str:
     """Shells make a newline hard to type in a flag."""
     return text.replace("\\n", "\n")
@@ -52,6 +59,8 @@ class Codec:
     # A response is tokenised after its query, and a conversation with its response in the chat template. Otherwise
     # each stands alone, and only a query's own text goes into the template.
     in_context: bool = True
+    added_tokens: bool = True  # see `guarded`
+    parts_transcripts: bool = True  # see `read_query`
 
     @property
     def has_template(self) -> bool:
@@ -69,16 +78,74 @@ class Codec:
         return eos
 
     @functools.cached_property
-    def special_tokens(self) -> re.Pattern[str]:
-        tokens = (re.escape(token.content) for token in self.tokenizer.added_tokens_decoder.values() if token.special)
-        return re.compile("|".join(tokens) or "(?!)")
+    def marks(self) -> dict[str, bool]:
+        """The added tokens that are no mere words or spaces, and whether each is special."""
+        added = self.tokenizer.added_tokens_decoder.values()
+        return {
+            token.content: token.special
+            for token in added
+            if token.special or re.match(r"[<\[].+[>\]]$", token.content)
+        }
 
-    def encode(self, text: str) -> list[int]:
-        return encode(self.tokenizer, text, self.trusts_text)
+    @functools.cached_property
+    def any_mark(self) -> re.Pattern[str]:
+        return any_of(self.marks)
+
+    def frame(self) -> str:
+        """What the chat template writes round turns. It may put a token together from a role's name."""
+        text = ""
+        for roles in ("user assistant user", "system user", "user assistant tool") if self.has_template else ():
+            with contextlib.suppress(Exception):  # not every template has a place for each role
+                turns = [{"role": role, "content": "a"} for role in roles.split()]
+                text += str(self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True))
+        return text
+
+    @functools.cached_property
+    def guarded(self) -> dict[bool, re.Pattern[str]]:
+        """The tokens that a text may not spell, by whether it is the assistant's.
+
+        Nobody writes those that part or end turns. The think marks, and the template's other tags, are the assistant's.
+        Any other was added for the text itself, as <answer> is. Without `added_tokens`, all special ones are guarded.
+        """
+        source, special = str(self.tokenizer.chat_template), {mark for mark in self.marks if self.marks[mark]}
+        if not self.added_tokens:
+            return {False: any_of(special), True: any_of(special - THINK if "think>" in source else special)}
+        named = {*map(str, self.tokenizer.special_tokens_map.values()), *(self.decode([end]) for end in self.ends)}
+        frame, tags = self.frame(), {mark for mark in self.marks if mark in source or mark in THINK}
+        parting = {mark for mark in self.marks if mark in frame or mark in named} | (tags & special)
+        return {False: any_of(parting | tags), True: any_of(parting - THINK)}
+
+    def shielded(self, text: str, role: str) -> str:
+        """With seams round each guarded token that it spells. One that is not special splits only where it is cut."""
+
+        def in_seams(found: re.Match[str]) -> str:
+            cut = len(found[0]) if self.marks[found[0]] else 1
+            return SEAM + found[0][:cut] + SEAM + found[0][cut:]
+
+        if self.trusts_text or not self.any_mark.search(text):
+            return text
+        if not self.in_context:
+            return SEAM + text + SEAM if self.guarded[False].search(text) else text
+        return self.guarded[role == "assistant"].sub(in_seams, text)
+
+    def seamed_ids(self, text: str) -> list[int]:
+        """In every second part between seams, special tokens are split."""
+        ids: list[int] = []
+        for index, part in enumerate(text.split(SEAM)):
+            to_ids = functools.partial(encode, self.tokenizer, trust=index % 2 == 0)
+            ids += ids_after(to_ids, "\n" if index else "", part)
+        return ids
+
+    def encode(self, text: str, role: str = "user") -> list[int]:
+        """Outside a chat template."""
+        spelt = self.any_mark.findall(text) if self.added_tokens else []
+        if all(self.marks[mark] and self.guarded[role == "assistant"].fullmatch(mark) for mark in spelt):
+            return encode(self.tokenizer, text, self.trusts_text)
+        return self.seamed_ids(self.shielded(text, role))
 
     def encode_response(self, text: str, query: str) -> list[int]:
         is_alone = self.has_template or not self.in_context
-        return ids_after(self.encode, "" if is_alone else query[-32:], text)
+        return ids_after(functools.partial(self.encode, role="assistant"), "" if is_alone else query[-32:], text)
 
     def decode(self, ids: Iterable[int]) -> str:
         return str(self.tokenizer.decode([token for token in ids if token != PAD], clean_up_tokenization_spaces=False))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import huggingface_hub
 
+from ..settings.dpo import Task as ChoiceTask
 from ..settings.errors import explained, require
 from ..train_reward_accelerate import (
     LABEL_REPOSITORY,
@@ -21,9 +22,9 @@ from ..train_reward_accelerate import (
     longer_wins,
 )
 from .basics import GPT2_EOS, GPT2_PAD, known_groups
-from .chat import Prompter, as_chat, as_turn
-from .codec import Codec, Query
-from .cutting import Cuts, fit_ids, fit_prompt, fit_turns
+from .chat import Prompter, as_chat, as_turn, render_chat, thought_of
+from .codec import Codec, Query, unescape
+from .cutting import Cuts, fit_ids, fit_prompt, fit_turns, note_lost_reasoning
 from .fields import read_query, read_response
 from .rows import CONVERT, MAX_FILE_BYTES, Rows, checked, parse_rows, read_rows
 
@@ -134,6 +135,9 @@ class ItemReader:
             to_ids = functools.partial(as_chat, self.codec)
             cut = fit_turns(exchange.query, exchange.texts, to_ids, self.limit, "raise --max_length")
             sequences = [to_ids(cut[0], text) for text in cut[1]]
+            thoughtful = (text for text in exchange.texts if "</think>" in text)
+            is_lost = any(thought_of(text) not in render_chat(self.codec, exchange.query, text) for text in thoughtful)
+            cuts.note(place, "row(s) lost their reasoning, which the template leaves out of a finished turn", is_lost)
         else:
             whole = exchange.query_ids, exchange.responses
             cut = fit_ids(exchange.query_ids, exchange.responses, self.prompter, self.limit - len(self.closing))
@@ -205,21 +209,24 @@ class Choice(NamedTuple):
     responses: list[list[int]]  # the chosen one first; each closes with one end token, unless it was cut
 
 
-def read_choices(
-    rows: Rows, codec: Codec, limit: int, query_length: int | None, response_length: int | None
-) -> Sequence[Choice]:
+def read_choices(rows: Rows, codec: Codec, limit: int, task: ChoiceTask) -> Sequence[Choice]:
     """A response may take half of the model's `limit`, and its query the rest, unless the lengths say otherwise."""
-    prompter, cuts, length = Prompter(codec), Cuts(), response_length or limit // 2
+    prompter, cuts = Prompter(codec, task.query_prefix, task.query_suffix), Cuts()
+    length = task.response_length or limit // 2
 
     def read(place: str, row: dict[str, Any]) -> Choice:
         exchange, best = read_comparison(row, place, codec, cuts)
         if codec.in_turns:
             whole = [as_turn(codec, text) for text in exchange.texts]
+            note_lost_reasoning(cuts, place, codec, exchange.texts)
+        elif task.query_suffix:  # which is what a response then goes on from
+            asked = exchange.query.text + unescape(task.query_suffix)
+            whole = [[*codec.encode_response(text, asked), codec.eos] for text in exchange.texts]
         else:
             whole = [[*ids, codec.eos] for ids in exchange.responses]
         whole.insert(0, whole.pop(int(best)))
         responses = [ids if len(ids) <= length + 1 else ids[:length] for ids in whole]
-        room = min(limit - max(map(len, responses)), prompter.overhead + (query_length or limit))
+        room = min(limit - max(map(len, responses)), prompter.overhead + (task.query_length or limit))
         prompt = uncut = prompter(exchange.query, exchange.query_ids)
         if len(prompt) > room and codec.in_turns:
             prompt = prompter(fit_prompt(exchange.query, prompter, room, "change a --task length"))

@@ -3,12 +3,12 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ..settings.errors import require, tell
-from .chat import Prompter
-from .codec import Query
+from .chat import Prompter, cue_text
+from .codec import Codec, Query
 
 SHORTEN = "lower --task.query_length or --task.response_length"
 
@@ -28,6 +28,12 @@ class Cuts:
     def report(self) -> None:
         for kind, count in self.counts.items():
             tell(f"{count} {kind}: {', '.join(self.places[kind])}{', ...' if count > 3 else ''}")
+
+
+def note_lost_reasoning(cuts: Cuts, place: str, codec: Codec, responses: Sequence[str]) -> bool:
+    is_lost = any("</think>" in text for text in responses) and "</think>" in cue_text(codec)
+    cuts.note(place, "row(s) lost their reasoning, since the cue has closed the think block", is_lost)
+    return is_lost
 
 
 def cut_to_fit(query: list[int], responses: list[list[int]], room: int) -> tuple[list[int], list[list[int]]]:

@@ -10,9 +10,9 @@ from typing import Any
 from ..settings.errors import require, tell
 from ..settings.sft import DemonstrationTask
 from ..train_policy_accelerate import PAD
-from .chat import Prompter, as_chat, as_turn, assistants_tokens, cue_text
+from .chat import Prompter, as_chat, as_turn, assistants_tokens
 from .codec import Codec, Query, unescape
-from .cutting import Cuts, fit_ids, fit_prompt, fit_turns
+from .cutting import Cuts, fit_ids, fit_prompt, fit_turns, note_lost_reasoning
 from .fields import read_query, read_response
 from .rows import CONVERT, checked, read_rows
 
@@ -89,8 +89,7 @@ class DemonstrationReader:
         cuts.note(place, "row(s) lost the start of their query", lost_start)
         cuts.note(place, f"row(s) lost the end of their response, and its EOS, at {self.limit} tokens", lost_end)
         if codec.in_turns:
-            is_mute = "</think>" in answer and "</think>" in cue_text(codec)
-            cuts.note(place, "row(s) lost their reasoning, since the cue has closed the think block", is_mute)
+            is_mute = note_lost_reasoning(cuts, place, codec, [answer])
             if not (is_mute or lost_start or lost_end or task.query_prefix or task.query_suffix):
                 kind = "row(s) go on from the assistant's cue, as in use, where the template's finished turn differs"
                 cuts.note(place, kind, as_chat(codec, query, answer)[: len(made.ids) - 1] != made.ids[:-1])

@@ -4,23 +4,41 @@ import re
 from typing import Any
 
 from ..settings.errors import require, warn_later
-from .chat import SEAM, shielded, without_template
-from .codec import Codec, Query
+from .chat import without_template
+from .codec import Codec, Messages, Query
 from .cutting import Cuts
 from .rows import CONVERT, query_column, require_text
 
 
 def users_text(value: Any, place: str, codec: Codec, role: str = "user") -> str:
     text = require_text(value, place)
-    for token in shielded(codec, text, role).split(SEAM)[1:2]:
-        found = f"{place} spells the special token {token:.40}, which here and in any other row is read as plain text"
+    if not codec.trusts_text and (token := codec.guarded[role == "assistant"].search(text)):
+        found = (
+            f"{place} spells the special token {token[0]:.40}, which here and in any other row is read as plain text"
+        )
         warn_later("special", f"{found}; if you trust the data, pass --task.trust_special_tokens")
     return text
 
 
+def transcript_turns(text: str) -> Messages:
+    """If it is one that waits for the assistant."""
+    if not re.match(r"\s*(System|Human):.*\nAssistant:\s*$", text, re.S):
+        return []
+    parts, turns = re.split(r"(?:^\s*|\n)(System|Human|Assistant):", text)[1:-2], Messages()
+    for speaker, content in zip(parts[::2], parts[1::2], strict=True):
+        role = speaker.lower().replace("human", "user")
+        if turns and turns[-1]["role"] == role:  # templates insist that speakers alternate
+            content = f"{turns.pop()['content']}\n\n{content.strip()}"
+        turns.append({"role": role, "content": content.strip()})
+    return turns
+
+
 def read_query(row: dict[str, Any], place: str, codec: Codec) -> Query:
-    text, messages = require_text(row[query_column(row, place)], place), row.get("messages")
-    if messages and "query" in row and codec.in_context:
+    text = require_text(row[query_column(row, place)], place)
+    messages = row.get("messages") if "query" in row and codec.in_context else None
+    if not messages and codec.in_turns and codec.parts_transcripts:
+        messages = transcript_turns(text)
+    if messages:
         is_sound = isinstance(messages, list) and all(
             isinstance(turn, dict) and type(turn.get("role")) is type(turn.get("content")) is str for turn in messages
         )
@@ -29,11 +47,8 @@ def read_query(row: dict[str, Any], place: str, codec: Codec) -> Query:
                 users_text(turn["content"], place, codec, turn["role"])
             return Query(text or messages[-1]["content"], messages, place)
         odd = f"{place} has `messages` that are not the {{role, content}} turns before the response"
-        require(is_sound or not codec.has_template, f"{odd}; mend them, {CONVERT}")
-        warn_later("messages", f"{odd}, so its `query` is read; end them with the user's turn")
-    if codec.in_turns and re.match(r"\s*(System|Human):.*\nAssistant:\s*$", text, re.S):
-        fix = "lmhp-prepare gives it `messages`"
-        warn_later("transcript", f"{place} is a transcript, which the template reads as one turn; {fix}")
+        is_unread = not codec.has_template or (is_sound and not codec.parts_transcripts)
+        require(is_unread, f"{odd}; end them with the user's turn, {CONVERT}")
     query = without_template(codec, text, place)
     users_text(query.text, place, codec)
     return query

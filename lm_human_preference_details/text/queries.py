@@ -1,24 +1,21 @@
 """The queries that a model answers: their source, their lengths and their order."""
 
 import itertools
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..settings.common import Task
-from ..settings.errors import require, tell, warn
+from ..settings.errors import require, warn
 from ..train_policy_accelerate import HUB_MARKS, PUBLISHED_QUERIES, clean_document, cut_query, shuffled_forever
 from .basics import is_hub_id
 from .chat import Prompter
 from .codec import Codec, Query, unescape
 from .cutting import fit_prompt
 from .fields import read_query, users_text
-from .rows import Lazy, checked, find_file, load_hub_dataset, query_column, read_rows, require_text
+from .rows import Lazy, checked, find_file, load_hub_dataset, query_column, read_rows
 
 
 class Row(NamedTuple):
@@ -40,6 +37,10 @@ def published_name(name: str) -> str:
     """The name, if it means one of 2019's sets. The user's own queries come first, where they have the same name."""
     is_own = name in PUBLISHED_QUERIES and any(find_file(name, "queries", side).is_file() for side in (False, True))
     return name if name in PUBLISHED_QUERIES and not is_own else ""
+
+
+def is_own_data(name: str) -> bool:
+    return bool(name) and not published_name(name) and (name != "dummy" or Path(name).exists())
 
 
 def keeps_end(task: Task) -> bool:
@@ -66,37 +67,6 @@ def load_documents(name: str, codec: Codec, held_out: bool) -> Sequence[Query | 
         if not {"query", "messages"} <= set(dataset.column_names):
             return dataset[query_column(dataset.column_names, name)]
     return checked(lambda place, row: read_query(row, place, codec), read_rows(name, "queries", flag, held_out))
-
-
-def measure_lengths(
-    task: Any, names: Sequence[str], source: str, layout: str, codec: Codec, limit: int, held_out: bool = False
-) -> Any:
-    """The task, with the lengths of these `names` measured on a source, for a model of `limit` tokens.
-
-    Q holds the longest query that there is room for. T is twice what 95% of references take: models write more.
-    """
-    if not names:
-        return task
-    is_rows = source not in (*PUBLISHED_QUERIES, "dummy") or Path(source).exists()
-    require(is_rows, f"no lengths are measured on {source}; give --task.query_length and --task.response_length")
-    prompter, queries, references = Prompter(codec, task.query_prefix, task.query_suffix), [1], []
-    flag = "--task.query_dataset" if layout == "queries" else "--dataset"
-    for place, row in read_rows(source, layout, flag, held_out):
-        query = read_query(row, place, codec)
-        queries.append(len(prompter(query)) - prompter.overhead)
-        if not query.messages:  # it is cut by its own tokens
-            queries.append(len(codec.encode(query.text)))
-        texts = row.get("responses") or [row.get("reference", row.get("response", row.get("chosen")))]
-        references += [len(codec.encode(require_text(text, place))) + 1 for text in texts if text]
-    room, query_length, response_length = limit - prompter.overhead - 2, task.query_length, task.response_length
-    if "response_length" in names:
-        if references:
-            response_length = 2 * max(math.ceil(np.quantile(references, 0.95)), 16)
-        response_length = min(response_length, room // 2)
-    if "query_length" in names:
-        query_length = max(min(max(queries), room - response_length, 4096), 1)
-    tell(f"Lengths: queries of up to {query_length} tokens, and responses of up to {response_length}.")
-    return replace(task, query_length=query_length, response_length=response_length)
 
 
 class Cutter:

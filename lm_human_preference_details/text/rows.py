@@ -98,7 +98,8 @@ def held_out_name(eval_dataset: str | None, dataset: str, layout: str) -> str:
     """Unless the flag says otherwise, a prepared folder brings its own held-out side."""
     if eval_dataset is not None:
         return eval_dataset
-    return dataset if Path(dataset, "train").is_dir() and find_file(dataset, layout, True).is_file() else ""
+    is_there = Path(dataset, "train").is_dir() and (path := find_file(dataset, layout, True)).is_file()
+    return dataset if is_there and path.stat().st_size else ""
 
 
 def read_rows(name: str, layout: str, flag: str, held_out: bool = False) -> Rows:

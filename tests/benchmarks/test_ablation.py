@@ -9,7 +9,7 @@ import pytest
 from support import Command, read_rows, recipe, save_classifier, write_data, write_program
 
 from benchmark.experiments import ablation_report, plot
-from lm_human_preference_details.settings.parsing import flatten
+from lm_human_preference_details.settings.origins import flatten
 from lm_human_preference_details.settings.records import training_record
 
 CHANGES = {

@@ -28,7 +28,7 @@ from support import (
 
 from benchmark import measure_memory
 from benchmark.recipes import answers, methods
-from lm_human_preference_details.settings.parsing import flatten
+from lm_human_preference_details.settings.origins import flatten
 from lm_human_preference_details.settings.policy import settle
 from lm_human_preference_details.settings.records import training_record
 

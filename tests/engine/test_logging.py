@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from watching import live_numbers, with_dpo_too
 
 from lm_human_preference_details.engine.logs import RunLog
-from lm_human_preference_details.settings.parsing import flatten
+from lm_human_preference_details.settings.origins import flatten
 
 METRICS = {
     rm: {"train": "loss accuracy lr kl", "test": "accuracy"},

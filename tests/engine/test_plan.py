@@ -21,8 +21,8 @@ from lm_human_preference_details.engine.placing import place_frozen
 from lm_human_preference_details.engine.sampling import first_logits, sample
 from lm_human_preference_details.engine.shapes import read_shape
 from lm_human_preference_details.settings.policy import settle
-from lm_human_preference_details.settings.reward import check as check_reward
-from lm_human_preference_details.settings.sft import check as check_sft
+from lm_human_preference_details.settings.reward import settle as check_reward
+from lm_human_preference_details.settings.sft import settle as check_sft
 
 TRAINERS = {"policy": ppo, "reward": rm, "sft": sft}
 CHECKS = {"policy": settle, "reward": check_reward, "sft": check_sft}

@@ -28,7 +28,7 @@ from support import (
 from transformers import AutoTokenizer
 
 from lm_human_preference_details.methods import advantages, losses, reward, rollouts
-from lm_human_preference_details.settings.parsing import flatten
+from lm_human_preference_details.settings.origins import flatten
 
 COMMANDS = {ppo_script: ppo, rm_script: rm}
 # A larger eps than the published one, under which Adam would magnify rounding in gradients that are nearly 0.
