@@ -851,8 +851,8 @@ def upload_name(labels: str, args: Args) -> str:
         name = f"{args.hf_entity or user}/{name}__seed{args.seed}"
         is_taken = hub.repo_exists(name) and set(hub.list_repo_files(name)) - {".gitattributes"}
         is_open_to_all = hub.repo_exists(name) and not hub.repo_info(name).private
-    require(args.hf_public or not is_open_to_all, f"{name} is public; change --exp_name, or pass --hf_public")
     require(args.overwrite or not is_taken, f"{name} is on the Hub already; change --exp_name, or pass --overwrite")
+    require(args.hf_public or not is_open_to_all, f"{name} is public; change --exp_name, or pass --hf_public")
     return name
 
 

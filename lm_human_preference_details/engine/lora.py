@@ -81,10 +81,16 @@ def save_adapter(model: PreTrainedModel, tokenizer: Tokenizer, folder: Path, off
     if not adapter_layers(model):
         return
     kind, source = "CAUSAL_LM" if offset is None else "SEQ_CLS", portable(model.base_model.name_or_path)
-    settings = model.base_model.peft_config["default"]
-    replace(settings, task_type=kind, base_model_name_or_path=source, inference_mode=True).save_pretrained(folder)
-    trained = {name: weight.contiguous() for name, weight in model.named_parameters() if weight.requires_grad}
-    save_file({peft_name(name): weight for name, weight in trained.items()}, folder / "adapter_model.safetensors")
+    own, named = adapter_weights(model), model.named_parameters(remove_duplicate=False)
+    trained = {name: weight for name, weight in named if weight.requires_grad}
+    rest = [name.rpartition(".")[0] for name, weight in trained.items() if weight not in own and name != "score.weight"]
+    # transformers, unlike peft, opens only what the config lists.
+    whole = [name for name in dict.fromkeys(rest) if not list(model.get_submodule(name).children())]
+    listed = {"modules_to_save": [name for name in whole if ".base_layer" not in name], "bias": "lora_only"} if rest else {}
+    settings = replace(model.base_model.peft_config["default"], task_type=kind, inference_mode=True, **listed)
+    replace(settings, base_model_name_or_path=source).save_pretrained(folder)
+    copies = {peft_name(name): weight.detach().contiguous().clone() for name, weight in trained.items()}  # some are tied
+    save_file(copies, folder / "adapter_model.safetensors")
     tokenizer.save_pretrained(folder)
     if offset is not None:
         write_json(folder / "offset.json", {"format_version": FORMAT_VERSION, "offset": offset})

@@ -72,8 +72,6 @@ def with_own_count(args: Args, batch_size: int) -> Args:
         return args
     parts, tests = label_sides(args, label_rows)
     available = sum(map(len, parts)) if tests else sum(map(len, parts)) * 9 // 10
-    too_few = f"{name} has {available} items to train on, under a batch of {batch_size}"
-    require(available >= batch_size, f"{too_few}; lower --local_batch_size")
     return args.decide({"labels.num_train": available - available % batch_size}, DATA)
 
 
@@ -90,6 +88,7 @@ def load_labels(
 
     parts, tests = label_sides(args, read)
     items, name, count = joined(parts), " with ".join(label_names(args)), args.labels.num_train
+    require(count, f"{name} has too few items to train on, under a batch of {batch_size}; lower --local_batch_size")
     require(count <= len(items), f"--labels.num_train is {count}, but {name} has {len(items)} items; lower it")
     require(not count % batch_size, f"the batch of {batch_size} does not divide --labels.num_train {count}; change one")
     held_out, unused = (joined(tests), len(items) - count) if tests else (items[count:], 0)

@@ -35,9 +35,9 @@ def upload_name(args: Args, reward: Reward) -> str:
         huggingface_hub.utils.validate_repo_id(name)
         files = set(hub.list_repo_files(name) if hub.repo_exists(name) else [])
         is_public = hub.repo_exists(name) and not hub.repo_info(name).private
-    require(args.hf_public or not is_public, f"{name} is public; change --exp_name, or pass --hf_public")
     is_empty = files <= {".gitattributes"}  # as an upload that failed leaves it
     require(is_empty or args.overwrite, f"{name} is on the Hub already; change --exp_name, or pass --overwrite")
+    require(args.hf_public or not is_public, f"{name} is public; change --exp_name, or pass --hf_public")
     return name
 
 

@@ -23,6 +23,7 @@ from support import (
     spy,
     weights_of,
 )
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from lm_human_preference_details.engine.logprobs import vocabulary_logprobs
 from lm_human_preference_details.engine.lora import adapter_layers
@@ -230,3 +231,14 @@ def test_flags_that_could_do_nothing_are_refused(refused, flags, message):
 def test_a_rate_with_no_weights_brings_a_warning(capsys):
     assert series(run(sft, f"{LORA} --scheduler constant"), "train/lr") == [0.03] * 3
     assert "--lr has no weights to train" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("script", [sft, rm], ids=["sft", "reward"])
+def test_an_adapter_with_the_rest_opens_whole_in_transformers_too(family, script):
+    call(script, f"--base_model {family} {LORA} --lora_train_rest --lr 1e-2 --save_path out")
+    if script is sft:
+        close(*(AutoModelForCausalLM.from_pretrained(name)(PROBE).logits for name in ("out/adapter", "out")))
+    else:
+        adapted = AutoModelForSequenceClassification.from_pretrained("out/adapter", num_labels=1)
+        offset = json.loads(Path("out/adapter/offset.json").read_text())["offset"]
+        close(adapted(PROBE).logits[0] + offset, load_reward_model("out")(PROBE))
