@@ -63,19 +63,25 @@ def lmhp_dpo() -> None:
 def lmhp_evaluate() -> None:
     with as_command("a judge's verdicts so far are kept"):
         args, tool = evaluation.parse_args(), load("evaluation.evaluate")
-        print_flags(args, lambda: tool.decide(args)) if args.print_flags else tool.compare(args)
+        if args.print_flags:
+            return print_flags(args, lambda: tool.decide(args))
+        tool.compare(args)
 
 
 def lmhp_sample() -> None:
     with as_command("pass --resume to go on"):
         args, tool = evaluation.parse_sample_args(), load("evaluation.sample")
-        print_flags(args, lambda: tool.decide(args)) if args.print_flags else tool.sample(args)
+        if args.print_flags:
+            return print_flags(args, lambda: tool.decide(args))
+        tool.sample(args)
 
 
 def lmhp_score() -> None:
     with as_command("run it again to start anew"):
         args = evaluation.parse_score_args()
-        print_flags(args, lambda: args) if args.print_flags else load("evaluation.score").score(args)
+        if args.print_flags:
+            return print_flags(args, lambda: args)
+        load("evaluation.score").score(args)
 
 
 def lmhp_migrate() -> None:

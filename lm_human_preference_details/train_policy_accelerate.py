@@ -63,9 +63,7 @@ class RunArgs:
     wandb_entity: str | None = None  # wandb team
     cuda: bool = True  # use a GPU if there is one
     base_model: str = "gpt2"  # pretrained model and tokenizer: a Hub id or a folder
-    print_sample_output_freq: int = (
-        10  # updates between samples, and a reward model's held-out checks; 0: only its last
-    )
+    print_sample_output_freq: int = 10  # updates between samples and held-out checks; 0 checks only at the end
     use_tensorflow_adam: bool = True  # TensorFlow's Adam, whose first steps are gentler; otherwise torch's
     weight_decay: float = 0  # AdamW's decay, which spares biases and norms
     decay_all: bool = False  # apply weight_decay to biases and norms too
@@ -703,9 +701,8 @@ def complete(args: Args, config: PreTrainedConfig, tokenizer: Tokenizer) -> Args
     A15, A16: the full stop is for a model that has seen only such text, and -1 for scores of mean 0 and deviation 1.
     Even then, -1 for going on would teach silence to a model that was never taught to end.
     """
-    args = with_one_end(
-        measure_lengths(with_precision(args, config), config, tokenizer, "ppo.local_rollout_batch_size")
-    )
+    args = with_precision(args, config)
+    args = with_one_end(measure_lengths(args, config, tokenizer, "ppo.local_rollout_batch_size"))
     task, size = args.task, args.ppo.local_batch_size // args.ppo.nminibatches
     if "the data" in args.origins.values():
         steps = size // rows_that_fit(size, task.query_length + task.response_length, 64)
@@ -1089,6 +1086,7 @@ class QueryStream:
 # ---- Plumbing: settings from the earlier stage's record, and from the data
 
 LONGEST_RESPONSE = 256  # T, where the data has no response to measure
+MAY_BE_OFF = "truncate_token", "penalty_reward_value"  # in a record, None is a value of these
 
 
 def is_open(args: Args, *flags: str) -> bool:
@@ -1129,15 +1127,16 @@ def record_of(model: str) -> dict[str, Any]:
 
 def inherit_task(args: Args, model: str, but: str = "(?!)") -> Args:
     """From a model's record, less the flags that match `but`."""
-    record, but = record_of(model), f"{but}|penalty"
+    record = record_of(model)
+    task = {name: value for name, value in record.get("task", {}).items() if value is not None or name in MAY_BE_OFF}
+    if task.get("penalty_reward_value") is not None:  # it follows each run's reward
+        but += "|penalty"
     if record.get("origins", {}).get("task.query_length") == "the data":  # it cut nothing then, and must not now
         but += "|query_length"
     if not is_open(args, "task.truncate_token", "task.truncate_text", "task.truncate_after"):  # they go together
         but += "|truncate|stop_at_eos" if names_its_end(args) else "|truncate"
-    task = {name: value for name, value in record.get("task", {}).items() if value is not None or "truncate" in name}
-    return offer(
-        args, {f"task.{name}": task[name] for name in task if not re.match(but, name)}, f"the record of {model}"
-    )
+    values = {f"task.{name}": task[name] for name in task if not re.match(but, name)}
+    return offer(args, values, f"the record of {model}")
 
 
 def names_its_end(args: Args) -> bool:
@@ -1149,7 +1148,7 @@ def names_its_end(args: Args) -> bool:
 def fitting_lengths(
     longest: int, references: Sequence[int], room: int, query_length: int = 0, response_length: int = 0
 ) -> dict[str, int]:
-    """Unless given: T is twice what 95% of references take, since models write more, and Q holds what is left room."""
+    """Unless given: T is twice what 95% of references take, since models write more, and Q takes the longest query."""
     usual = 2 * max(math.ceil(np.quantile(references, 0.95)), 16) if references else LONGEST_RESPONSE
     response_length = response_length or max(min(usual, room - query_length if query_length else room // 2), 1)
     query_length = query_length or max(min(longest, room - response_length), 1)
@@ -1158,20 +1157,17 @@ def fitting_lengths(
 
 def rows_that_fit(count: int, length: int, published: int) -> int:
     """The largest part of `count` rows of this length that has no more tokens than so many rows had in 2019."""
-    return max(
-        rows for rows in range(1, count + 1) if count % rows == 0 and (rows == 1 or rows * length <= published * 88)
-    )
+    most = max(published * (64 + 24) // length, 1)
+    return max(rows for rows in range(1, most + 1) if count % rows == 0)
 
 
 def measure_lengths(args: Args, config: PreTrainedConfig, tokenizer: Tokenizer, rollout_flag: str) -> Args:
     """The published lengths are for the published data. The user's own queries are cut only to fit the model."""
     task, name = args.task, args.task.query_dataset
-    given = {
-        flag: getattr(task, flag) for flag in ("query_length", "response_length") if not is_open(args, f"task.{flag}")
-    }
-    paths = [
-        path for side in (False, True) if (path := find_file(name, "queries", side)).is_file() and path.stat().st_size
-    ]
+    flags = "query_length", "response_length"
+    given = {flag: getattr(task, flag) for flag in flags if not is_open(args, f"task.{flag}")}
+    places = (find_file(name, "queries", held_out) for held_out in (False, True))
+    paths = [path for path in places if path.is_file() and path.stat().st_size]
     if len(given) == 2 or not paths:
         return args
 
@@ -1519,11 +1515,8 @@ class Run:
         self.args, self.accelerator, self.is_main = args, accelerator, accelerator.is_main_process
         self.path, self.checkpoints = Path(args.save_path).resolve(), Path(f"{Path(args.save_path)}.checkpoints")
         self.record = {name: value for name, value in asdict(args).items() if name != "argv"}
-        self.record |= {
-            "format_version": FORMAT_VERSION,
-            "checksums": checksums,
-            "preset": ["", *typed(args, "task")][-1],
-        }
+        self.record |= {"format_version": FORMAT_VERSION, "checksums": checksums}
+        self.record["preset"] = ["", *typed(args, "task")][-1]
         self.record |= {"world_size": accelerator.num_processes, "zero_stage": zero_stage(accelerator)}
         self.record["versions"] = {name: version(name) for name in ("torch", "transformers", "accelerate")}
         self.state: dict[str, Any] = {"step": 0}  # the checkpoint's

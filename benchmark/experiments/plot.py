@@ -23,6 +23,7 @@ from lm_human_preference_details.settings.errors import printable
 from lm_human_preference_details.settings.origins import flatten
 
 SCORE, KL = "objective/scores", "objective/kl"
+MARK = "Curves of lm-human-preference-details"  # in each picture, so that no other is replaced
 USUAL = [[SCORE, KL, "objective/kl_coef", "objective/ended", "objective/variety"], ["train/loss", "test/accuracy"]]
 PER_RUN = {"seed", "save_path", "rewards.trained_model", "base_model", "resume", "overwrite", "track", "run", "id"}
 Series = dict[int, float]  # by update
@@ -89,7 +90,7 @@ def draw(groups: dict[str, list[LoggedRun]], args: argparse.Namespace) -> None:
     figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
     args.output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=args.output.parent) as drafts:
-        figure.savefig(draft := Path(drafts, args.output.name), dpi=110)
+        figure.savefig(draft := Path(drafts, args.output.name), dpi=110, metadata={"Title": MARK})
         draft.replace(args.output)
 
 
@@ -168,8 +169,8 @@ def main() -> None:
             "unknown format; end --output in .png, .svg, .pdf",
         ),
         (
-            args.output.is_file() and b"matplotlib.org" not in args.output.read_bytes(),
-            f"{args.output} exists, and is no plot; change --output",
+            args.output.is_file() and MARK.encode() not in args.output.read_bytes(),
+            f"{args.output} exists, and is no plot of this script's; change --output",
         ),
         (args.output.exists() and not args.overwrite, f"{args.output} exists; change --output, or pass --overwrite"),
         (not importlib.util.find_spec("matplotlib"), "the plots need matplotlib; run `pip install matplotlib`"),

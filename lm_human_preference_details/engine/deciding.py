@@ -62,10 +62,8 @@ def token_counts(sources: Sequence[Source], codec: Codec, task: Any) -> tuple[in
             if not (query.messages and codec.has_template):  # it is cut by its own tokens
                 longest = max(longest, len(codec.encode(query.text)))
             if source is sources[0]:
-                names = [
-                    name for name in ("responses", "reference", "response", "completion", "chosen") if row.get(name)
-                ]
-                texts = [] if not names else row[names[0]] if names[0] == "responses" else [row[names[0]]]
+                answers = [row[name] for name in ("reference", "response", "completion", "chosen") if row.get(name)]
+                texts = row.get("responses") or answers[:1]
                 references += [len(codec.encode(require_text(text, place))) + 1 for text in texts]
     return longest, references
 

@@ -48,9 +48,8 @@ def find_targets(trunk: PreTrainedModel, lora: Lora) -> list[str]:
 def expert_stacks(trunk: PreTrainedModel) -> list[str]:
     """The weights that hold a matrix for each expert."""
     owners = ((name, module) for name, module in trunk.named_modules() if "Expert" in type(module).__name__)
-    return [
-        name for path, module in owners for name, weight in module.named_parameters(path, False) if weight.ndim == 3
-    ]
+    weights = (pair for path, module in owners for pair in module.named_parameters(path, recurse=False))
+    return [name for name, weight in weights if weight.ndim == 3]
 
 
 def add_adapters(model: PreTrainedModel, lora: Lora) -> None:
@@ -58,11 +57,9 @@ def add_adapters(model: PreTrainedModel, lora: Lora) -> None:
     import peft  # slow to import, and most runs do without it
 
     trunk = model.base_model
-    targets, all_stacks = find_targets(trunk, lora), expert_stacks(trunk)
-    layers, stacks = (
-        [name for name in targets if name not in all_stacks],
-        [name for name in targets if name in all_stacks],
-    )
+    targets = find_targets(trunk, lora)
+    stacks = [name for name in expert_stacks(trunk) if name in targets]
+    layers = [name for name in targets if name not in stacks]
     adapted = {*map(trunk.get_parameter, stacks), *(trunk.get_submodule(name).weight for name in layers)}
     is_transposed = any(isinstance(trunk.get_submodule(name), Conv1D) for name in layers[:1])
     settings = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, fan_in_fan_out=is_transposed)
@@ -85,11 +82,12 @@ def save_adapter(model: PreTrainedModel, tokenizer: Tokenizer, folder: Path, off
     trained = {name: weight for name, weight in named if weight.requires_grad}
     rest = [name.rpartition(".")[0] for name, weight in trained.items() if weight not in own and name != "score.weight"]
     # transformers, unlike peft, opens only what the config lists.
-    whole = [name for name in dict.fromkeys(rest) if not list(model.get_submodule(name).children())]
-    listed = {"modules_to_save": [name for name in whole if ".base_layer" not in name], "bias": "lora_only"} if rest else {}
+    leaves = (name for name in dict.fromkeys(rest) if not list(model.get_submodule(name).children()))
+    whole = [name for name in leaves if ".base_layer" not in name]
+    listed = {"modules_to_save": whole, "bias": "lora_only"} if rest else {}
     settings = replace(model.base_model.peft_config["default"], task_type=kind, inference_mode=True, **listed)
     replace(settings, base_model_name_or_path=source).save_pretrained(folder)
-    copies = {peft_name(name): weight.detach().contiguous().clone() for name, weight in trained.items()}  # some are tied
+    copies = {peft_name(name): weight.detach().contiguous().clone() for name, weight in trained.items()}  # if tied
     save_file(copies, folder / "adapter_model.safetensors")
     tokenizer.save_pretrained(folder)
     if offset is not None:

@@ -90,7 +90,7 @@ def layer_bytes(network: Network, size: int, length: int, spread: float) -> floa
     shape = network.shape
     readers = len(shape.linears) // shape.layers - 2 if size == 2 else 2  # under autocast, each casts its own input
     norms = 2 * 4 * shape.width * shape.norm_copies + readers * size * shape.width
-    attention = size * (spread * 2 * (shape.width + shape.key_width) + shape.width)
+    attention = shape.attention_size(size) * (spread * 2 * (shape.width + shape.key_width) + shape.width)
     scores = 0 if shape.is_fused(size) else (4 + size) * shape.heads * length
     mlp_copies = shape.mlp_copies + 1 if network.is_adapted and size == 2 else shape.mlp_copies
     return norms + attention + scores + size * shape.mlp_width * mlp_copies
@@ -109,7 +109,7 @@ def passing_bytes(shape: Shape, size: int, tokens: float, length: int) -> float:
 
 
 def sampling_parts(shape: Shape, size: int, rows: int, query: int, response: int) -> Parts:
-    cache = 2 * shape.layers * shape.key_width * size * rows * (query + response)
+    cache = 2 * shape.layers * shape.key_width * shape.attention_size(size) * rows * (query + response)
     work = max(passing_bytes(shape, size, rows * query, query), 16 * rows * shape.vocabulary)
     return {"cache": cache, "activations": work}
 

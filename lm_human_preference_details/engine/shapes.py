@@ -12,7 +12,7 @@ KEPT_WHOLE = 10**4  # C7: a tensor of so many weights is not worth gathering for
 class Shape(NamedTuple):
     trunk: int  # weights, without an output layer that is not tied to the embedding
     total: int
-    exact: int  # those that stay in fp32 when frozen: norms, biases, and tables with arithmetic of their own
+    exact: int  # those that stay in fp32 when frozen: norms, biases, Pythia's qkv, and tables with their own arithmetic
     small: int  # those in tensors that stage 3 keeps whole
     linears: dict[str, tuple[int, ...]]  # the inputs and outputs of each linear layer of the trunk
     layers: int
@@ -27,6 +27,10 @@ class Shape(NamedTuple):
     is_packed: bool  # whether the trainers' fast path serves it
     is_plain: bool  # whether their blockwise softmax does
     has_flash: bool  # whether its attention does without a [heads, L, L] tensor
+    has_exact_attention: bool  # whether that, and so its cache, is always in fp32
+
+    def attention_size(self, size: int) -> int:
+        return 4 if self.has_exact_attention else size
 
     def is_fused(self, size: int) -> bool:
         """In fp32 the trainers keep fused attention only for the families whose keys they can centre."""
@@ -68,11 +72,13 @@ def read_shape(name: str, flag: str, trust_remote_code: bool) -> Shape:
     is_plain = text.model_type in ("gpt2", "opt", "gpt_neox", "bloom", "falcon", "llama", "mistral", "qwen2", "qwen3")
     is_gated, is_relu = any("gate" in path for path in linears), getattr(text, "activation_function", "") == "relu"
     tables = (module for module in model.modules() if isinstance(module, torch.nn.Embedding))
-    own_tables = {table.weight for table in tables if type(table) is not torch.nn.Embedding}
+    exact = {table.weight for table in tables if type(table) is not torch.nn.Embedding}
+    if has_exact_attention := text.model_type == "gpt_neox":
+        exact |= {layer.attention.query_key_value.weight for layer in trunk.layers}
     return Shape(
         trunk=trunk.num_parameters(),
         total=model.num_parameters(),
-        exact=sum(weight.numel() for weight in model.parameters() if weight.ndim < 2 or weight in own_tables),
+        exact=sum(weight.numel() for weight in model.parameters() if weight.ndim < 2 or weight in exact),
         small=sum(weight.numel() for weight in model.parameters() if weight.numel() <= KEPT_WHOLE),
         linears=linears,
         layers=layers,
@@ -87,4 +93,5 @@ def read_shape(name: str, flag: str, trust_remote_code: bool) -> Shape:
         is_packed=is_plain and model.is_backend_compatible() and not getattr(text, "sliding_window", None),
         is_plain=is_plain,
         has_flash=text.model_type not in ("bloom", "gptj", "gpt_neo"),
+        has_exact_attention=has_exact_attention,
     )

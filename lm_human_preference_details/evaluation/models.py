@@ -70,9 +70,8 @@ class Model:
         self.name, self.args, task, is_judge = name, args, args.task, flag != "--models"
         opened = open_pretrained(name, flag, args.trust_remote_code, is_judge or task.chat_template)
         require(not opened.is_classifier, f"{name} is a reward model, and writes no text; give {flag} a language model")
-        own = (
-            Task(stop_at_eos=opened.codec.tokenizer.eos_token is not None) if is_judge else task
-        )  # it has no part in ours
+        # A judge has no part in our task.
+        own = Task(stop_at_eos=opened.codec.tokenizer.eos_token is not None) if is_judge else task
         self.pretrained = with_task(opened, own, own.stop_at_eos)
         self.codec = self.pretrained.codec
         self.prompter = Prompter(self.codec, task.query_prefix, task.query_suffix)

@@ -146,9 +146,8 @@ def decide(args: Args) -> tuple[Args, Run, Pretrained]:
     args, accelerator = start(settle(from_records(args)), args.gradient_accumulation_steps)
     run = Run(args, accelerator)
     base = open_base(args, run.conventions, stops=True)
-    sources = (
-        [] if args.is_open("dataset") else both_sides(args.dataset, "demonstrations", "--dataset", args.eval_dataset)
-    )
+    is_own = not args.is_open("dataset")  # the default is the published one
+    sources = both_sides(args.dataset, "demonstrations", "--dataset", args.eval_dataset) if is_own else []
     args, base = from_model_and_data(with_precision(args, base), base, sources)
     return args, run, base
 

@@ -24,7 +24,19 @@ HOLD_JSON = r"task\.chat_template_kwargs|\w*rewards\.others"
 
 
 class Loader(yaml.SafeLoader):
-    """YAML 1.1 reads 1e-5 as text, for want of a point."""
+    """Unlike its parent, it reads 1e-5 as a number, and lets no second entry of a name hide the first."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        require_each_once([(name.value, value) for name, value in node.value])
+        return super().construct_mapping(node, deep)
+
+
+def require_each_once(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    found = {}
+    for name, value in pairs:
+        require(str(name) not in found, f"the --config file has {name!s:.40} twice; keep one")
+        found[str(name)] = value
+    return found
 
 
 Loader.add_implicit_resolver(
@@ -37,7 +49,7 @@ def load(path: Path) -> Any:
         data = file.read(MAX_BYTES + 1)
         require(len(data) <= MAX_BYTES, f"{path} is over the limit of 16 MiB; give --config a file of settings")
         with contextlib.suppress(ValueError):  # YAML has no place for JSON's tabs and surrogate pairs
-            return json.loads(data)
+            return json.loads(data, object_pairs_hook=require_each_once)
         try:
             return yaml.load(data, Loader)
         except yaml.MarkedYAMLError as error:
@@ -85,7 +97,7 @@ def read_config(path: Path, kind: Any) -> tuple[Values, str | None]:
     else:
         found = list(entries(content, types))
     values = {}
-    for flag, value in found:
+    for flag, value in require_each_once(found).items():
         if flag not in types:
             raise InputError(no_such_flag(flag, types, f"{path} has "))
         values[flag] = as_type(value, types[flag], flag, path)

@@ -115,16 +115,14 @@ def inherit(args: Any, with_reward: bool) -> Any:
         preset = PRESETS.get(record.get("preset", ""), {})
         args = args.offer({flag: preset[flag] for flag in preset if not flag.startswith("task.")}, origin)
     if with_reward and "ppo" in record and args.is_open("rewards.trained_model", "rewards.function"):
-        reward = RewardSource(
-            **{name: record["rewards"][name] for name in record["rewards"].keys() & vars(args.rewards)}
-        )
+        names = record["rewards"].keys() & vars(args.rewards)
+        reward = RewardSource(**{name: record["rewards"][name] for name in names})
         for source in (vars(reward), *json.loads(reward.others or "[]")):
             file = Path(source.get("function", "").rpartition(":")[0])
             came_with_it = file.name and file.resolve().is_relative_to(Path(model).resolve())
             fix = "pass --trust_remote_code, or give another reward"
-            require(
-                args.trust_remote_code or not came_with_it, f"the reward of {model} is code that came with it; {fix}"
-            )
+            is_trusted = args.trust_remote_code or not came_with_it
+            require(is_trusted, f"the reward of {model} is code that came with it; {fix}")
         reward.trained_model = "" if reward.function else reward.trained_model
         args = args.offer(dict(flatten(vars(reward), "rewards.")), origin)
     has_default = args.is_open("rewards.trained_model", "rewards.function") and args.rewards.trained_model

@@ -11,6 +11,7 @@ from .records import BEFORE_THE_FLAG, trainer_of, training_record
 Args = TypeVar("Args", bound=Settings)
 DECIDED = r"task\.(?!query_dataset).*|learn_from|lora_(lr|experts)|router_loss|ppo\.kl_(in|estimator)"  # by the rule
 TRUNCATION = "task.truncate_token", "task.truncate_text", "task.truncate_after"
+MAY_BE_OFF = "task.truncate_token", "task.penalty_reward_value"  # in a record, None is a value of these
 TEMPLATE = r"task\.(chat_template.*|trust_special_tokens|added_tokens)"
 
 
@@ -32,8 +33,10 @@ def record_of(model: str) -> dict[str, Any]:
     return record if trainer_of(record) and "task" in record else {}
 
 
-def has_layout(name: str, layout: str) -> bool:
-    return any(Path(name, side, f"{layout}.jsonl").is_file() for side in ("train", ""))
+def layout_file(name: str, layout: str) -> str:
+    """The one for training, if that is a folder which has one."""
+    paths = (Path(name, side, f"{layout}.jsonl") for side in ("train", ""))
+    return str(next(filter(Path.is_file, paths), ""))
 
 
 def recorded_task(model: str) -> Values:
@@ -46,16 +49,15 @@ def recorded_task(model: str) -> Values:
             data, layout = record.get("dataset"), "demonstrations"
             if data is None:
                 data, layout = record["label_dataset"], "comparisons"
-            files = (
-                [] if has_layout(data, "queries") else [Path(data, side, f"{layout}.jsonl") for side in ("train", "")]
-            )
-            task |= {"task.query_dataset": str(next(filter(Path.is_file, files), data)), "task.stop_at_eos": True}
+            queries = data if layout_file(data, "queries") else layout_file(data, layout) or data
+            task |= {"task.query_dataset": queries, "task.stop_at_eos": True}
             task.pop("task.temperature", None)
         if record.get("origins", {}).get("task.query_length") == DATA:  # it cut nothing then, and must not now
             del task["task.query_length"]
-    for flag in ("task.lengths_from_data", "task.penalty_reward_value"):  # those follow each run's data and reward
-        task.pop(flag, None)
-    return {flag: value for flag, value in task.items() if value is not None or flag in TRUNCATION}
+    task.pop("task.lengths_from_data", None)  # it follows each run's data
+    if task.get("task.penalty_reward_value") is not None:  # and this each run's reward
+        del task["task.penalty_reward_value"]
+    return {flag: value for flag, value in task.items() if value is not None or flag in MAY_BE_OFF}
 
 
 def names_its_end(args: Settings) -> bool:
@@ -99,7 +101,7 @@ def inherit(args: Any) -> Any:
             args = inherit_task(args, reward, but if is_made_from(reward, args.base_model) else r"task\.(?!query_da).*")
     if "label_dataset" in flags:
         data = recorded_task(args.base_model).get("task.query_dataset", "")
-        if data and has_layout(data, "comparisons") and args.is_open("labels.source"):
+        if data and layout_file(data, "comparisons") and args.is_open("labels.source"):
             args = args.offer({"label_dataset": data}, f"the record of {args.base_model}")
         # Its queries are those of its comparisons. In DPO, T would cut what people judged.
         but = r"task\.(query_dataset|response_length)" if "beta" in flags else r"task\.query_dataset"

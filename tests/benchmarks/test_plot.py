@@ -93,12 +93,14 @@ def test_what_is_left_out_or_unlike_is_said(draw, capsys):
         ("--smooth x", "invalid int"),
         ("--output a.gif", "unknown format"),
         ("--output mine.png", "--overwrite"),
+        ("--output other.png --overwrite", "no plot of this script's"),
         ("--output mine.png/a.png", "cannot write"),
     ],
 )
 def test_bad_flags(refused, flags, message):
     write_run("a", 1, [1])
-    Path("mine.png").write_text("as by matplotlib.org")
+    Path("mine.png").write_text(plot.MARK)
+    Figure().savefig("other.png")
     refused(plot, flags, message)
 
 

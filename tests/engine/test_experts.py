@@ -24,7 +24,9 @@ def balanced():
 def test_sfts_loss_and_gradient_are_stocks_with_the_routers_term(balanced, monkeypatch):
     write_rows("rows.jsonl", [{"query": "the film", "response": " was long"}] * 8)
     gradients = record_gradients(monkeypatch)
-    (ours,), (without,) = (run(sft, f"{balanced} --dataset rows.jsonl {more}").metrics for more in ("", "--no_router_loss"))
+    (ours,), (without,) = (
+        run(sft, f"{balanced} --dataset rows.jsonl {more}").metrics for more in ("", "--no_router_loss")
+    )
     stock = AutoModelForCausalLM.from_pretrained("mixture")
     ids = torch.tensor([[*AutoTokenizer.from_pretrained("mixture").encode("the film was long"), 0]])
     output = stock(ids, labels=ids)
@@ -53,7 +55,9 @@ def test_lora_adapts_the_experts(script, family):
     call(script, f"{flags} --save_path out")
     call(script, f"{flags} --save_path linear --no_lora_experts")
     assert experts and all(torch.equal(weights_of("linear")[name], before[name]) for name in experts)
-    assert {torch.linalg.matrix_rank(weights_of("out")[name] - before[name], atol=1e-5).item() for name in experts} == {2}
+    assert {torch.linalg.matrix_rank(weights_of("out")[name] - before[name], atol=1e-5).item() for name in experts} == {
+        2
+    }
     if script is not rm:
         adapted = AutoPeftModelForCausalLM.from_pretrained("out/adapter")
         close(adapted(PROBE).logits, AutoModelForCausalLM.from_pretrained("out")(PROBE).logits)

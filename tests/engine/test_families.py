@@ -4,7 +4,7 @@ import pytest
 import torch
 from accelerate import Accelerator
 from launching import in_full
-from support import all_trainers, call, dpo, edit_json, load_lm, open_model, ppo, rm, run, sft, weights_of
+from support import all_trainers, call, dpo, edit_json, load_lm, open_model, ppo, rm, run, sft
 from watching import replace_everywhere
 
 from benchmark.checks import families
@@ -88,14 +88,3 @@ def test_a_model_that_could_not_be_saved_is_refused_before_training(script, flag
 def test_adapters_in_half_precision_train_and_merge(name, monkeypatch):
     monkeypatch.setattr(families, "COMMON", f"{families.COMMON} --lora_rank 2 --dtype bf16")
     assert set(families.try_family(name).values()) == {"equal"}
-
-
-def test_experts_that_lora_leaves_frozen_are_named(capsys):
-    families.save_tiny("qwen2_moe", "experts", output_router_logits=True)
-    flags, before = "--base_model experts --task.query_length 30 --lora_rank 2 --overwrite", weights_of("experts")
-    for more in ("", "--lora_train_rest"):
-        call(sft, f"{flags} {more} --save_path sft")
-        moved = {not torch.equal(it, before[name]) for name, it in weights_of("sft").items() if ".experts." in name}
-        error = capsys.readouterr().err
-        assert moved == {bool(more)} and ("of its weights, stay frozen" in error) != bool(more)
-        assert "balances its experts" in error

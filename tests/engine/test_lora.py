@@ -228,9 +228,9 @@ def test_flags_that_could_do_nothing_are_refused(refused, flags, message):
     refused(ppo, flags, message)
 
 
-def test_a_rate_with_no_weights_brings_a_warning(capsys):
-    assert series(run(sft, f"{LORA} --scheduler constant"), "train/lr") == [0.03] * 3
-    assert "--lr has no weights to train" in capsys.readouterr().err
+def test_a_given_rate_is_the_adapters_if_they_have_none_and_nothing_else_trains():
+    rates = [series(run(sft, f"{flags} --scheduler constant"), "train/lr") for flags in ("--lora_rank 2", LORA)]
+    assert rates == [[0.01] * 3, [0.03] * 3]
 
 
 @pytest.mark.parametrize("script", [sft, rm], ids=["sft", "reward"])

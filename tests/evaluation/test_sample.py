@@ -70,7 +70,7 @@ def test_models_take_turns_and_each_query_comes_once_with_its_columns():
 def test_the_best_of_n_is_a_demonstration_with_the_score_that_lmhp_score_gives(is_chat, request):
     if is_chat:
         request.getfixturevalue("chat")
-    best = sample(f"{REWARD} --n 4 --keep best", "demonstrations")
+    best = sample(f"{REWARD} --n 4 --keep best --task.no_stop_at_eos", "demonstrations")
     call(scorer, "drawn/samples.jsonl")
     for row, kept in zip(read_rows("scored/scores.jsonl"), best, strict=True):
         close(row["scores"], row["source_scores"])
@@ -181,6 +181,18 @@ def test_earlier_work_is_kept(refused):
     for flags in ("--overwrite", "--resume --keep pairs"):
         refused(sampler, flags, "pairs.csv is not as this tool wrote it")
     refused(sampler, f"{REWARD} --keep comparisons --output_dir more --overwrite", "comparisons.jsonl is not as this")
+
+
+@pytest.mark.parametrize("flags", ["--resume --count 8", "--overwrite"])
+def test_a_sheet_that_is_edited_during_a_run_is_kept(monkeypatch, capsys, flags):
+    sample("--keep pairs")
+    sheet, respond = Path("drawn/pairs.csv"), models.respond
+    edited = sheet.read_bytes() + b"mine"
+    monkeypatch.setattr(
+        models, "respond", lambda *given, **named: sheet.write_bytes(edited) and respond(*given, **named)
+    )
+    assert stopped(sampler, f"--keep pairs {flags}", capsys)[0] == 2
+    assert sheet.read_bytes() == edited
 
 
 def test_overwriting_leaves_nothing_of_the_old_samples():

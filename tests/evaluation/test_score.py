@@ -7,6 +7,7 @@ import random
 import re
 import tracemalloc
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -169,3 +170,11 @@ def test_a_result_is_replaced_only_on_request_and_never_by_scoring_it(refused):
     call(scorer, "data")
     refused(scorer, "data", "pass --overwrite")
     refused(scorer, "scored/scores.jsonl --overwrite", "choose another --output_dir")
+
+
+def test_a_run_that_was_stopped_as_it_wrote_its_report_runs_again(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr(scoring, "publish", mock.Mock(side_effect=KeyboardInterrupt))
+        score(comparisons(4))
+    call(scorer, "in.jsonl")
+    assert len(read_rows("scored/scores.jsonl")) == 4

@@ -54,7 +54,8 @@ def test_the_stages_chain_on_every_family(family, held_out, monkeypatch):
     tokenizer = open_model("scorer").codec.tokenizer
     sample = results["samples"][0]
     reference = sample["responses"]["references"]
-    ids = torch.tensor([tokenizer.encode(sample["query"]) + tokenizer.encode(reference["text"]) + [EOS]])
+    ids = torch.tensor([tokenizer.encode(sample["query"] + reference["text"])])
+    assert ids[0, -1] == EOS
     close(scorer(ids).logits[0, 0] + scorer.config.reward_model["offset"], reference["score"])
 
 

@@ -104,7 +104,7 @@ def test_one_model_trains_on_every_comparison_and_the_reference_is_measured_once
     loaded, passes = record_loads(monkeypatch), spy(monkeypatch, method, "response_logprobs")
     run(dpo, "--epochs 2 --local_batch_size 8 --print_sample_output_freq 0")
     assert loaded() == ["base"]
-    assert [rows[0].requires_grad for _, rows in passes] == [False] * 4 + [True] * 6
+    assert [rows[0].requires_grad for _, rows in passes] == [False] * 4 + [True] * 6 + [False]  # the last check
     assert len({repr(item) for (_, items), _ in passes[4:7] for item in items}) == 20
 
 
@@ -157,15 +157,15 @@ def test_a_response_loses_its_reasoning_where_thinking_is_switched_off():
 def test_text_that_spells_a_special_token_stays_text_in_a_chat_unless_it_is_trusted(capsys):
     tokenizer, messages = save_chat_model(), turns("the <answer> film")
     row = {"query": "the <answer> film", "responses": [" is <answer> good", " is <stop> bad"], "best": 0}
-    answer, stop = tokenizer.convert_tokens_to_ids(["<answer>", "<stop>"])
+    stop = tokenizer.convert_tokens_to_ids("<stop>")
     (plain,), (trusted,) = items_of([row]), items_of([row], "--task.trust_special_tokens")
     assert trusted.prompt == stock_ids(tokenizer, messages)
     assert trusted.responses[0] == tokenizer.encode("is <answer> good<stop>")
     assert tokenizer.decode([plain.prompt, *plain.responses]) == tokenizer.decode([trusted.prompt, *trusted.responses])
-    assert answer not in plain.prompt + plain.responses[0]
+    assert (plain.prompt, plain.responses[0]) == (trusted.prompt, trusted.responses[0])
     assert plain.responses[1].index(stop) == len(plain.responses[1]) - 1
     call(dpo, "--label_dataset rows.jsonl --dry_run")
-    assert "rows.jsonl line 1 spells the special token <answer>" in capsys.readouterr().err
+    assert "rows.jsonl line 1 spells the special token <stop>" in capsys.readouterr().err
 
 
 def test_a_turn_that_its_template_leaves_open_gains_an_end():

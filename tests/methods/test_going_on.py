@@ -8,10 +8,10 @@ import pytest
 import torch
 from launching import assert_same_weights, saved
 from support import (
-    all_trainers,
     call,
     close,
     comparisons,
+    dpo,
     load_lm,
     load_reward_model,
     open_model,
@@ -23,6 +23,7 @@ from support import (
     save_classifier,
     save_model,
     series,
+    sft,
     spy,
     stop_after,
     swap_two_ids,
@@ -34,7 +35,7 @@ from transformers import AutoModelForCausalLM
 
 from lm_human_preference_details.engine.logprobs import vocabulary_logprobs
 from lm_human_preference_details.methods import reward as method
-from lm_human_preference_details.methods.reward_inputs import load_labels
+from lm_human_preference_details.methods.reward_inputs import load_labels, with_own_count
 from lm_human_preference_details.text.comparisons import ItemReader
 from lm_human_preference_details.train_policy_accelerate import pick
 
@@ -166,11 +167,12 @@ def test_a_reward_model_goes_on_learning_and_is_normalised_on_its_first_base(mon
     assert [given[0].name_or_path for given, _ in samples] == ["base"] * 4 + ["other"] * 2
 
 
-@all_trainers
-def test_a_head_that_cannot_be_kept_is_not_dropped_silently(script, capsys):
+def test_a_head_that_cannot_be_kept_is_not_dropped_silently(refused, capsys):
     save_classifier("classifier", "gpt2", ["BAD", "GOOD"])
-    call(script, "--base_model classifier --dry_run")
-    assert "drops its head" in capsys.readouterr().err
+    for script in (sft, ppo, dpo):
+        refused(script, "--base_model classifier", "is a classifier, and writes no text")
+    call(rm, "--base_model classifier --dry_run")
+    assert "its trunk gets a new head" in capsys.readouterr().out
 
 
 def test_each_of_several_label_files_has_a_part_held_out(held_out):
@@ -180,7 +182,8 @@ def test_each_of_several_label_files_has_a_part_held_out(held_out):
 
     def counts(flags):
         """Of all the items and of the fresh ones, in training and held out."""
-        sides = load_labels(reader, 4, rm.parse_args(f"--label_dataset data new {flags}".split()))[:2]
+        args = with_own_count(rm.parse_args(f"--label_dataset data new {flags}".split()), 4)
+        sides = load_labels(reader, 4, args)[:2]
         return [(len(side), sum(item.query == fresh for item in side)) for side in sides]
 
     assert counts("") == [(40, 18), (13, 2)]
@@ -210,3 +213,9 @@ def test_bad_flags(refused, script, flags, message):
     swap_two_ids(shutil.copytree("base", "other"))
     Path("second.py").write_text("def score(queries, responses, absent): ...")
     refused(script, flags, message)
+
+
+def test_overwriting_removes_earlier_snapshots_though_the_new_run_takes_none():
+    call(ppo, "--save_path policy --save_every 1")
+    call(ppo, "--save_path policy --overwrite")
+    assert not Path("policy.snapshots").exists()

@@ -239,7 +239,7 @@ def test_a_separate_critic_is_clipped_by_itself(monkeypatch):
 def test_scores_are_clipped_before_the_penalty(rollouts):
     reward = write_function("return [(-9, 0.25, 9, 9)[n % 4] for n in range(len(queries))]")
     run(ppo, f"{reward} {ONE_STEP} --rewards.clip 0.5")
-    run(ppo, f"{reward} {ONE_STEP} --rewards.clip 0.5 --task.stop_at_eos")
+    run(ppo, f"{reward} {ONE_STEP} --rewards.clip 0.5 --task.stop_at_eos --task.penalty_reward_value -1")
     run(ppo, f"{reward} {ONE_STEP} --task.stop_at_eos --task.penalty_reward_value None")
     clipped, penalised, neither = rollouts()
     assert clipped.scores.tolist() == [-0.5, 0.25, 0.5, 0.5] * 4

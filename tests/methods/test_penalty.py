@@ -1,5 +1,6 @@
 """A16: the penalty is never a bonus, whatever the reward's scale."""
 
+import json
 import random
 from statistics import fmean
 
@@ -26,7 +27,9 @@ def test_nothing_unfinished_or_empty_beats_a_response_that_ended():
 @pytest.mark.parametrize("script", [ppo, ppo_script], ids=["command", "script"])
 def test_scores_below_minus_1_do_not_teach_going_on(script, early_ends):
     flags = f"{LEARNING} {write_function('return [-5 - len(text) / 9 for text in responses]')}"
-    ours, old = (series(run(script, flags + more), "objective/ended") for more in ("", " --task.penalty_reward_value -1"))
+    ours, old = (
+        series(run(script, flags + more), "objective/ended") for more in ("", " --task.penalty_reward_value -1")
+    )
     assert old[-1] < old[0] / 2 and ours[-1] >= ours[0]
 
 
@@ -43,14 +46,12 @@ def test_a_checker_does_not_teach_silence(early_ends, rollouts):
 @pytest.mark.parametrize(
     ("flags", "penalty"),
     [
-        ("--rewards.trained_model reward", "-1"),
+        ("--rewards.trained_model reward", -1),
         ("--rewards.trained_model reward --rewards.weight 9", "lowest"),
         ("--rewards.trained_model classifier", "lowest"),
-        ("--rewards.trained_model classifier --task.penalty_reward_value -1", "-1"),
+        ("--rewards.trained_model classifier --task.penalty_reward_value -1", -1),
     ],
 )
 def test_the_default_follows_the_source(flags, penalty):
     save_classifier("classifier", "gpt2", ["score"])
-    assert f'"penalty_reward_value": {penalty}' in (run(ppo, flags).folder / "args.json").read_text().replace(
-        '"lowest"', "lowest"
-    )
+    assert json.loads((run(ppo, flags).folder / "args.json").read_text())["task"]["penalty_reward_value"] == penalty

@@ -110,6 +110,8 @@ def fails(capsys, flags, message):
         ("return [1.0]", "returned 1 scores for 16 responses"),
         ("return None", "returned, None, as numbers"),
         ("return {}['word']", "reward.py:score raised KeyError('word') at"),
+        ("raise SystemExit(0)", "raised SystemExit(0)"),
+        ("pass\nraise SystemExit(0)", "cannot run reward.py"),
         ("return (", "cannot run reward.py"),
         ("pass\ndel score", "has no function score"),
     ],

@@ -23,7 +23,7 @@ NAME = "me/try__data__seed1"
 @pytest.fixture
 def hub(monkeypatch):
     """`repos` holds each repository's files, by their path."""
-    state = SimpleNamespace(repos={}, is_down=False)
+    state = SimpleNamespace(repos={}, public=set(), is_down=False)
     orgs = [{"name": "lab", "roleInOrg": "write"}, {"name": "club", "roleInOrg": "read"}]
 
     def answer(path, token, body):
@@ -37,6 +37,8 @@ def hub(monkeypatch):
             return 200, {}
         if path == "/api/repos/create":
             name = "{organization}/{name}".format(**json.loads(body))
+            if name not in state.repos and json.loads(body).get("visibility") != "private":
+                state.public.add(name)
             state.repos.setdefault(name, {".gitattributes": b""})
             return 200, {"url": f"{address}/{name}"}
         if files is None:
@@ -53,7 +55,9 @@ def hub(monkeypatch):
                 files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
             elif line["key"] == "deletedFile":
                 del files[line["value"]["path"]]
-        return 200, {"id": f"{owner}/{model}", "commitUrl": f"{address}/{owner}/{model}/commit/0", "commitOid": "0"}
+        name = f"{owner}/{model}"
+        commit = {"commitUrl": f"{address}/{name}/commit/0", "commitOid": "0"}
+        return 200, {"id": name, "private": name not in state.public} | commit
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -154,6 +158,25 @@ def test_a_failed_upload_is_finished_without_training_again(hub, capsys):
     Path("out/README.md").write_text("My own card")
     call(ppo, f"{UPLOAD} --resume")
     assert (snapshot("runs"), card_of(hub).text) == (runs, "My own card")
+
+
+def test_only_what_the_run_wrote_is_sent_and_it_holds_no_absolute_path(hub):
+    flags = f"--base_model {Path('base').resolve()} --rewards.trained_model {Path('reward').resolve()} "
+    flags += "--exp_name try --save_path out --lora_rank 2 --critic.separate"
+    call(ppo, flags)
+    for name in (".env", "labels.jsonl", "adapter/notes.txt"):
+        Path("out", name).write_text("secret")
+    call(ppo, f"{flags} --resume --upload_model")
+    assert {"adapter/adapter_config.json", "critic/config.json"} < hub.repos[NAME].keys()
+    for leak in (b"secret", str(Path.cwd()).encode()):
+        assert [path for path, content in hub.repos[NAME].items() if leak in content] == []
+
+
+def test_an_upload_is_public_only_on_request(hub, refused):
+    run(ppo, f"{UPLOAD} --seed 2")
+    run(ppo, f"{UPLOAD} --overwrite --hf_public")
+    assert (len(hub.repos), hub.public) == (2, {NAME})
+    refused(ppo, f"{UPLOAD} --overwrite", "is public")
 
 
 def test_overwriting_leaves_no_weights_of_the_earlier_model(hub):

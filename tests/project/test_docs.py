@@ -4,7 +4,9 @@ import re
 import shlex
 
 import pytest
-from support import PARSERS, ROOT, SCRIPTS, SOURCES, definitions
+from chats import save_chat_model
+from support import PARSERS, ROOT, SCRIPTS, SOURCES, call, close, definitions, ppo, read_rows, rm, scorer, write_rows
+from transformers import AutoTokenizer
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -60,3 +62,17 @@ def test_the_commands_have_only_real_flags():
     assert len(commands) > 5
     for name, flags in commands:
         PARSERS[name](shlex.split(flags))
+
+
+@pytest.mark.parametrize("kind", ["plain", "with BOS", "chat", "chat with BOS"])
+def test_the_snippet_for_stock_use_gives_our_scores(kind):
+    tokenizer = save_chat_model() if "chat" in kind else AutoTokenizer.from_pretrained("base")
+    if "BOS" in kind:
+        tokenizer.bos_token, tokenizer.add_bos_token = tokenizer.eos_token, True
+        tokenizer.save_pretrained("base")
+    call(rm, "--task.stop_at_eos --lr 1e-2")
+    call(ppo, "--rewards.trained_model models/reward")
+    exec(re.search("```python(.*?)```", read("docs/usage.md"), re.S)[1], names := {})
+    write_rows("pair.jsonl", [{name: names[name] for name in ("query", "responses")}])
+    call(scorer, "pair.jsonl --rewards.trained_model models/reward")
+    close(names["scores"], read_rows("scored/scores.jsonl")[0]["scores"])

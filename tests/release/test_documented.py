@@ -27,6 +27,8 @@ def test_each_flag_keeps_its_default(words):
     name, *preset = words.split()
     expected = SHOWN["defaults"][name] | SHOWN["defaults"][words]
     found = json.loads(json.dumps(PARSERS[name](preset).values()))
+    if "chat" in preset:  # it measures T, and takes 256 only where there is nothing to measure
+        expected.pop("task.response_length", None)
     assert {flag: found[flag] for flag in expected} == expected
 
 

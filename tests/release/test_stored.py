@@ -118,9 +118,9 @@ def test_the_same_source_gives_the_same_prepared_data(again):
 
 
 @each_release
-def test_stored_models_sample_and_score_as_they_did(again):
+def test_stored_models_sample_and_score_as_they_did(again, release):
     before = json.loads(Path("report/report.json").read_text())
-    again("report", "--overwrite")
+    again("report", f"--overwrite {'--task.no_stop_at_eos' * (release == FORMAT_2)}")  # its last model is DPO's
     after = json.loads(Path("report/report.json").read_text())
     assert_same_record(after["samples"], before["samples"])
 

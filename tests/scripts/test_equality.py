@@ -108,7 +108,7 @@ def test_they_are_equal_with_new_heads(reward):
         (ppo_script, 2019, "kl_coef = adapt_kl_coef(", "adapt_kl_coef("),
         (ppo_script, 2020, "actions.sum() / usual_counts[0],", "1,"),
         (ppo_script, 2020, "values.where(has_value, 0)", "values"),
-        (ppo_script, 2020, "if task.penalty_reward_value is not None:", "if False:"),
+        (ppo_script, 2020, "is_eos[:, 0], task.penalty_reward_value)", "is_eos[:, 0], None)"),
         (rm_script, 2019, "std_mean(scores, correction=0)", "std_mean(scores)"),
         (rm_script, 2019, "learner.scale_rates(rate)", "learner.scale_rates(1)"),
         (rm_script, 2020, 'model.gain.requires_grad_(args.normalize_to == "samples")', "pass"),

@@ -341,4 +341,7 @@ def test_the_upload_is_checked_first_and_leaves_the_record_behind(monkeypatch, r
     call(ppo_script, "--upload_model --hf_entity team")
     sent = hub.upload_folder.call_args.kwargs
     assert sent["repo_id"] == "team/train_policy_accelerate__data__seed1"
-    assert (sent["folder_path"], sent["ignore_patterns"]) == ("models/policy", "training.json")
+    assert set(sent["allow_patterns"]) == {path.name for path in Path("models/policy").iterdir()} - {"training.json"}
+    Path("models/policy/.env").write_text("secret")
+    call(ppo_script, "--upload_model --hf_entity team --resume")
+    assert hub.upload_folder.call_args.kwargs == sent and hub.create_repo.call_args.kwargs["private"]

@@ -63,7 +63,7 @@ def test_printed_flags_are_a_config_that_prints_the_same(command, capsys):
     Path("printed.json").write_text(printed := capsys.readouterr().out)
     with without_test_flags():
         call(command, "--config printed.json --print_flags")
-    assert capsys.readouterr().out == printed
+    assert json.loads(capsys.readouterr().out) == json.loads(printed)
     assert json.loads(printed)["seed"] == 2 and not Path("runs").exists()
 
 

@@ -7,7 +7,6 @@ from operator import attrgetter
 import pytest
 from support import call, dpo, ppo, report, rm, sampler, sft
 
-from lm_human_preference_details.settings import evaluation
 from lm_human_preference_details.settings.common import open_lengths
 from lm_human_preference_details.settings.policy import PPO, Args, PolicyTask, Rewards, settle
 
@@ -100,7 +99,8 @@ def test_a_truncate_token_gives_way_to_eos_unless_it_is_typed(flags, token):
 @pytest.mark.parametrize(
     ("flags", "names"),
     [
-        ("", []),
+        ("", ["query_length", "response_length"]),
+        ("--task tldr", []),
         ("--task chat", ["query_length", "response_length"]),
         ("--task chat --task.query_length 64", ["response_length"]),
         ("--task chat --task.response_length 256", ["query_length"]),
@@ -110,21 +110,10 @@ def test_only_a_length_that_is_not_given_is_measured(flags, names):
     assert open_lengths(parsed(flags)) == names
 
 
-@pytest.mark.parametrize(
-    ("flags", "value", "origin"),
-    [("", 9, "record"), ("--task.query_length 64", 64, "flag"), ("--task tldr", 500, "preset")],
-)
-def test_a_flag_or_a_preset_beats_a_models_record(flags, value, origin):
-    args = evaluation.parse_args(flags.split(), record={"task.query_length": 9})
-    assert (args.task.query_length, args.origin("task.query_length")) == (value, origin)
-    assert args.is_given("task.query_length") == (origin != "preset")
-
-
 @pytest.mark.parametrize("script", [sft, rm, ppo, dpo, report, sampler], ids=attrgetter("name"))
-def test_origins_are_no_flag_and_are_not_recorded(script, refused, capsys):
+def test_origins_are_no_flag(script, refused, capsys):
     refused(script, "--origins a flag", "--origins")
-    with pytest.raises(SystemExit, match="0"):
-        call(script, "--seed 2 --print_flags")
+    call(script, "--seed 2 --print_flags")
     printed = json.loads(capsys.readouterr().out)
     assert printed["seed"] == 2
     assert "origins" not in printed

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from chats import SYSTEM, save_chat_model, stock_ids, turns, write_talks
 from launching import assert_same_weights, in_full
-from stages import STAGES, recorded, run_stage, without_test_flags
+from stages import READING_RESPONSES, STAGES, recorded, run_stage, without_test_flags
 from support import (
     call,
     comparisons,
@@ -28,12 +28,14 @@ from support import (
 from transformers import AutoTokenizer
 from watching import spy_everywhere
 
-from lm_human_preference_details.engine.sampling import sample
+from lm_human_preference_details.evaluation import models
 
 LONG = "the plot was long and " * 14 + "the cast is"  # over the published 64 tokens
 SHORT_PPO = "--ppo.total_episodes 8 --ppo.local_batch_size 8 --ppo.noptepochs 1"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-either_kind = pytest.mark.parametrize(("reward", "policy"), [(rm, ppo), (rm_script, ppo_script)], ids=["lmhp", "script"])
+either_kind = pytest.mark.parametrize(
+    ("reward", "policy"), [(rm, ppo), (rm_script, ppo_script)], ids=["lmhp", "script"]
+)
 
 
 @pytest.fixture(autouse=True)
@@ -68,10 +70,10 @@ def test_each_stage_reads_the_same_ids_and_stops_at_the_same_token(model, stage,
         (end,) = tokenizer.encode("<stop>" if model == "chat" else "<|im_end|>")
     else:
         prompt, response, end = tokenizer.encode(LONG), tokenizer.encode(" very good"), tokenizer.eos_token_id
-    samples = spy_everywhere(monkeypatch, sample)
+    samples = spy_everywhere(monkeypatch, models.sample)
     has_read = run_stage(stage, model=model)
     assert len(prompt) > 64 and has_read(prompt)
-    assert not has_read([*prompt, *response[:1]]) or has_read(response)
+    assert stage not in READING_RESPONSES or has_read(response)
     draws = [given for given, _ in samples if given[1].shape[1] == len(prompt)]
     assert bool(draws) == (stage != "dpo") and all(end in given[4] for given in draws)
     if stage == "dpo":  # its last token is predicted, and need not be read
@@ -102,12 +104,12 @@ def test_later_stages_follow_the_record_and_say_so(reward, policy, held_out, cap
 
 
 def test_with_no_record_the_scripts_measure_as_the_commands_do(held_out):
-    write_data("data/test", [*held_out, held_out[0] | {"query": LONG}])
+    write_data("data/test", [*held_out, held_out[0] | {"query": (longest := LONG[110:])}])
     for kind, reward, policy in (("a", rm, ppo), ("b", rm_script, ppo_script)):
         call(reward, f"--base_model base --label_dataset data --local_normalize_samples 4 --save_path {kind}/reward")
         call(policy, f"{SHORT_PPO} --ppo.eps 1e-3 --rewards.trained_model {kind}/reward --save_path {kind}/policy")
         record = recorded(f"{kind}/policy")
-        assert lengths_and_end(record) == [len(AutoTokenizer.from_pretrained("base").encode(LONG)), 32, True]
+        assert lengths_and_end(record) == [len(AutoTokenizer.from_pretrained("base").encode(longest)), 32, True]
         assert record["task"]["penalty_reward_value"] == "lowest"  # it was never taught to end
     assert_same_weights("a/policy", "b/policy", 2e-5)
 
@@ -154,7 +156,10 @@ def test_a_presets_absent_folder_gives_way_to_the_users_own(reward, policy):
 @either_kind
 def test_a_penalty_that_was_off_stays_off_with_the_text_that_it_was_off_for(reward, policy):
     flags = f"{SHORT_PPO} --rewards.trained_model reward"
-    call(policy, f"{flags} --task.truncate_text e --task.penalty_reward_value None --save_path first")
+    call(
+        policy,
+        f"{flags} --task.truncate_text e --task.truncate_after 0 --task.penalty_reward_value None --save_path first",
+    )
     call(policy, f"{flags} --base_model first --save_path second")
     assert recorded("second")["task"] == recorded("first")["task"]
 
@@ -179,7 +184,7 @@ def test_a_reward_that_came_with_a_model_runs_only_on_request(held_out, refused)
 
 
 def test_a_stopped_run_keeps_what_it_began_with_though_the_record_has_changed():
-    flags = "--rewards.trained_model reward --ppo.total_episodes 24 --ppo.local_batch_size 8 --resume"
+    flags = f"{SHORT_PPO} --ppo.total_episodes 24 --rewards.trained_model reward --task.truncate_token None --resume"
     call(ppo, f"{flags} --save_path whole")
     stop_after(1, lambda: call(ppo, flags))
     record = recorded("reward")

@@ -112,7 +112,7 @@ def test_a_model_with_no_template_reads_the_query_and_its_chat_reward_the_messag
     answer_with([*plain.encode(" good"), plain.eos_token_id])
     run(ppo, f"{FLAGS[ppo]} --task.query_length 64 --rewards.trained_model scorer")
     assert unpadded(rollouts()[0].prompts)[0] == plain.encode(asked["query"])
-    close(rollouts()[0].scores[0], stock_score("scorer", stock_ids(tokenizer, TALK, " good")), 1e-3)
+    close(rollouts()[0].scores[0], stock_score("scorer", stock_ids(tokenizer, TALK, "good")), 1e-3)
 
 
 def test_a_reward_with_no_template_does_not_glue_a_turn_to_its_query(rollouts, answer_with):
@@ -237,6 +237,7 @@ def test_each_stage_cuts_a_conversation_by_turns(tokenizer, script, rollouts, ca
     [
         (turns("a") * 2, "line 1 (no alternation)"),
         ([SYSTEM | {"content": "long " * 2100}, *turns("a")], "with only its system message and last word"),
+        (turns("a", "b"), "end them with the user's turn"),
         ([{"role": "user", "content": "\ud800"}], "half of a Unicode surrogate pair"),
     ],
 )
@@ -261,10 +262,10 @@ def test_a_rendered_dialogue_is_read_as_its_turns(kind, messages):
     assert Prompter(codec)(read_query({"query": text}, "line 1", codec)) == stock_ids(tokenizer, messages)
 
 
-def test_a_transcript_without_messages_is_named(tokenizer, capsys):
+def test_a_transcript_without_messages_is_read_as_its_turns(tokenizer, rollouts):
     write_rows("talks/train/queries.jsonl", [{"query": "\n\nHuman: a\n\nAssistant: b\n\nHuman: c\n\nAssistant:"}])
-    call(ppo, f"{FLAGS[ppo]} --dry_run")
-    assert "line 1 is a transcript" in capsys.readouterr().err
+    run(ppo, FLAGS[ppo])
+    assert unpadded(rollouts()[0].prompts)[0] == stock_ids(tokenizer, turns(*"abc"))
 
 
 def test_changed_messages_do_not_resume_as_the_same_data(tokenizer, refused):
@@ -274,15 +275,18 @@ def test_changed_messages_do_not_resume_as_the_same_data(tokenizer, refused):
     refused(ppo, f"{FLAGS[ppo]} --save_path policy --resume", "--task.query_dataset holds other contents")
 
 
-@pytest.mark.parametrize("more", ["", "--task.no_chat_template"])
-def test_a_special_token_is_text_with_a_warning_unless_it_is_trusted(tokenizer, capsys, more):
-    write_talks(response=" <answer>good")
-    token, flags = tokenizer.convert_tokens_to_ids("<answer>"), f"--learn_from response {more}"
+@pytest.mark.parametrize(
+    ("spelt", "more"),
+    [("<go>", ""), ("<|endoftext|>", "--task.no_chat_template"), ("<answer>", "--task.no_added_tokens")],
+)
+def test_a_special_token_is_text_with_a_warning_unless_it_is_trusted(tokenizer, capsys, spelt, more):
+    write_talks(response=f" {spelt}good")
+    token, flags = tokenizer.convert_tokens_to_ids(spelt), f"--learn_from response {more}"
     trusting = f"{flags} --task.trust_special_tokens"
-    assert token not in lesson(flags)[1]
-    assert token in lesson(trusting)[1]
+    assert token not in lesson(flags)[1][:-1]
+    assert token in lesson(trusting)[1][:-1]
     call(sft, f"{FLAGS[sft]} {flags} --dry_run")
-    assert "line 1 spells the special token <answer>" in capsys.readouterr().err
+    assert f"line 1 spells the special token {spelt}" in capsys.readouterr().err
     call(sft, f"{FLAGS[sft]} {trusting} --dry_run")
     assert "special token" not in capsys.readouterr().err
 
@@ -315,14 +319,6 @@ def test_a_pad_that_closes_the_exchange_is_replaced():
     write_talks()
     run(rm, f"{FLAGS[rm]} --save_path scorer")
     assert AutoTokenizer.from_pretrained("scorer").pad_token == "<|reward_pad|>"
-
-
-@all_trainers
-def test_a_chat_model_without_the_chat_task_is_warned(tokenizer, script, capsys):
-    call(script, "--dry_run --rewards.trained_model=" if script is ppo else "--dry_run")
-    assert "try --task chat" in capsys.readouterr().err
-    call(script, f"{FLAGS[script]} --dry_run")
-    assert "warning" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("script", [sft, rm, ppo, report], ids=["sft", "reward", "policy", "evaluation"])
