@@ -10,13 +10,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 TEXT = (ROOT / "LICENSE").read_text().split("Permission")[1]
 
 
-@in_full("size", ["14m", "410m"], ["14m"])
-def test_in_bf16_the_gradient_is_within_a_tenth_of_fp64s(size, monkeypatch):
+@in_full("size, dtype", [("14m", "bf16"), ("410m", "bf16"), ("14m", "fp16"), ("70m", "fp16")], slice(1))
+def test_in_half_precision_the_gradient_is_within_a_tenth_of_fp64s(size, dtype, monkeypatch):
     name, words = f"EleutherAI/pythia-{size}", TEXT.split()
     texts = [" ".join(words[start : start + 50]) for start in (0, 50, 100)]
     write_rows("rows.jsonl", [{"query": "The", "response": f" {text}"} for text in texts])
     steps = at_each_step(monkeypatch, lambda lm: [weight.grad.cpu().clone() for weight in lm.parameters()])
-    call(sft, f"--base_model {name} --dataset rows.jsonl --local_batch_size 3 --dtype bf16 --save_path=")
+    call(sft, f"--base_model {name} --dataset rows.jsonl --local_batch_size 3 --dtype {dtype} --save_path=")
 
     stock = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float64, attn_implementation="sdpa")
     rows = [[*AutoTokenizer.from_pretrained(name).encode(f"The {text}"), 0] for text in texts]
@@ -25,7 +25,7 @@ def test_in_bf16_the_gradient_is_within_a_tenth_of_fp64s(size, monkeypatch):
         (loss / sum(len(row) - 1 for row in rows)).backward()
     pairs = zip(steps[0], (weight.grad for weight in stock.parameters()), strict=True)
     gap, whole = torch.tensor([[(ours - exact).norm(), exact.norm()] for ours, exact in pairs]).norm(dim=0)
-    print(f"{name}: {gap / whole:.1%}")
+    print(f"{name} in {dtype}: {gap / whole:.1%}")
     assert gap < 0.1 * whole
 
 

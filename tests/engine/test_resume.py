@@ -183,7 +183,8 @@ def test_a_reward_function_that_raises_loses_no_finished_update(after, capsys, s
 
 def test_nor_does_one_that_hangs_and_it_keeps_no_signal_from_ending_the_run(monkeypatch, capsys):
     monkeypatch.setattr("lm_human_preference_details.methods.policy_saving.PATIENCE", 0.2)
-    body = "import os, time; os.path.exists('out.checkpoints/step_000000002') and (os.kill(os.getpid(), 15), time.sleep(30))"
+    hang = "os.kill(os.getpid(), 15), time.sleep(30)"
+    body = f"import os, time; os.path.exists('out.checkpoints/step_000000002') and ({hang})"
     status, _ = stopped(ppo, flags(ppo, write_function(f"{body}; return [0] * 16")), capsys)
     assert (status, steps_stored()) == (143, [2])
 

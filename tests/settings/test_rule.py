@@ -156,10 +156,8 @@ def test_a_presets_absent_folder_gives_way_to_the_users_own(reward, policy):
 @either_kind
 def test_a_penalty_that_was_off_stays_off_with_the_text_that_it_was_off_for(reward, policy):
     flags = f"{SHORT_PPO} --rewards.trained_model reward"
-    call(
-        policy,
-        f"{flags} --task.truncate_text e --task.truncate_after 0 --task.penalty_reward_value None --save_path first",
-    )
+    ending = "--task.truncate_text e --task.truncate_after 0 --task.penalty_reward_value None"
+    call(policy, f"{flags} {ending} --save_path first")
     call(policy, f"{flags} --base_model first --save_path second")
     assert recorded("second")["task"] == recorded("first")["task"]
 
