@@ -11,9 +11,10 @@ from support import SMALL, call, dpo, ppo, report, rm, sampler, sft, write_funct
 # The other flags only keep the runs short.
 POLICY = "--base_model {model} --task.query_dataset {data} --save_path out {reward} --ppo.total_episodes 8 "
 POLICY += "--ppo.local_batch_size 8 --ppo.noptepochs 1 --local_eval_samples 2"
+FEW_SAMPLES = "--local_normalize_samples 2 --local_rollout_batch_size 2"
 STAGES = {
     "sft": (sft, "--base_model {model} --dataset {data} --save_path out --local_batch_size 8 --local_eval_samples 2"),
-    "reward": (rm, "--base_model {model} --label_dataset {data} --save_path out --local_normalize_samples 2"),
+    "reward": (rm, "--base_model {model} --label_dataset {data} --save_path out " + FEW_SAMPLES),
     "dpo": (dpo, "--base_model {model} --label_dataset {data} --save_path out"),
     "ppo": (ppo, POLICY),
     "grpo": (ppo, f"{POLICY} --ppo.advantage grpo"),
