@@ -57,10 +57,9 @@ def token_counts(sources: Sequence[Source], codec: Codec, task: Any) -> tuple[in
     for source in sources:
         for place, row in tqdm(read_rows(*source), desc="measuring the data", unit="row", leave=False, delay=10):
             query = read_query(row, place, codec)
+            longest = max(longest, len(codec.encode(query.text)))
             if codec.has_template:
                 longest = max(longest, len(prompter(query)) - prompter.overhead)
-            if not (query.messages and codec.has_template):  # it is cut by its own tokens
-                longest = max(longest, len(codec.encode(query.text)))
             if source is sources[0]:
                 answers = [row[name] for name in ("reference", "response", "completion", "chosen") if row.get(name)]
                 texts = row.get("responses") or answers[:1]
@@ -68,7 +67,9 @@ def token_counts(sources: Sequence[Source], codec: Codec, task: Any) -> tuple[in
     return longest, references
 
 
-def from_model_and_data(args: Any, model: Pretrained, sources: Sequence[Source]) -> tuple[Any, Pretrained]:
+def from_model_and_data(
+    args: Any, model: Pretrained, sources: Sequence[Source], other_readers: Sequence[Codec] = ()
+) -> tuple[Any, Pretrained]:
     """Where a response ends, and the lengths. The published ones are for the published data, on a plain model.
 
     Returns the model too, which now knows its end tokens. `sources` are the run's data, its main source first.
@@ -84,8 +85,10 @@ def from_model_and_data(args: Any, model: Pretrained, sources: Sequence[Source])
         published = f"no lengths are measured on {sources[0].name if sources else 'the published data'}"
         require(is_own, f"{published}; give --task.query_length and --task.response_length")
         given = {name: getattr(args.task, name) for name in ("query_length", "response_length") if name not in names}
-        counts = token_counts([source for source in sources if is_own_data(source.name)], codec, args.task)
-        lengths = fitting_lengths(*counts, room, **given)
+        own = [source for source in sources if is_own_data(source.name)]
+        longest, references = token_counts(own, codec, args.task)
+        longest = max([longest, *(token_counts(own, other, args.task)[0] for other in other_readers)])
+        lengths = fitting_lengths(longest, references, room, **given)
         args = args.decide({f"task.{name}": lengths[name] for name in names}, DATA)
         if "response_length" in names and codec.tokenizer.eos_token:  # such a length is only a bound
             args = args.offer(at_eos, DATA)

@@ -58,9 +58,14 @@ def load_queries(args: Args, codec: Codec) -> HeldOut:
 
 
 def with_task_decided(args: Any, sources: list[Source]) -> Any:
-    """From the last of the models, so that all are read alike."""
-    model = open_pretrained(args.models[-1], "--models", args.trust_remote_code, args.task.chat_template)
-    return from_model_and_data(args, with_task(model, args.task, stops=False), sources)[0]
+    """From the last of the models, so that all are read alike. Q holds each query in the tokens of any of them."""
+    readers = {}  # snapshots read alike, and are measured once
+    for name in args.models:
+        model = open_pretrained(name, "--models", args.trust_remote_code, args.task.chat_template)
+        model = with_task(model, args.task, stops=False)
+        readers[len(model.codec.tokenizer), str(model.codec.tokenizer.chat_template)] = model.codec
+    others = [codec for codec in readers.values() if codec is not model.codec]
+    return from_model_and_data(args, model, sources, others)[0]
 
 
 class Model:

@@ -120,6 +120,14 @@ def test_a_query_is_cut_only_to_fit_the_model(final):
     assert 126 <= query + response <= 128
 
 
+def test_no_models_tokens_cut_a_query_that_another_measured(capsys):
+    save_model("bytes", "llama", vocabulary=257)
+    save_chat_model(folder="chat")
+    write_talks([SYSTEM, *turns(LONG)])
+    call(report, "--models bytes chat --task.query_dataset talks --count 1")
+    assert "0 shortened" in capsys.readouterr().out
+
+
 def test_a_measured_length_is_measured_again_on_other_data(final):
     write_data("long", [row | {"query": LONG} for row in comparisons(8)])
     call(sft, "--base_model base --dataset data --local_batch_size 8")
