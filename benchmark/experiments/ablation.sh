@@ -39,6 +39,7 @@ sweep() { # NAME FLAG...
 }
 one_batch() { # NAME FLAG...: the published model, batch and rate. One seed gives both Adams the same batch.
     each_seed --base_model "$ADAM_MODEL" --task.query_dataset "$DATA" --rewards.trained_model "$OUT/reward" \
+        --task.query_length 64 --task.response_length 24 --task.temperature 0.7 --task.keep_end \
         --ppo.total_episodes 64 --ppo.noptepochs 2 --eval_dataset '' --save_path '' ${ADAM_FLAGS:-} --exp_name "$@"
 }
 plot() { # FILE NAME...
@@ -59,7 +60,8 @@ sweep no_reward_whitening --ppo.no_whiten_rewards
 sweep no_truncation_or_penalty --task.truncate_token None --task.penalty_reward_value None
 sweep fixed_beta --rewards.adaptive_kl.target None
 sweep no_kl_penalty --rewards.kl_coef 0 --rewards.adaptive_kl.target None
-sweep no_reward_normalisation --rewards.trained_model '' --rewards.trained_model "$OUT/raw_reward"
+sweep no_reward_normalisation --rewards.trained_model '' --rewards.trained_model "$OUT/raw_reward" \
+    --task.penalty_reward_value -1
 one_batch one_batch_tensorflow_adam
 one_batch one_batch_torch_adam --no_use_tensorflow_adam
 

@@ -9,6 +9,7 @@ The models are saved to models/<run>/reward and models/<run>/policy.
 import argparse
 import itertools
 import os
+import shlex
 import signal
 import socket
 import subprocess
@@ -16,6 +17,11 @@ import sys
 import time
 from datetime import timedelta
 from pathlib import Path
+
+from ..settings import reward
+from ..settings.errors import as_command
+from ..settings.inheriting import layout_file
+from ..settings.origins import as_flag
 
 STAGES = ("reward", "policy")
 PACKAGE = Path(__file__).parent.parent  # Python runs its __main__.py
@@ -48,6 +54,17 @@ class Meeting:
             free.bind(("127.0.0.1", 0))
             port = free.getsockname()[1]
         return {"MASTER_PORT": self.agree(port), "TORCHELASTIC_USE_AGENT_STORE": "False"}
+
+
+def foreseen(words: list[str]) -> list[str]:
+    """As flags, what the policy will take from the record of a reward model that is trained with these."""
+    args = reward.parse_args(words)
+    values = {flag: value for flag, value in args.values().items() if args.is_given(flag)}
+    labels = values.get("label_dataset") or [""]
+    if (name := labels if isinstance(labels, str) else labels[0]) and Path(name).exists():
+        values.setdefault("task.query_dataset", name if layout_file(name, "queries") else "dummy")
+    inherited = (flag for flag in values if flag == "base_model" or flag.startswith("task."))
+    return [word for flag in inherited for word in shlex.split(as_flag(flag, values[flag]))]
 
 
 def main() -> None:
@@ -99,6 +116,8 @@ def main() -> None:
     # A wrong flag must not wait for the first stage to end. A dry run replaces nothing, even under --overwrite.
     resume, overwrite = (["--resume"], ["--overwrite"]) if args.resume else ([], [])
     if not (args.resume and Path(reward_path).exists()):
-        run("policy", "--rewards.trained_model=", "--dry_run", *overwrite)
+        with as_command():
+            inherited = [] if args.task else foreseen(flags["reward"])  # a preset beats the record
+        run("policy", "--rewards.trained_model=", "--dry_run", *overwrite, *inherited)
     run("reward", *resume)
     run("policy", f"--rewards.trained_model={reward_path}", *resume)

@@ -8,17 +8,14 @@ import time
 from pathlib import Path
 
 import pytest
-from support import command_line, ppo, read_rows, rm
+from support import SMALL, ppo, read_rows, rm
 
 from lm_human_preference_details import train_both_accelerate
 
 
 def test_both_stages_in_one_command_that_is_stopped_and_resumed():
-    flags = [
-        re.sub("^--", f"--{stage}.", word)
-        for stage, script in [("reward", rm), ("policy", ppo)]
-        for word in " ".join(command_line(script)).replace("--rewards.trained_model reward", "").split()
-    ]
+    stages = {"reward": SMALL[rm], "policy": SMALL[ppo].partition("--rewards.trained_model reward")[2]}  # it inherits
+    flags = [re.sub("^--", f"--{stage}.", word) for stage, line in stages.items() for word in line.split()]
     shutil.rmtree("reward")
     flags += ["--policy.ppo.total_episodes=480", "--policy.checkpoint_every=1", "--resume"]
     command = [sys.executable, train_both_accelerate.__file__, "--exp_name=two", "--seed", "3", *flags]
