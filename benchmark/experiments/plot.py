@@ -120,7 +120,7 @@ def read_runs(folder: Path, names: list[str]) -> list[LoggedRun]:
     runs = []
     for path in sorted(folder.glob("*/args.json"), key=lambda path: path.parent.name.rpartition("__")[2]):
         try:
-            flags = dict(flatten(json.loads(path.read_bytes())))
+            flags = dict(flatten(json.loads(path.read_bytes()) | {"origins": {}}))  # which are no settings
             if flags.get("format_version", 1) > 2:
                 refuse(f"{path} is in a newer format; upgrade the script")
             flags["seed"], flags["exp_name"] = int(flags["seed"]), str(flags["exp_name"])

@@ -38,6 +38,7 @@ def run_in_this_process(**variables):
 def changes(model, baseline):
     own, usual = (dict(flatten(training_record(Path("out", name)))) for name in (model, baseline))
     flags = own.keys() & dict(flatten(json.loads(Path("runs", own["run"], "args.json").read_text()))).keys()
+    flags = {flag for flag in flags if not flag.startswith("origins.")}
     return {flag: own[flag] for flag in flags - {"exp_name", "save_path"} if own[flag] != usual[flag]}
 
 
