@@ -57,7 +57,7 @@ def fit_dpo(settings: SimpleNamespace, flags: list[str]) -> Log:
 
     after(dpo, "response_logprobs", count)
     after(RunLog, "metrics", lambda _, run, *__: log.stepped(run.last["train/loss"]))
-    mock.patch.object(dpo, "measure", log.timed_ahead(dpo.measure, settings.steps)).start()
+    mock.patch.object(dpo, "with_reference", log.timed_ahead(dpo.with_reference, settings.steps)).start()
     Path("held_out.jsonl").write_text('{"prompt": "a", "chosen": " b", "rejected": " c"}')  # so that all the rest train
     flags += (
         f"--label_dataset {settings.data} --eval_dataset held_out.jsonl --beta {settings.beta} --lr {settings.lr} "
