@@ -127,14 +127,13 @@ def test_memory_holds_only_the_index_of_the_rows(monkeypatch):
     monkeypatch.setattr(scoring, "publish", measure)
     monkeypatch.setattr(scoring, "ROWS_AT_ONCE", 16)
     flags, held = write_function(BY_LENGTH), []
-    for count in (20, 200, 3200, 3200):  # enough to outweigh some 40 kB of caches
+    for count in (20, 200, 3200):  # enough to outweigh some 40 kB of caches
         write_rows("in.jsonl", [{"query": f"{n:0300}", "responses": [" a", " bb"], "best": 0} for n in range(count)])
-        args = parse_score_args(f"in.jsonl --output_dir out{len(held)} {flags}".split())
+        args = parse_score_args(f"in.jsonl --output_dir out{count} {flags}".split())
         tracemalloc.start()
         scoring.score(args)
         tracemalloc.stop()
-    # What a row costs shows in both long runs. A table of the interpreter's that happens to grow shows in one.
-    assert (min(held[2:]) - held[1]) / 3000 < 64  # bytes a row
+    assert (held[2] - held[1]) / 3000 < 64  # bytes a row
 
 
 @as_saved_and_as_shown
