@@ -66,6 +66,7 @@ class RunLog:
         self.last: dict[str, float] = so_far.get("last", {})
         self.warnings: dict[str, str] = so_far.get("warnings", {})
         self.wandb: Any = None
+        self.finish_wandb: Any = None  # even after a failure, or wandb would keep its hold on the console
         self.to_send: dict[str, Any] = {}  # to wandb, with the step's numbers
         if not self.is_main:
             return
@@ -84,7 +85,7 @@ class RunLog:
     def start_wandb(self, entity: str | None, project: str, resume: bool) -> None:
         import wandb
 
-        self.wandb = wandb
+        self.wandb, self.finish_wandb = wandb, wandb.finish
         self.sent = self.folder / "wandb_step.json"  # wandb cannot take a step back, so none is sent again
         self.last_sent = json.loads(self.sent.read_text()) if self.sent.exists() else 0
         settings = wandb.Settings(finish_timeout=120)  # otherwise it waits for ever during an outage
@@ -206,9 +207,9 @@ class RunLog:
             self.bar.close()
             with contextlib.suppress(OSError):  # a full disk must not hide the message that names it
                 self.board.close()
-        if self.wandb:
+        if self.finish_wandb:
             with self.sparing_the_run():
-                self.wandb.finish(status)
+                self.finish_wandb(status)
 
     def finish(self) -> dict[str, Any]:
         """Close the logs, and return what a saved model keeps of its run."""

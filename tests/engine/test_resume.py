@@ -439,7 +439,7 @@ def test_wandb_failing_in_mid_run(after, monkeypatch, capsys, tracking):
     after(2, lambda _: monkeypatch.setattr(wandb, "log", lambda *_, **__: os.write(-1, b"")))
     call(sft, flags(sft, "--track"))
     assert capsys.readouterr().err.count("warning: wandb failed") == 1
-    assert Path("out").exists()
+    assert Path("out").exists() and wandb.run is None
 
 
 @pytest.mark.full
