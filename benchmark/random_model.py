@@ -33,6 +33,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 from lm_human_preference_details.engine.shapes import open_config
 
 PART = 2**28  # weights in one file
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def write_tokenizer(folder: Path) -> None:
@@ -52,7 +53,7 @@ def write_weights(skeleton: torch.nn.Module, folder: Path) -> None:
 
     def draw(name: str, shape: torch.Size) -> torch.Tensor:
         is_scale = len(shape) == 1 and name.endswith("weight")
-        return torch.empty(shape).normal_(float(is_scale), 0.02).half()
+        return torch.empty(shape, device=DEVICE).normal_(float(is_scale), 0.02).half().cpu()
 
     for file, shapes in parts.items():
         save_file({name: draw(name, shape) for name, shape in shapes.items()}, folder / file)
