@@ -28,7 +28,7 @@ if not __package__:  # run as a file, perhaps from a clone that is not installed
 
 from lm_human_preference_details.engine.memory_plan import GIB, HEADROOM, Choice, Flags, Job, Machine
 from lm_human_preference_details.engine.shapes import Shape, read_shape
-from lm_human_preference_details.settings.common import open_lengths
+from lm_human_preference_details.settings.common import check_engine, open_lengths, with_qlora_rank
 from lm_human_preference_details.settings.errors import InputError, as_command, printable, require
 from lm_human_preference_details.settings.inheriting import inherit
 
@@ -50,14 +50,15 @@ def slowness(job: Job, choice: Choice) -> float:
     return math.prod(factors)
 
 
-def choices(job: Job, given: Choice, dtypes: list[str], lora_rank: int) -> Iterator[Choice]:
+def choices(job: Job, given: Choice, dtypes: list[str], lora_rank: int, four_bit: bool) -> Iterator[Choice]:
     accumulations = [count for count in range(1, job.minibatch + 1) if job.minibatch % count == 0]
     # The reward trainer rounds its samples up to whole rollouts, so a smaller one may normalise on fewer.
-    most = min(given.rollout, job.batch) if job.trainer == "policy" else given.rollout
-    rollouts = [given.rollout, *(most >> shift for shift in range(1, most.bit_length()))]
-    launches = [(0, False)] + [(stage, False) for stage in (1, 2, 3) if job.machine.gpus > 1]
-    if job.machine.gpus:
-        launches += [(2, True), (3, True)] if job.machine.gpus > 1 else [(2, True)]
+    most = job.batch if job.trainer == "policy" else given.rollout
+    rollouts = [given.rollout, *(most >> shift for shift in range(most.bit_length()))]
+    lowest, highest = given.zero_stage, 0 if four_bit else 2 if job.flags["compile"] else 3
+    stages = [0, 1, 2, 3] if job.machine.gpus > 1 else [lowest]
+    launches = [(stage, False) for stage in stages]
+    launches += [(stage, True) for stage in (2, 3) if job.machine.gpus and (stage == 2 or stage in stages)]
     apart = job.frozen_bytes(job.networks(replace(given, lora_rank=lora_rank)), 4) if job.machine.gpus else {}
     offloads = itertools.product(
         *((False, True) if name in apart else (False,) for name in ("reference", "reward model"))
@@ -65,23 +66,25 @@ def choices(job: Job, given: Choice, dtypes: list[str], lora_rank: int) -> Itera
     for dtype, accumulation, rollout, checkpointing, offload, launch in itertools.product(
         dtypes, accumulations, rollouts, (False, True), offloads, launches
     ):
-        if launch[0] >= job.least_stage:
-            yield Choice(dtype, lora_rank, accumulation, rollout, checkpointing, *offload, *launch)
+        if lowest <= launch[0] <= highest:
+            yield Choice(dtype, lora_rank, accumulation, rollout, checkpointing, *offload, *launch, four_bit)
 
 
 def advise(job: Job, given: Choice) -> Choice | None:
-    """What changes the result comes last: half precision, unless a GPU's dtype was left open, and then LoRA."""
+    """What changes the result comes last: half precision, unless a GPU's dtype was left open, then LoRA, then 4 bits."""
     same = [given.dtype, "bf16"] if job.machine.gpus and not job.flags["dtype"] else [given.dtype]
     half = [given.dtype.replace("fp32", "bf16")]
-    for dtypes, rank in ((same, given.lora_rank), (half, given.lora_rank), (half, given.lora_rank or 16)):
-        by_cost = sorted(choices(job, given, dtypes, rank), key=lambda choice: slowness(job, choice))
+    rank, four_bit = given.lora_rank, given.four_bit
+    tiers = [(same, rank, four_bit), (half, rank, four_bit), (half, rank or 16, four_bit)]
+    for tier in tiers if job.flags["lora_train_rest"] else [*tiers, (half, rank or 16, True)]:
+        by_cost = sorted(choices(job, given, *tier), key=lambda choice: slowness(job, choice))
         if best := next(filter(job.fits, by_cost), None):
             return best
     return None
 
 
-def command_line(job: Job, choice: Choice, words: list[str]) -> str:
-    """The user's own words, less those that the choice sets."""
+def command_parts(job: Job, choice: Choice, words: list[str]) -> dict[str, Any]:
+    """The launcher's words, the flags that the choice sets, and the whole command with the user's other words."""
     values = {"dtype": choice.dtype, f"{job.prefix}gradient_accumulation_steps": choice.accumulation}
     values |= {f"{job.prefix}local_rollout_batch_size": choice.rollout} if job.trainer != "sft" else {}
     values |= {"lora_rank": choice.lora_rank} if choice.lora_rank else {}
@@ -91,6 +94,7 @@ def command_line(job: Job, choice: Choice, words: list[str]) -> str:
         "gradient_checkpointing": choice.checkpointing,
         "offload_reference": choice.offload_reference,
         "offload_reward": choice.offload_reward,
+        "load_in_4bit": choice.four_bit,
         "deepspeed": choice.zero_stage and job.flags.get("deepspeed"),
     }
     kept, rest = [], iter(words)
@@ -100,15 +104,15 @@ def command_line(job: Job, choice: Choice, words: list[str]) -> str:
             next(rest)
         elif name not in values and name.removeprefix("no_") not in switches:
             kept.append(word)
-    kept += [word for name, value in values.items() for word in (f"--{name}", str(value))]
-    kept += [f"--{name}" for name, is_on in switches.items() if is_on]
-    command = [f"lmhp-{job.trainer}", *kept]
-    if not choice.zero_stage and job.ranks == 1:
-        return shlex.join(command)
-    launch = ["--use_deepspeed", "--zero_stage", str(choice.zero_stage)] if choice.zero_stage else ["--multi_gpu"]
-    if choice.offload_optimizer:
-        launch += ["--offload_optimizer_device", "cpu"]
-    return shlex.join(["accelerate", "launch", *launch, "--num_processes", str(job.ranks), "--no_python", *command])
+    flags = [word for name, value in values.items() for word in (f"--{name}", str(value))]
+    flags += [f"--{name}" for name, is_on in switches.items() if is_on]
+    launch: list[str] = []
+    if choice.zero_stage or job.ranks > 1:
+        launch = ["--use_deepspeed", "--zero_stage", str(choice.zero_stage)] if choice.zero_stage else ["--multi_gpu"]
+        launch += ["--offload_optimizer_device", "cpu"] if choice.offload_optimizer else []
+        launch += ["--num_processes", str(job.ranks)]
+    launcher = ["accelerate", "launch", *launch, "--no_python"] if launch else []
+    return {"launch": launch, "flags": flags, "command": shlex.join([*launcher, f"lmhp-{job.trainer}", *kept, *flags])}
 
 
 # ---- Reading the flags and the configs
@@ -144,7 +148,7 @@ def is_file(names: str | tuple[str, ...]) -> bool:
     return any(Path(name).exists() for name in ([names] if isinstance(names, str) else names))
 
 
-def read_flags(trainer: str, words: list[str]) -> Flags:
+def read_flags(trainer: str, words: list[str], zero_stage: int) -> Flags:
     """The trainer parses them itself, so its defaults, its presets and its complaints are the plan's too."""
     args = importlib.import_module(f"lm_human_preference_details.settings.{trainer}").parse_args(words)
     with contextlib.redirect_stdout(sys.stderr):
@@ -154,6 +158,7 @@ def read_flags(trainer: str, words: list[str]) -> Flags:
         args.is_open("task.lengths_from_data") and is_file(args.values()[data])
     )
     unknown = "a plan reads no data; give the --task.query_length and --task.response_length that --print_flags shows"
+    check_engine(args := with_qlora_rank(args), zero_stage)
     require(not (is_measured and open_lengths(args)), unknown)
     flags = args.values()
     for name, value in flags.items():
@@ -181,6 +186,7 @@ def given_choice(job: Job, zero_stage: int, offload_optimizer: bool) -> Choice:
         offload_reward=flags.get("offload_reward", False),
         zero_stage=zero_stage,
         offload_optimizer=offload_optimizer,
+        four_bit=flags["load_in_4bit"],
     )
 
 
@@ -194,8 +200,14 @@ def describe(job: Job, choice: Choice) -> dict[str, Any]:
         "phases_gib": {phase: {name: size / GIB for name, size in parts.items()} for phase, parts in phases.items()},
         "peak_gib": job.peak(choice) / GIB,
         "host_gib": host / GIB,
+        "disk_gib": job.disk(choice) / GIB,
         "fits": job.fits(choice),
     }
+
+
+def needs(plan: dict[str, Any], machine: Machine) -> str:
+    host = f" on each GPU, {plan['host_gib']:.0f} GiB of main memory" if machine.gpus else ""
+    return f"{plan['peak_gib']:.1f} GiB{host}, and {plan['disk_gib']:.3g} GiB of disk"
 
 
 def show_plan(title: str, plan: dict[str, Any], machine: Machine) -> None:
@@ -208,12 +220,11 @@ def show_plan(title: str, plan: dict[str, Any], machine: Machine) -> None:
     table.add_row("total", *(f"{sum(parts.values()):.2f}" for parts in phases.values()))
     Console().print(table)
     room = f"{HEADROOM:.0%} of {machine.gpu_gib if machine.gpus else machine.host_gib:.3g} GiB"
-    host = f", and {plan['host_gib']:.0f} GiB of main memory" if machine.gpus else ""
-    print(f"Peak: {plan['peak_gib']:.1f} GiB{host}. It {'fits' if plan['fits'] else 'does not fit'} in {room}.\n")
+    print(f"Peak: {needs(plan, machine)}. It {'fits' if plan['fits'] else 'does not fit'} in {room}.\n")
 
 
 def make_report(options: argparse.Namespace, words: list[str], machine: Machine) -> dict[str, Any]:
-    flags = read_flags(options.trainer, words)
+    flags = read_flags(options.trainer, words, options.zero_stage)
     if flags.get("deepspeed") and not options.zero_stage:
         raise InputError("--deepspeed needs a DeepSpeed launch; give its --zero_stage")
     shapes, notes = read_shapes(options.trainer, flags)
@@ -224,14 +235,16 @@ def make_report(options: argparse.Namespace, words: list[str], machine: Machine)
     best = advise(job, given)
     if best and best.lora_rank != given.lora_rank:
         notes.append("Only LoRA fits. It trains fewer weights, at --lora_lr, so expect another result.")
-    advice = best and describe(job, best) | {"command": command_line(job, best, words)}
+    if best and best.four_bit != given.four_bit:
+        notes.append("Only a base in 4 bits fits. That rounds its weights, so expect another result.")
+    advice = best and describe(job, best) | command_parts(job, best, words)
     return {"given": describe(job, given), "advice": advice, "notes": notes}
 
 
-def make_parser() -> argparse.ArgumentParser:
+def make_parser(description: str | None = __doc__) -> argparse.ArgumentParser:
     formatter = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=formatter, allow_abbrev=False, exit_on_error=False
+        description=description, formatter_class=formatter, allow_abbrev=False, exit_on_error=False
     )
 
     def add(name: str, **settings: Any) -> None:
@@ -247,18 +260,24 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def read_options(argv: list[str], description: str | None = __doc__) -> tuple[argparse.Namespace, list[str], Machine]:
+    """The plan's own, the trainer's words, and the machine."""
+    try:
+        options, words = make_parser(description).parse_known_args(argv)
+    except argparse.ArgumentError as error:
+        raise InputError(f"{error}; see --help") from None
+    own = math.inf if options.gpus else psutil.virtual_memory().total / GIB
+    machine = Machine(options.gpus, options.gpu_gib, own if options.host_gib is None else options.host_gib)
+    if not (machine.gpus >= 0 and machine.gpu_gib > 0 and machine.host_gib > 0):
+        raise InputError("no machine is like that; give --gpus from 0, and --gpu_gib and --host_gib above 0")
+    if (options.offload_optimizer and not options.zero_stage) or (options.zero_stage and not machine.gpus):
+        raise InputError("DeepSpeed is planned for GPUs; give --offload_optimizer a --zero_stage, and that --gpus")
+    return options, words, machine
+
+
 def main() -> None:
     with as_command("run it again"):
-        try:
-            options, words = make_parser().parse_known_args()
-        except argparse.ArgumentError as error:
-            raise InputError(f"{error}; see --help") from None
-        own = math.inf if options.gpus else psutil.virtual_memory().total / GIB
-        machine = Machine(options.gpus, options.gpu_gib, own if options.host_gib is None else options.host_gib)
-        if not (machine.gpus >= 0 and machine.gpu_gib > 0 and machine.host_gib > 0):
-            raise InputError("no machine is like that; give --gpus from 0, and --gpu_gib and --host_gib above 0")
-        if (options.offload_optimizer and not options.zero_stage) or (options.zero_stage and not machine.gpus):
-            raise InputError("DeepSpeed is planned for GPUs; give --offload_optimizer a --zero_stage, and that --gpus")
+        options, words, machine = read_options(sys.argv[1:])
         report = make_report(options, words, machine)
     if options.json:
         return print(json.dumps(report))

@@ -826,12 +826,17 @@ def weight_groups(policy: Policy, args: Args) -> list[dict[str, Any]]:
     return decay_groups(policy.lm, args.ppo.lr, args) + decay_groups(critic, critic_lr, args)
 
 
+def save_value_head(policy: Policy, folder: Path) -> None:
+    """In a folder of its own, since vLLM takes every .safetensors beside the model's for a part of it."""
+    (folder / "value_head").mkdir()
+    save_file(policy.value_head.state_dict(), folder / "value_head" / "value_head.safetensors")
+
+
 def save_policy(policy: Policy, inputs: Inputs, folder: Path) -> None:
     policy.lm.save_pretrained(folder)
     inputs.tokenizer.save_pretrained(folder)
     if policy.critic is None:
-        save_file(policy.value_head.state_dict(), folder / "value_head.safetensors")
-        return
+        return save_value_head(policy, folder)
     classifier, offset = as_classifier(policy.critic, copy.deepcopy(inputs.reward_config))
     saved = getattr(inputs.reward_config, "reward_model", {})
     classifier.config.reward_model = saved | {"format_version": FORMAT_VERSION, "offset": offset}
@@ -1220,7 +1225,7 @@ def require_fit(config: PreTrainedConfig, length: int) -> None:
     require(length <= limit, f"an episode takes {length} tokens, but {config.name_or_path} allows {limit}; {fix}")
 
 
-def centred_attention(module: Any, query: Tensor, key: Tensor, *rest: Any, **options: Any) -> Any:
+def centred_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
     """Fused attention with a true gradient. q, k and v are [B, heads, L, size].
 
     Pythia's keys share an offset that takes its logits to 1e5. The fused backward pass computes them again, rounded
@@ -1228,7 +1233,10 @@ def centred_attention(module: Any, query: Tensor, key: Tensor, *rest: Any, **opt
     """
     if query.shape[2] > 1 or torch.is_grad_enabled():  # sampling should not copy the cache for each token
         key = key - key[:, :, :1].detach()
-    attend = functools.partial(transformers.AttentionInterface()["sdpa"], module, query, key, *rest, **options)
+    if value.is_cuda and value.dtype == torch.float32 and mask is None and key.shape[1] < query.shape[1]:
+        # In fp32, CUDA fuses no attention whose heads share their keys. Under a mask, transformers repeats them.
+        key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
+    attend = functools.partial(transformers.AttentionInterface()["sdpa"], module, query, key, value, mask, **options)
     if not hasattr(module, "is_exact"):
         return attend()
     with torch.autocast(query.device.type, enabled=False):

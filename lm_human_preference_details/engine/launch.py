@@ -1,5 +1,6 @@
 """Joining the other ranks, and completing the flags from the launch."""
 
+import importlib.util
 import os
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -8,7 +9,7 @@ import torch
 import transformers
 from accelerate import Accelerator, DistributedType
 
-from ..settings.common import RunArgs
+from ..settings.common import RunArgs, check_engine
 from ..settings.errors import explained, require, warn_later
 from ..settings.origins import flatten
 from ..train_policy_accelerate import launched_dtype, make_accelerator
@@ -31,6 +32,9 @@ def start(args: Args, accumulation_steps: int) -> tuple[Args, Accelerator]:
         check_zero_flags(args, args.zero_stage)
     else:
         check_zero_flags(args, None)
+    check_engine(args, args.zero_stage)
+    has_extra = not args.load_in_4bit or importlib.util.find_spec("bitsandbytes")
+    require(has_extra, "--load_in_4bit needs bitsandbytes; run `pip install bitsandbytes`")
     return args, accelerator
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator, DistributedType
+from accelerate.utils import patch_environment
 from torch import Tensor, nn
 from torch.nn.utils import clip_grad_norm_
 
@@ -77,7 +78,8 @@ class Learner:
             for table in (module for module in self.model.modules() if isinstance(module, nn.Embedding)):
                 table.sparse = True  # or each micro-batch clears a fresh [V, d] to fill a few rows
         self.adam = make_adam(groups, self.stepping)
-        self.forward, self.optimizer = self.accelerator.prepare(self.model, self.adam)
+        with patch_environment(ACCELERATE_BYPASS_DEVICE_MAP="true"):  # or DDP would move the host's ids to its GPU
+            self.forward, self.optimizer = self.accelerator.prepare(self.model, self.adam)
         self.groups = self.optimizer.param_groups
 
     def autocast(self) -> torch.autocast:

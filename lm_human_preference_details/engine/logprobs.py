@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from ..train_policy_accelerate import PAD, model_inputs, pick
 from .packing import hidden_states, is_plain, send
 from .precision import Vocabulary, as_autocast, fp32_product
+from .products import multiply
 from .zero import is_split
 
 
@@ -86,6 +87,8 @@ class BlockwiseSoftmax(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         """[N, d], [V, d], [N] -> [N], [N]."""
         size, parts, kept = BlockwiseSoftmax.BLOCK, [], []
+        if weight.is_cuda:  # where a small block costs more to launch than to compute
+            size = min(max(size, BlockwiseSoftmax.KEEP // max(len(tokens), 1)), 8 * size)
         hidden = as_autocast(hidden)
         for block in weight.split(size):
             logits = fp32_product(block.to(hidden.dtype), hidden).div_(temperature)  # [block, N]
@@ -98,14 +101,14 @@ class BlockwiseSoftmax(torch.autograd.Function):
         entropy = (totals.softmax(0) * (total - mean_logits)).sum(0)
         ctx.save_for_backward(hidden, weight, tokens, torch.stack([total, entropy]), *kept)
         ctx.set_materialize_grads(False)  # an output that the loss leaves out costs nothing
-        ctx.temperature = temperature
+        ctx.temperature, ctx.size = temperature, size
         return chosen.gather(0, tokens[None] // size)[0] - total, entropy
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         """To a logit of probability p, a log-prob's gradient is (1 if chosen) - p. An entropy's is -p (log p + H)."""
         hidden, weight, tokens, (total, entropy), *kept = ctx.saved_tensors
-        size, (to_logprobs, to_entropy) = BlockwiseSoftmax.BLOCK, gradients
+        size, (to_logprobs, to_entropy) = ctx.size, gradients
         scale = torch.zeros_like(total) if to_logprobs is None else to_logprobs / ctx.temperature
         to_hidden = scale[:, None] * weight[tokens]
         to_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
@@ -116,9 +119,9 @@ class BlockwiseSoftmax(torch.autograd.Function):
             logprobs = (kept[start // size] if kept else fp32_product(block, hidden).div_(ctx.temperature)) - total
             pull = scale if to_entropy is None else scale + to_entropy / ctx.temperature * (logprobs + entropy)
             to_logits = logprobs.exp_().mul_(-pull).to(block.dtype)
-            to_hidden += to_logits.T @ block
+            to_hidden += multiply(to_logits.T, block)
             if to_weight is not None:
-                to_weight[start : start + size] = to_logits @ hidden
+                to_weight[start : start + size] = multiply(to_logits, hidden)
         if to_weight is not None:
             to_weight.index_add_(0, tokens, (scale[:, None] * hidden).to(weight.dtype))
         return to_hidden, to_weight, None, None

@@ -17,6 +17,7 @@ from ..settings.errors import require
 from ..settings.records import FORMAT_VERSION
 from ..train_reward_accelerate import portable
 from .files import write_json
+from .quantising import dequantise
 
 
 def adapter_layers(model: nn.Module) -> dict[str, Any]:
@@ -97,6 +98,7 @@ def save_adapter(model: PreTrainedModel, tokenizer: Tokenizer, folder: Path, off
 @contextlib.contextmanager
 def merged(model: nn.Module) -> Iterator[None]:
     """For this while, any adapters are part of the weights: in fp32, since half precision would round them away."""
+    dequantise(model)
     layers, dtypes = adapter_layers(model), {weight: weight.dtype for weight in model.parameters()}
     if layers:
         model.to("cpu", torch.float32)

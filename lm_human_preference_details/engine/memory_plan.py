@@ -12,6 +12,7 @@ from .shapes import KEPT_WHOLE, Shape
 GIB = 2**30
 IMPORTS = 0.55 * GIB  # Python, torch and transformers, in main memory
 CUDA = 0.8 * GIB  # a GPU's context and workspaces
+FOUR_BIT = 0.5 + 4 / 64  # bytes a weight, with its share of a scale
 HEADROOM = 0.9  # advice fills this share of the memory, since an allocator wastes some
 Flags = dict[str, Any]  # a trainer's settings, by their dotted names
 Parts = dict[str, float]  # bytes, by what holds them
@@ -36,6 +37,7 @@ class Choice:
     offload_reward: bool
     zero_stage: int  # 0 is no DeepSpeed
     offload_optimizer: bool
+    four_bit: bool = False
 
     @property
     def size(self) -> int:
@@ -62,6 +64,7 @@ class Network(NamedTuple):
     only_adapters: bool
     checkpointing: bool
     small_adapters: int = 0  # weights
+    quantised: int = 0  # those of the frozen ones that are held in 4 bits
 
 
 def adapt(shape: Shape, weights: int, flags: Flags, choice: Choice, prefix: str = "") -> Network:
@@ -82,7 +85,13 @@ def adapt(shape: Shape, weights: int, flags: Flags, choice: Choice, prefix: str 
     if own("lora_train_rest", flags["lora_train_rest"]):
         cast = linear - adapted + adapters
         return Network(shape, adapted, weights - adapted + adapters, cast, True, False, checkpointing, small)
-    return Network(shape, weights, adapters, adapters, True, True, checkpointing, small)
+    quantised = quantisable(shape) if choice.four_bit and not prefix else 0
+    return Network(shape, weights, adapters, adapters, True, True, checkpointing, small, quantised)
+
+
+def quantisable(shape: Shape) -> int:
+    exact = "query_key_value" if shape.has_exact_attention else ""
+    return sum(math.prod(sizes) for name, sizes in shape.linears.items() if name.rpartition(".")[2] != exact)
 
 
 def layer_bytes(network: Network, size: int, length: int, spread: float) -> float:
@@ -203,11 +212,13 @@ class Job:
         frozen_sizes = (2, 2) if choice.zero_stage and self.flags.get("deepspeed") else (size, exact_size)
         for name, count in self.frozen_bytes(networks, *frozen_sizes).items():
             place = self.placement(name, choice)
+            count -= (size - FOUR_BIT) * quantisable(self.shapes["base"]) * (choice.four_bit and name == "reference")
             add(name, count * self.share(place, 3), place.offloads_weights)
         for name, part in networks.items():
             place = self.placement(name, choice)
             exact = part.trained + part.shape.exact if part.only_adapters else part.trained
             weights = size * (part.frozen + part.trained) + (exact_size - size) * exact
+            weights -= (size - FOUR_BIT) * part.quantised
             add(name, weights * self.share(place, 3), place.offloads_weights)
             if place.stage == 3:
                 held[name] += size * (part.shape.small + part.small_adapters)
@@ -231,6 +242,20 @@ class Job:
             count += part.trained * {0: 4, 1: choice.size + share}.get(place.stage, 2 * share)
         return count
 
+    def copy_bytes(self, network: Network, size: int, uses_autocast: bool) -> float:
+        """Of the matrices that are merged or rounded before a compiled step reads them."""
+        linear = sum(map(math.prod, network.shape.linears.values()))
+        if network.is_adapted:
+            return 0 if network.quantised else size * linear
+        return size * (linear + network.shape.output_layer) if uses_autocast else 0
+
+    def disk(self, choice: Choice) -> float:
+        """The most at once: two checkpoints, or one and the saved models. Snapshots are not counted."""
+        networks = self.networks(choice).values() if self.flags["save_path"] else []
+        checkpoint = 12 * sum(part.trained for part in networks) if self.flags["checkpoint_every"] else 0
+        average = 4 * self.shapes["base"].total if networks and self.flags.get("ema_decay") else 0
+        return checkpoint + max(checkpoint, 4 * sum(part.frozen + part.trained for part in networks)) + 2 * average
+
     def plan(self, choice: Choice) -> tuple[dict[str, Parts], float]:
         """One device's bytes in each phase, and the main memory that a machine with GPUs needs besides."""
         networks, base, size = self.networks(choice), self.shapes["base"], choice.size
@@ -253,6 +278,9 @@ class Job:
             samplers = ["policy", "reference"] if self.trainer == "reward" else ["policy"]
             is_split = any(self.placement(name, choice).stage == 3 for name in samplers)
             work["gathered model"] = size * base.total if is_split and not self.flags["stay_sharded"] else 0
+            if self.flags["compile"]:  # see `ready_weights`
+                work["sampler's copy"] = self.copy_bytes(next(iter(networks.values())), size, uses_autocast)
+                work["half copies"] = 0
             phases["sampling"] = rolling | work | (visitor if self.trainer == "reward" else {})
         if self.trainer == "policy":
             rows, length = min(self.minibatch // choice.accumulation, choice.rollout), self.query + self.response
@@ -260,8 +288,10 @@ class Job:
 
         saved = networks.values() if self.flags["save_path"] else []
         if not self.machine.gpus:  # adapters are merged in fp32
-            merging = max((part.frozen * (4 - size) for part in saved), default=0)
-            return phases | {"saving": held | {"merged model": merging}}, 0
+            unrounded = sum((size - FOUR_BIT) * part.quantised for part in networks.values())
+            merging = max((part.frozen * (4 - size) + unrounded for part in saved), default=0)
+            loading = {"loading": held | {"unrounded weights": unrounded}} if unrounded else {}
+            return loading | phases | {"saving": held | {"merged model": merging}}, 0
         trained_size = size if choice.zero_stage or next(iter(networks.values())).only_adapters else 4
         loading = base.total * (trained_size + size) * (1 if choice.zero_stage == 3 else self.ranks)
         # The main rank collects whole tensors in fp32: a checkpoint's weights and two moments, or the saved models.

@@ -6,7 +6,7 @@ Shapes: B rows, L tokens a row, K columns that are read, N tokens in the pack, d
 import contextlib
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from transformers import PreTrainedModel
 
 from ..train_policy_accelerate import PAD, centred_attention, model_inputs
 
+Attention = Callable[..., Any]  # takes a layer, its q, k and v, and more
 HOST = torch.device("cpu")  # where ids stay, so that every shape is known without a wait for the device
 # MPS corrupts a copy that does not wait (PyTorch's report 189690).
 send = functools.partial(send_to_device, non_blocking=not torch.mps.is_available())  # from the host, with no wait
@@ -56,10 +57,8 @@ def attend(module: Any, places: Tensor, columns: Tensor | None, *inputs: Tensor,
     return askers.flatten(), centred_attention(module, query, key, value, mask, **rest)[0].flatten(0, 1)
 
 
-def packed_attention(module: Any, *inputs: Tensor, pack: Pack | None = None, **rest: Any) -> Any:
+def packed_attention(module: Any, *inputs: Tensor, pack: Pack, **rest: Any) -> Any:
     """Attention alone needs rows, so it lays a pack of N tokens out in them. Its q, k and v are [1, heads, N, size]."""
-    if pack is None:
-        return centred_attention(module, *inputs, **rest)
     parts = pack.parts or [(pack.places, None)]
     if module.layer_idx == module.config.num_hidden_layers - 1:  # no later layer reads the other tokens' output
         parts = [(pack.places, pack.columns)]
@@ -67,13 +66,18 @@ def packed_attention(module: Any, *inputs: Tensor, pack: Pack | None = None, **r
     again = functools.partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=bool(rest.get("dropout")))
     results = ((attend if columns is None else again)(module, at, columns, *inputs, **rest) for at, columns in parts)
     askers, outputs = map(torch.cat, zip(*results, strict=True))
-    numbers = torch.arange(len(askers), device=askers.device)
-    firsts = torch.zeros_like(pack.cells).scatter_reduce(0, askers, numbers, "amin", include_self=False)
-    return take(outputs, firsts[None]), None
+    numbers = torch.arange(len(askers), dtype=torch.float32, device=askers.device)  # before macOS 15, MPS needs floats
+    firsts = numbers.new_zeros(len(pack.cells)).scatter_reduce(0, askers, numbers, "amin", include_self=False)
+    return take(outputs, firsts.long()[None]), None
 
 
-transformers.AttentionInterface.register("packed", packed_attention)
-transformers.AttentionMaskInterface.register("packed", transformers.AttentionMaskInterface()["sdpa"])
+def given_attention(*inputs: Any, attention: Attention = centred_attention, **rest: Any) -> Any:
+    """Whichever the trunk is called with."""
+    return attention(*inputs, **rest)
+
+
+transformers.AttentionInterface.register("given", given_attention)
+transformers.AttentionMaskInterface.register("given", transformers.AttentionMaskInterface()["sdpa"])
 
 
 def take(table: Tensor, index: Tensor) -> Tensor:
@@ -106,7 +110,7 @@ def divide(places: Tensor, lengths: Tensor, shared: Tensor) -> Iterator[tuple[Te
         yield places[follows, : lengths[follows].max()], columns.minimum(lengths[follows, None] - 1)
 
 
-def read_packed(trunk: PreTrainedModel, rows: Tensor, columns: Tensor) -> Tensor:
+def read_packed(trunk: PreTrainedModel, rows: Tensor, columns: Tensor, attention: Attention) -> Tensor:
     """`hidden_states` from one pack of N tokens: no pads, and one copy of a start that neighbouring rows share."""
     rows, columns = rows.cpu(), columns.cpu()
     real, as_above = rows != PAD, F.pad((rows[1:] == rows[:-1]).cummin(1).values, (0, 0, 1, 0))
@@ -118,17 +122,19 @@ def read_packed(trunk: PreTrainedModel, rows: Tensor, columns: Tensor) -> Tensor
     parts = list(divide(places, real.sum(1), (real & as_above).sum(1)))
     pack = Pack(places, cells, columns, places.gather(1, columns), parts)
     inputs, pack, wanted = send((inputs, pack, pack.wanted.unique()), trunk.device)
-    trunk.set_attn_implementation("packed")
+    trunk.set_attn_implementation("given")
     with last_mlp_only_at(wanted, len(cells), trunk):
-        return take(trunk(**inputs, pack=pack, use_cache=False).last_hidden_state[0], pack.wanted)
+        return take(trunk(**inputs, attention=attention, pack=pack, use_cache=False).last_hidden_state[0], pack.wanted)
 
 
-def hidden_states(trunk: PreTrainedModel, ids: Tensor, columns: Tensor) -> Tensor:
+def hidden_states(
+    trunk: PreTrainedModel, ids: Tensor, columns: Tensor, attention: Attention = packed_attention
+) -> Tensor:
     """The trunk's output in K columns, meaningless at a pad. [B, L] padded anywhere, [B, K] -> [B, K, d]."""
     real = (ids := ids.cpu()) != PAD
     rows = ids.gather(1, real.argsort(descending=True, stable=True))[:, : real.sum(1).max()]  # pads last, and fewest
     columns = (real.cumsum(1) - 1).clamp(min=0).gather(1, columns.cpu())
     if has_plain_attention(trunk):
-        return read_packed(trunk, rows, columns)
+        return read_packed(trunk, rows, columns, attention)
     inputs, columns = send((model_inputs(rows), columns[..., None]), trunk.device)
     return trunk(**inputs, use_cache=False).last_hidden_state.take_along_dim(columns, 1)

@@ -19,6 +19,7 @@ from .packing import is_plain
 from .precision import DTYPES, mix_precision, uses_autocast
 from .pretrained import Pretrained
 from .process import return_freed_memory
+from .quantising import quantise
 from .zero import engine_settings, start_engine
 
 Check = Callable[[PreTrainedModel], None]  # compares a model with stock
@@ -91,13 +92,17 @@ def to_device(model: Any, placement: Placement, accelerator: Accelerator) -> Any
 
 def place_trained(model: Any, placement: Placement, accelerator: Accelerator) -> Any:
     """A language model or a reward model."""
-    make_trainable(getattr(model, "trunk", model), placement, accelerator)
+    make_trainable(trunk := getattr(model, "trunk", model), placement, accelerator)
+    if placement.four_bit:
+        quantise(trunk.base_model, accelerator.device)
     return to_device(model, placement, accelerator)
 
 
 def place_frozen(model: Any, placement: Placement, accelerator: Accelerator) -> Any:
     """C6: an offloaded model stays on the CPU, until it is `in_use`."""
     mix_precision(model.requires_grad_(False).eval(), placement.dtype, accelerator)
+    if placement.four_bit:
+        quantise(model.base_model, accelerator.device)
     if not placement.has_engine:
         return model if placement.offload_weights else model.to(accelerator.device)
     trunk = getattr(to_device(model, placement, accelerator), "trunk", model)  # a head stays out of it, and so in fp32
@@ -133,7 +138,7 @@ def load_other_reference(
 ) -> Any:
     """G11: a model other than the base, placed just as in a run that started from it."""
     lm = load_lm(source, replace(trained, lora=Lora()), accelerator, check)
-    return load_twin(lm, source, frozen, accelerator)
+    return load_twin(lm, source, replace(frozen, four_bit=trained.four_bit), accelerator)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from ..settings.errors import require
 from ..train_policy_accelerate import ExactLinear
 from .process import UNDO
+from .products import affine, multiply, use_fast_products
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 HALVES = torch.bfloat16, torch.float16
@@ -73,7 +74,7 @@ def mix_precision(model: nn.Module, dtype: str, accelerator: Accelerator) -> Non
     if isinstance(model, PreTrainedModel) and type(head := model.get_output_embeddings()) is nn.Linear:
         model.set_output_embeddings(Vocabulary(head, dtype != "fp32"))
     if not uses_autocast(dtype, accelerator):
-        return
+        return use_fast_products(model, accelerator.device)
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     exact = {table.weight for table in tables if type(table) is not nn.Embedding}
     exact |= {layer.weight for layer in model.modules() if isinstance(layer, ExactLinear)}
@@ -89,7 +90,7 @@ def fp32_product(left: Tensor, right: Tensor) -> Tensor:
     with torch.autocast(left.device.type, enabled=False):
         if left.is_cuda and left.dtype != torch.float32:
             return torch.mm(left, right.T, out_dtype=torch.float32)
-        return left.float() @ right.float().T
+        return multiply(left.float(), right.float().T)
 
 
 class Logits(torch.autograd.Function):
@@ -98,7 +99,10 @@ class Logits(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(hidden := as_autocast(hidden), weight)
-        return torch.cat([fp32_product(hidden, block.to(hidden.dtype)) for block in weight.split(2048)], dim=1)
+        blocks = weight.split(
+            2**16 if weight.is_cuda else 2048
+        )  # each is copied, and a CPU's copy should stay in cache
+        return torch.cat([fp32_product(hidden, block.to(hidden.dtype)) for block in blocks], dim=1)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -123,4 +127,6 @@ class Vocabulary(nn.Linear):
         self.weight, self.bias, self.is_half = head.weight, head.bias, is_half
 
     def forward(self, hidden: Tensor, compute: Callable[[Tensor], Any] | None = None) -> Any:
-        return (compute or (functools.partial(fp32_logits, self) if self.is_half else super().forward))(hidden)
+        if compute:
+            return compute(hidden)
+        return fp32_logits(self, hidden) if self.is_half else affine(hidden, self.weight.T, self.bias)

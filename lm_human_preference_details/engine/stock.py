@@ -15,11 +15,11 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 from ..settings.errors import explained, first_line, require, warn
 from ..text.basics import encode
 from ..train_policy_accelerate import PAD, bos_ids, left_pad, unpadded
+from .decoding import start_decoding
 from .logprobs import read_responses
 from .models import RewardModel
 from .precision import HALVES
 from .pretrained import Pretrained, context_length
-from .sampling import keep_rows, next_logits
 
 
 class InFloat32(torch.overrides.TorchFunctionMode):
@@ -59,14 +59,13 @@ def probe_rows(model: PreTrainedModel, lengths: Iterable[int]) -> list[list[int]
 
 def sampled_logprobs(lm: PreTrainedModel, prompts: Tensor, responses: Tensor) -> Tensor:
     """As `sample` finds them, where the rows that end are the last. [B, Q], [B, T] -> [B, T]."""
-    ids, logprobs, cached = torch.cat([prompts, responses], dim=1), torch.zeros(responses.shape), 0
-    cache: Any = None
+    decoder, logprobs = start_decoding(lm, prompts, responses.shape[1]), torch.zeros(responses.shape)
     for slot, tokens in enumerate(unpadded(responses.T)):
-        going, column = torch.arange(len(tokens)), prompts.shape[1] + slot
-        if cached and len(going) < len(ids):
-            keep_rows(lm, cache, going)
-        logits, cache = next_logits(lm, ids[going, :column], cached, cache, ids.shape[1])
-        logprobs[going, slot], cached = logits.log_softmax(-1)[going, tokens], column
+        going = torch.arange(len(tokens))
+        if slot:
+            decoder.keep(going)
+            decoder.read(responses[going, slot - 1, None])
+        logprobs[going, slot] = decoder.logits.log_softmax(-1)[going, tokens]
     return logprobs
 
 

@@ -12,6 +12,7 @@ from ..engine.deciding import Source, from_model_and_data
 from ..engine.logprobs import vocabulary_logprobs
 from ..engine.precision import DTYPES, Vocabulary
 from ..engine.pretrained import open_pretrained, with_task
+from ..engine.products import use_fast_products
 from ..engine.sampling import sample
 from ..engine.stock import check_logprobs, sampled_logprobs
 from ..settings.common import Task
@@ -94,7 +95,8 @@ class Model:
         )
         if self.args.dtype != "fp32" and type(head := lm.get_output_embeddings()) is torch.nn.Linear:
             lm.set_output_embeddings(Vocabulary(head, True))  # rounded logits would pass for KL
-        return lm.to(find_device(self.args))
+        use_fast_products(lm, device := find_device(self.args))
+        return lm.to(device)
 
     def unload(self) -> None:
         with contextlib.suppress(AttributeError):

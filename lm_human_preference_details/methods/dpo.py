@@ -28,6 +28,7 @@ from ..engine.placing import count_weights, load_lm, place_trained
 from ..engine.pretrained import Pretrained, open_base
 from ..engine.process import leaving_no_trace, seed_rank
 from ..engine.run import Run
+from ..engine.sampling import check_compile
 from ..engine.saving import rehearse_saving, save_lm
 from ..engine.stock import check_logprobs, trained_logprobs
 from ..engine.zero_learner import make_learner
@@ -168,6 +169,7 @@ def train(args: Args) -> None:
     sides = load_choices(base, args)
     sizes = [count_weights(base, placement, accelerator)]
     rehearse_saving(base, bool(args.save_path))
+    check_compile(args, base, takes_samples=False)
     run.open(args, {"base_model": args.base_model, "label_dataset": sides[0], "eval_dataset": sides[1]}, sizes)
     if not run.has_work():
         return

@@ -32,7 +32,7 @@ from .health import watch
 from .losses import Objective, estimate_kl, ppo_loss, pretraining_loss
 from .policy_defaults import decide
 from .policy_inputs import Inputs, open_inputs, sizes_saved, sources_read
-from .policy_metrics import group_metrics, measured, sample_table
+from .policy_metrics import group_metrics, measured, sample_table, sampler_gap
 from .policy_models import load_models, load_scorer, policy_learner
 from .policy_saving import PolicyRun, is_spent, save_policy
 from .rollouts import Collector, Scorer, keeps_sampled_logprobs, longest_first, select, with_ids_on_host
@@ -129,6 +129,7 @@ def run_updates(run: PolicyRun, inputs: Inputs, args: Args) -> None:
             metrics = rollout_metrics(rollout, kl_coef, ends, accelerator) | epoch_metrics(stats, accelerator)
             metrics |= learner.metrics("ppo") | {"ppo/episode": update * batch_size}
             metrics |= inputs.reward.metrics("rewards") | group_metrics(rollout, ppo.group_size, accelerator)
+            metrics |= sampler_gap(rollout, collector.sampled_logprobs, accelerator)
             log.steps = update if is_spent(metrics, args.kl_budget) else updates
             if inputs.held_out and (log.wants_check(update) or is_due(update, log.steps, args.save_every)):
                 with run.after_the_step():

@@ -11,6 +11,7 @@ from ..engine.launch import check_frozen, check_zero_flags
 from ..engine.placing import count_weights
 from ..engine.pretrained import UNRELATED, Pretrained, open_pretrained
 from ..engine.run import Sizes
+from ..engine.sampling import check_compile
 from ..engine.saving import check_apart, rehearse_saving
 from ..settings.common import RewardSource
 from ..settings.errors import explained, require, tell, warn
@@ -143,6 +144,7 @@ def shares_trunk(model: ScoringModel, critic: ScoringModel | None, args: Args) -
 
 def check_models(inputs: Inputs, args: Args, accelerator: Accelerator) -> None:
     rehearse_saving(inputs.base, bool(args.save_path))
+    check_compile(args, inputs.base, takes_samples=True)
     if inputs.critic:
         rehearse_saving(inputs.critic.pretrained, bool(args.save_path), as_scorer=True)
     for source in inputs.reward.sources if args.save_path else []:

@@ -4,12 +4,13 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from accelerate import Accelerator
 from torch import Tensor
 
 from ..text.codec import Codec
 from ..text.queries import CutQuery
-from ..train_policy_accelerate import Rollout, unpadded, variety
+from ..train_policy_accelerate import Rollout, masks, unpadded, variety
 
 
 def group_metrics(rollout: Rollout, size: int, accelerator: Accelerator) -> dict[str, Any]:
@@ -17,6 +18,14 @@ def group_metrics(rollout: Rollout, size: int, accelerator: Accelerator) -> dict
     groups, firsts = accelerator.gather((rollout.scores.view(-1, size), rollout.responses[::size].contiguous()))
     equal = (groups == groups[:, :1]).all(1).float().mean()
     return {"objective/equal_groups": equal, "objective/variety": variety(firsts)} if size > 1 else {}
+
+
+def sampler_gap(rollout: Rollout, sampled: Any, accelerator: Accelerator) -> dict[str, Any]:
+    """How far a token's log-prob in training is from the one with which it was drawn, in the mean."""
+    has_action, _ = masks(rollout.responses)
+    gaps = (rollout.logprobs - sampled).abs().where(has_action, 0)
+    total, count = accelerator.reduce(torch.stack([gaps.sum(), has_action.sum()]))
+    return {"objective/sampler_gap": total / count}
 
 
 def measured(figures: dict[str, Any], has_values: bool, has_reference: bool) -> dict[str, Any]:

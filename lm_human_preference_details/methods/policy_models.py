@@ -93,6 +93,9 @@ def load_models(
         inputs.truncate_token,
         args.rewards.clip,
         args.stay_sharded,
+        (min(args.ppo.local_batch_size, args.ppo.local_rollout_batch_size), inputs.queries.width)
+        if args.compile
+        else None,
     )
 
 

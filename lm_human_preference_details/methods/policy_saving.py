@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from accelerate.utils import gather_object
-from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
@@ -26,6 +25,7 @@ from ..settings.errors import explained, require, warn
 from ..settings.policy import Args
 from ..settings.records import FORMAT_VERSION, load_record, training_record
 from ..text.codec import Codec
+from ..train_policy_accelerate import save_value_head
 from .reward_functions import CALLING, NoAnswer
 from .reward_models import ScoringModel
 from .rewards import RewardError
@@ -50,7 +50,7 @@ def save_policy(learner: Learner, codec: Codec, critic: ScoringModel | None, fol
         save_critic(policy.critic, critic, folder / "critic")
     elif isinstance(policy, Policy):
         for place in filter(Path.is_dir, (folder, folder / "adapter")):
-            save_file(policy.value_head.state_dict(), place / "value_head.safetensors")
+            save_value_head(policy, place)
     if learner.average:  # the policy is saved, so its weights may give way
         policy.lm.load_state_dict(learner.average, strict=False)
         save_lm(policy.lm, codec, folder / "ema")
@@ -70,7 +70,9 @@ def reopen_policy(
     policy: Any = learner.model
     for part, group in itertools.groupby(names, lambda name: name.partition(".")[0]):
         if part == "value_head":
-            yield from ((f"{part}.{name}", value) for name, value in read_tensors(folder / "value_head.safetensors"))
+            path = folder / "value_head" / "value_head.safetensors"
+            stored = path if path.exists() else folder / path.name  # where earlier releases put it
+            yield from ((f"{part}.{name}", value) for name, value in read_tensors(stored))
             continue
         kind = AutoModelForSequenceClassification if part == "critic" else AutoModelForCausalLM
         read = saved_weights(folder / part.replace("lm", ""), kind, trust_remote_code)

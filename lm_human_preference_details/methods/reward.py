@@ -103,11 +103,12 @@ def normalize(learner: Learner, reference: PreTrainedModel, stream: QueryStream,
     """A13: the reference's samples, scored whole, get mean 0 and deviation 1 over all ranks. Returns a line, too."""
     task, codec, accelerator = args.task, stream.codec, learner.accelerator
     reader = ItemReader(codec, task.stop_at_eos, context_length(reference.config))
+    compiled = (args.local_rollout_batch_size, stream.width) if args.compile else None
 
     def sample_rows() -> Tensor:
         queries, rows = stream.take(args.local_rollout_batch_size), []
         prompts = left_pad(stream.prompts(queries), accelerator.device)
-        responses = sample(reference, prompts, task.response_length, task.temperature, codec.ends).ids
+        responses = sample(reference, prompts, task.response_length, task.temperature, codec.ends, compiled).ids
         for cut, text, ids in zip(queries, response_texts(codec, responses), unpadded(responses), strict=True):
             bare = [token for token in ids if token not in codec.ends]
             rows += reader.sequences(Exchange(cut.query, [text], cut.ids, [bare]), Cuts())

@@ -57,6 +57,8 @@ class Collector:
     truncate_token: int | None = None
     clip: float | None = None
     stay_sharded: bool = False
+    compiled: tuple[int, int] | None = None  # see `sample`
+    sampled_logprobs: Tensor | None = None  # [B, T], of the latest rollout, as the sampler found them
 
     def cut(self, responses: Tensor) -> tuple[Tensor, Tensor]:
         """A15, B11: what is scored of each response [B, T], and which have come to an end [B]."""
@@ -76,8 +78,11 @@ class Collector:
         prompts = left_pad(prompt_ids, lm.device)
         with independent_passes(lm, self.stay_sharded):
             parts = prompts.split(ppo.local_rollout_batch_size)
-            chunks = [sample(lm, part, task.response_length, task.temperature, self.ends) for part in parts]
-        responses = torch.cat([chunk.ids for chunk in chunks])
+            chunks = [
+                sample(lm, part, task.response_length, task.temperature, self.ends, self.compiled) for part in parts
+            ]
+        responses, sampled = (torch.cat(tensors) for tensors in zip(*chunks, strict=True))
+        self.sampled_logprobs = sampled
         lap("sample")
 
         scored, ended = self.cut(responses)
@@ -97,7 +102,7 @@ class Collector:
 
         values = kl = torch.zeros(responses.shape, device=responses.device)
         if as_sampled:
-            logprobs = torch.cat([chunk.logprobs for chunk in chunks])
+            logprobs = sampled.clone()
         else:
             logprobs, _, values = map(join, zip(*(self.policy(*one) for one in passes), strict=True))
         if self.reference is not None:

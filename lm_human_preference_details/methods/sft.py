@@ -32,7 +32,7 @@ from ..engine.placing import count_weights, load_lm, place_trained
 from ..engine.pretrained import Pretrained, open_base
 from ..engine.process import leaving_no_trace, seed_rank
 from ..engine.run import Run
-from ..engine.sampling import sample
+from ..engine.sampling import check_compile, sample
 from ..engine.saving import rehearse_saving, save_lm
 from ..engine.stock import check_logprobs, sampled_logprobs
 from ..engine.zero import independent_passes
@@ -102,11 +102,13 @@ def check_held_out(
     by_length = shortest_first(mine, lambda row: len(row.ids))
     batches = in_batches(by_length, args.local_batch_size // args.gradient_accumulation_steps)
     sampled, responses = list(mine[: args.local_eval_samples]), []
+    largest = min(len(sampled), args.local_batch_size), max((len(row.prompt) for row in sampled), default=0)
     with learner.autocast(), independent_passes(lm, args.stay_sharded):
         losses = [batch_loss(lm, list(batch)).item() for batch in progress(batches, "held-out check")]
         for batch in in_batches(sampled, args.local_batch_size):
             prompts = left_pad([row.prompt for row in batch], accelerator.device)
-            responses += unpadded(sample(lm, prompts, task.response_length, task.temperature, codec.ends).ids)
+            compiled = largest if args.compile else None
+            responses += unpadded(sample(lm, prompts, task.response_length, task.temperature, codec.ends, compiled).ids)
 
     def texts(rows: list[list[int]]) -> list[str]:
         return response_texts(codec, left_pad(rows, HOST)) if rows else []
@@ -160,6 +162,7 @@ def train(args: Args) -> None:
     demonstrations, held_out = load_demonstrations(base, args.local_batch_size * ranks, args)
     sizes = [count_weights(base, placement, accelerator)]
     rehearse_saving(base, bool(args.save_path))
+    check_compile(args, base, takes_samples=bool(held_out))
     run.open(args, {"base_model": args.base_model, "dataset": demonstrations}, sizes)
     if not run.has_work():
         return

@@ -15,6 +15,7 @@ from ..engine.lora import add_adapters
 from ..engine.models import replace_weights
 from ..engine.placing import trained_dtype
 from ..engine.pretrained import Pretrained
+from ..engine.quantising import dequantise, quantise
 from ..engine.run import Run
 from ..engine.saving import check_apart, check_save_path, require_own, save_lm, saving
 from ..settings.common import RewardSource
@@ -93,6 +94,9 @@ def take_snapshots(run: Run, base: Pretrained, args: Args) -> None:
             lm = base.load(AutoModelForCausalLM, trained_dtype(args.placement()))
             if args.lora_rank:
                 add_adapters(lm, args.placement().lora)
+            if args.load_in_4bit:
+                quantise(lm.base_model, run.accelerator.device)
+                dequantise(lm)
             replace_weights(lm, torch.Tensor.float)
             lm.load_state_dict(weights, strict=False)
             save_lm(lm, base.codec, draft)

@@ -36,6 +36,7 @@ class Placement:
     offload_optimizer: bool = False
     offload_weights: bool = False
     has_engine: bool = False  # of DeepSpeed's, even at stage 0
+    four_bit: bool = False
 
     def frozen(self, stage: int | None, offload: bool, under_deepspeed: bool) -> "Placement":
         """C6: a frozen model is split if the one that it goes with is, unless it has a `stage` of its own."""
@@ -100,6 +101,8 @@ class RunArgs(Settings):
     lora_lr: float = 5e-4  # the adapters' starting rate
     lora_train_rest: bool = False  # also train the embeddings, norms, biases and layers that have no adapter
     lora_experts: bool = True  # adapt a mixture's experts as well as the linear layers
+    load_in_4bit: bool = False  # QLoRA: hold base_model's frozen matrices in 4 bits; lora_rank then defaults to 16
+    compile: bool = False  # sample through torch.compile, from a copy of the weights with any adapters merged
     router_loss: bool = True  # add the loss that balances a mixture's experts, where its config asks for that
     adam_beta1: float = 0.9  # the decay of Adam's mean gradient
     adam_beta2: float = 0.999  # the decay of its mean squared gradient
@@ -122,6 +125,7 @@ class RunArgs(Settings):
             offload_optimizer=self.offload_optimizer,
             offload_weights=self.offload_param,
             has_engine=bool(self.zero_stage),
+            four_bit=self.load_in_4bit,
         )
 
     def rates(self, lr: float) -> Rates:
@@ -204,6 +208,16 @@ def with_adapters_rate(args: Any, flag: str) -> Any:
     return args.offer({"lora_lr": args.values()[flag]}, f"--{flag}") if is_asked else args
 
 
+def with_qlora_rank(args: Any) -> Any:
+    """Weights of 4 bits cannot train, so adapters do."""
+    if not args.load_in_4bit:
+        return args
+    args = args.offer({"lora_rank": 16}, "--load_in_4bit")
+    fix = "give a --lora_rank above 0, and no --lora_train_rest"
+    require(args.lora_rank and not args.lora_train_rest, f"under --load_in_4bit only adapters train; {fix}")
+    return args
+
+
 def check_run(args: RunArgs) -> None:
     require_range(args, 0, 2**31, "seed print_sample_output_freq weight_decay checkpoint_every")
     require_range(args, 0, math.inf, "warmup_steps max_grad_norm")
@@ -213,6 +227,13 @@ def check_run(args: RunArgs) -> None:
     require(args.resume or not args.allow_changes, "--allow_changes is for a run that is resumed; add --resume")
     wants_checkpoints = args.resume or args.checkpoint_every not in (0, type(args).checkpoint_every)
     require(args.save_path or not wants_checkpoints, "checkpoints are kept beside the model; give a --save_path")
+
+
+def check_engine(args: Any, zero_stage: int | None) -> None:
+    unserved = "DeepSpeed cannot hold weights of 4 bits"
+    require(not (args.load_in_4bit and zero_stage), f"{unserved}; launch with --multi_gpu, or drop --load_in_4bit")
+    is_split = 3 in (zero_stage, getattr(args, "reference_zero_stage", None))
+    require(not (args.compile and is_split), "--compile copies whole weights, which stage 3 splits; drop one of them")
 
 
 def check_lora(args: RunArgs, prefix: str = "") -> None:

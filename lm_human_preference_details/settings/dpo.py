@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from .common import RunArgs, check_run, check_steps, with_adapters_rate
+from .common import RunArgs, check_run, check_steps, with_adapters_rate, with_qlora_rank
 from .errors import require
 from .parsing import parse, require_range
 
@@ -45,6 +45,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
 
 
 def settle(args: Args) -> Args:
+    args = with_qlora_rank(args)
     check_steps(args)
     check_run(args)
     require_range(args, 1, math.inf, "epochs task.query_length task.response_length")

@@ -17,6 +17,7 @@ from .common import (
     check_run,
     check_task,
     with_adapters_rate,
+    with_qlora_rank,
 )
 from .errors import require
 from .origins import Values
@@ -148,7 +149,7 @@ class Args(RunArgs):
         return {name: value for name in shared if (value := getattr(self.critic, name)) is not None}
 
     def for_critic(self) -> "Args":
-        return replace(self, **self.critic_flags())
+        return replace(self, load_in_4bit=False, **self.critic_flags())  # its trunk may be the reward model's too
 
 
 def fixed_kl(kl_coef: float) -> Values:
@@ -206,7 +207,7 @@ def with_method(args: Args) -> Args:
 
 def settle(args: Args) -> Args:
     """Checked, and without the defaults that give way to other flags, so that the records say what the run does."""
-    args = with_priced_kl(with_method(args))
+    args = with_qlora_rank(with_priced_kl(with_method(args)))
     check_ranges(args)
     check_batches(args.ppo)
     check_run(args)

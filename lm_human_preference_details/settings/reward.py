@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
-from .common import AFTER_SFT, CHAT_MODEL, TASKS, RunArgs, Task, check_run, check_steps, check_task
+from .common import AFTER_SFT, CHAT_MODEL, TASKS, RunArgs, Task, check_run, check_steps, check_task, with_qlora_rank
 from .errors import require
 from .parsing import parse, require_range
 
@@ -80,6 +80,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
 
 
 def settle(args: Args) -> Args:
+    args = with_qlora_rank(args)
     check_task(args)
     check_steps(args)
     check_run(args)

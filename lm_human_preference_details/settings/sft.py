@@ -5,7 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from .common import CHAT_MODEL, RunArgs, check_run, check_steps, check_task, task_values, with_adapters_rate
+from .common import (
+    CHAT_MODEL,
+    RunArgs,
+    check_run,
+    check_steps,
+    check_task,
+    task_values,
+    with_adapters_rate,
+    with_qlora_rank,
+)
 from .origins import Values
 from .parsing import parse, require_range
 
@@ -60,6 +69,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
 
 
 def settle(args: Args) -> Args:
+    args = with_qlora_rank(args)
     check_task(args)
     check_steps(args)
     check_run(args)

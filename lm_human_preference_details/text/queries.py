@@ -144,6 +144,11 @@ class QueryStream:
     def prompts(self, queries: Sequence[CutQuery]) -> list[list[int]]:
         return [self.cut.prompter(cut.query, cut.ids) for cut in queries]
 
+    @property
+    def width(self) -> int:
+        """The most tokens of a prompt."""
+        return self.cut.prompter.overhead + self.cut.length
+
     def report(self, label: str = "Queries drawn") -> str:
         kept = f"{'last' if self.cut.keep_end else 'first'} {self.cut.length} tokens at most"
         return (

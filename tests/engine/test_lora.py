@@ -176,7 +176,7 @@ def test_logprobs_and_values_survive_a_save(monkeypatch, flags, critic):
     for folder, lm in models.items():
         policy = Policy(lm, load_reward_model("out/critic") if critic else None)
         if not critic:
-            policy.value_head.load_state_dict(load_file(f"{folder}/value_head.safetensors"))
+            policy.value_head.load_state_dict(load_file(f"{folder}/value_head/value_head.safetensors"))
         close(torch.stack(policy(*batch)), torch.stack(trained(*batch)))
     if flags and critic:
         close(adapted_score("out/critic/adapter"), trained.critic(PROBE))

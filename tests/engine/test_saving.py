@@ -29,7 +29,7 @@ def test_the_policy_opens_in_a_stock_pipeline(monkeypatch):
     assert len(generator("the film", max_new_tokens=5, min_new_tokens=5)[0]["generated_text"]) > len("the film")
     ids = torch.arange(5)[None]
     close(generator.model(ids).logits, policy.lm(ids).logits)
-    close(load_file("policy/value_head.safetensors")["weight"], policy.value_head.weight)
+    close(load_file("policy/value_head/value_head.safetensors")["weight"], policy.value_head.weight)
 
 
 @pytest.mark.parametrize("flags", ["", "--lora_rank 2 --dtype bf16"])

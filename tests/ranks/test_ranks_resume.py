@@ -151,7 +151,7 @@ def test_a_saved_policy_gives_the_log_probs_and_values_that_the_ranks_did(ranks,
     main, _ = ranks.train(stage, ppo, f"{critic} {flags} --save_path out", functools.partial(last_outputs, batch))
     policy = Policy(load_lm("out"), load_reward_model("out/critic") if critic else None).eval()
     if not critic:
-        policy.value_head.load_state_dict(load_file("out/value_head.safetensors"))
+        policy.value_head.load_state_dict(load_file("out/value_head/value_head.safetensors"))
     close(torch.stack(policy(*batch)), torch.stack(main.seen[0][0]))
 
 
