@@ -71,7 +71,7 @@ def choices(job: Job, given: Choice, dtypes: list[str], lora_rank: int, four_bit
 
 
 def advise(job: Job, given: Choice) -> Choice | None:
-    """What changes the result comes last: half precision, unless a GPU's dtype was left open, then LoRA, then 4 bits."""
+    """What changes the result comes last: half precision, unless a GPU's dtype was left open; LoRA; 4 bits."""
     same = [given.dtype, "bf16"] if job.machine.gpus and not job.flags["dtype"] else [given.dtype]
     half = [given.dtype.replace("fp32", "bf16")]
     rank, four_bit = given.lora_rank, given.four_bit

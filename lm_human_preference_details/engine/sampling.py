@@ -61,7 +61,7 @@ def sample(
 def check_compile(args: Any, source: Pretrained, takes_samples: bool) -> None:
     if not args.compile:
         return
-    require(takes_samples, "--compile is for sampling, and this run takes no samples; drop it")
+    require(takes_samples, "--compile is for sampling, and this run has none to speed up; drop it")
     with torch.device("meta"):
         is_served = has_fixed_step(source.build(AutoModelForCausalLM))
     served = "GPT-2, OPT, GPT-NeoX, Llama, Mistral and Qwen, with no sliding window or dynamic RoPE"

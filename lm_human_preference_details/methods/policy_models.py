@@ -83,6 +83,7 @@ def load_models(
     policy = Policy(lm, critic) if args.ppo.advantage == "gae" else BarePolicy(lm)
     score = load_scorer(inputs.reward, inputs, args, accelerator)
     setup.lap("reward")
+    largest = min(args.ppo.local_batch_size, args.ppo.local_rollout_batch_size), inputs.queries.width
     return Collector(
         policy,
         reference,
@@ -93,9 +94,7 @@ def load_models(
         inputs.truncate_token,
         args.rewards.clip,
         args.stay_sharded,
-        (min(args.ppo.local_batch_size, args.ppo.local_rollout_batch_size), inputs.queries.width)
-        if args.compile
-        else None,
+        largest if args.compile else None,
     )
 
 

@@ -12,6 +12,7 @@ from ..engine.deciding import both_sides, from_model_and_data, from_records, in_
 from ..engine.launch import check_frozen, start
 from ..engine.pretrained import UNRELATED, Pretrained, open_base, open_pretrained
 from ..engine.run import Run
+from ..engine.sampling import check_compile
 from ..engine.saving import rehearse_saving
 from ..settings.common import Task
 from ..settings.errors import require, tell, warn_later
@@ -156,6 +157,7 @@ def open_inputs(args: Args, base: Pretrained, accelerator: Accelerator) -> Input
     references = reader.references(task.query_dataset) if args.normalize_to == "references" else []
     normalises = args.normalize_before or args.normalize_after
     takes_samples = (normalises and not references) or args.print_sample_output_freq > 0
+    check_compile(args, base, normalises and not references)
     sampled = task if takes_samples else Task("dummy", 1, 1)
     base.require_fit(longest_episode(sampled, base.codec), "a prompt with its response", SHORTEN)
     queries = QueryStream(sampled, base.codec, args.seed, accelerator.process_index, accelerator.num_processes)

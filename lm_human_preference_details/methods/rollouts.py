@@ -77,10 +77,8 @@ class Collector:
         task, ppo, lm = self.task, self.ppo, self.policy.lm
         prompts = left_pad(prompt_ids, lm.device)
         with independent_passes(lm, self.stay_sharded):
-            parts = prompts.split(ppo.local_rollout_batch_size)
-            chunks = [
-                sample(lm, part, task.response_length, task.temperature, self.ends, self.compiled) for part in parts
-            ]
+            how = task.response_length, task.temperature, self.ends, self.compiled
+            chunks = [sample(lm, part, *how) for part in prompts.split(ppo.local_rollout_batch_size)]
         responses, sampled = (torch.cat(tensors) for tensors in zip(*chunks, strict=True))
         self.sampled_logprobs = sampled
         lap("sample")

@@ -14,11 +14,12 @@ from watching import own_flag, spy_everywhere
 
 from benchmark import measure_memory, random_model
 from lm_human_preference_details import plan_memory
+from lm_human_preference_details.engine.decoding import read_prompts
 from lm_human_preference_details.engine.logs import RunLog
 from lm_human_preference_details.engine.memory_plan import Network, layer_bytes
 from lm_human_preference_details.engine.models import RewardModel
 from lm_human_preference_details.engine.placing import place_frozen
-from lm_human_preference_details.engine.sampling import first_logits, sample
+from lm_human_preference_details.engine.sampling import sample
 from lm_human_preference_details.engine.shapes import read_shape
 from lm_human_preference_details.settings.policy import settle
 from lm_human_preference_details.settings.reward import settle as check_reward
@@ -99,10 +100,10 @@ def test_a_layers_activations_are_those_that_autograd_keeps(family, dtype):
 
 def test_the_cache_is_the_one_that_sampling_fills(plan, monkeypatch):
     save_model("grouped", "llama", num_key_value_heads=1)
-    starts = spy_everywhere(monkeypatch, first_logits)
+    starts = spy_everywhere(monkeypatch, read_prompts)
     sample(load_lm("grouped"), torch.ones(64, 64, dtype=torch.long), 24, 1)
     _, cache = starts[0][1]
-    held = size(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
+    held = size([*cache.keys, *cache.values])
     assert in_bytes(plan("--base_model grouped"), "sampling")["cache"] == held
 
 
