@@ -4,7 +4,8 @@
     python benchmark/measure_memory.py 1.3b-lora        # any by name
 
 It uses the GPU if there is one. A setting whose plan would not leave a third of main memory free, or that would not fit
-the GPU, is passed over. A shape that is not in shapes.json takes its config from the Hub.
+the GPU, is passed over. It fails if a first KL is not 0, or if a GPU's plan is over 15% off.
+A shape that is not in shapes.json takes its config from the Hub.
 """
 
 import argparse
@@ -52,9 +53,13 @@ SMALL = {
     "70m-rollout": Setting("EleutherAI/pythia-70m", "policy", 32, 96, 16, "--ppo.gradient_accumulation_steps 8"),
     "135m-sft": Setting("HuggingFaceTB/SmolLM2-135M", "sft", 2, 128, 64, "--lora_rank 8"),
     "135m-reward": Setting("HuggingFaceTB/SmolLM2-135M", "reward", 2, 96, 32, "--dtype fp16"),
+    "410m-qlora": Setting("EleutherAI/pythia-410m", "sft", 4, 192, 64, "--load_in_4bit --save_path="),
     "410m-lora": Setting("EleutherAI/pythia-410m", "policy", 4, 48, 8, "--lora_rank 32 --critic.separate"),
 }
 PUBLISHED = "--critic.separate --ppo.noptepochs 4 --save_path= --ppo.gradient_accumulation_steps"
+GRPO = (
+    f"{LEAN} --ppo.advantage grpo --ppo.gradient_accumulation_steps 2 --rewards.function reward.py:score --save_path="
+)
 LARGE = {
     "1.3b-lora": Setting("facebook/opt-1.3b", "policy", 8, 64, 24, f"{LEAN} --critic.separate", 1),
     "6.7b-lora": Setting(
@@ -63,6 +68,10 @@ LARGE = {
     # For a GPU, at the lengths of TL;DR.
     "1.3b-gpu": Setting("facebook/opt-1.3b", "policy", 16, 512, 53, f"--dtype bf16 {PUBLISHED} 8", 3),
     "6.7b-gpu": Setting("facebook/opt-6.7b", "policy", 8, 512, 53, f"{LEAN} {PUBLISHED} 2", 3),
+    "1.5b-fp32": Setting("Qwen/Qwen2.5-1.5B", "sft", 4, 768, 256, "--lora_rank 16 --save_path="),  # grouped queries
+    # For a GPU of 24 GB.
+    "7b-lora": Setting("Qwen/Qwen2.5-7B", "policy", 16, 256, 256, GRPO),
+    "7b-qlora": Setting("Qwen/Qwen2.5-7B", "policy", 16, 256, 256, f"{GRPO} --load_in_4bit"),
 }
 
 
@@ -126,6 +135,7 @@ def measure_setting(setting: Setting, gpu_gib: float, models: Path) -> dict[str,
         "planned": plan["peak_gib"],
         "measured": rows[-1]["memory/gpu_peak_gib"] + context if gpu_gib else resident,
         "speed": fmean(row["speed/episodes_per_second"] for row in rows[1:] or rows),
+        "seconds": [rows[-1].get(f"time/{phase}", 0) for phase in ("sample", "score", "train")],
         "first_kl": rows[0].get("objective/kl"),
     }
 
@@ -142,25 +152,29 @@ def main() -> None:
     settings = SMALL | LARGE
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=list(SMALL), help=f"any of {', '.join(settings)}")
-    names = parser.parse_args().names
+    parser.add_argument("--shape", help="in place of each setting's own")
+    names, shape = (args := parser.parse_args()).names, args.shape
     if unknown := [name for name in names if name not in settings]:
         parser.exit(2, f"error: there is no setting {unknown[0]!r}; give any of {', '.join(settings)}\n")
     device, gpu_gib = find_gpu()
-    table = Table(
-        "setting", "planned GiB", "measured GiB", "plan's error", "episodes a second", "first KL", title=device
-    )
+    columns = "planned GiB", "measured GiB", "plan's error", "episodes a second", "sample, score, train s", "first KL"
+    table = Table("setting", *columns, title=device)
     failed = False
     with tempfile.TemporaryDirectory() as models:
         for name in names:
             try:
-                result = measure_setting(settings[name], gpu_gib, Path(models))
+                result = measure_setting(
+                    settings[name]._replace(shape=shape or settings[name].shape), gpu_gib, Path(models)
+                )
             except ChildProcessError as error:
                 failed, result = True, {}
                 print(f"error: {name}: {error}; check the free memory and disk", file=sys.stderr)
             cells = [f"{result['planned']:.2f}", "no room"] if result else ["", "failed"]
             if "measured" in result:
-                cells[1:] = f"{result['measured']:.2f}", f"{result['planned'] / result['measured'] - 1:+.1%}"
-                cells += f"{result['speed']:.3g}", "" if result["first_kl"] is None else f"{result['first_kl']:g}"
+                miss, kl = result["planned"] / result["measured"] - 1, result["first_kl"]
+                cells[1:] = f"{result['measured']:.2f}", f"{miss:+.1%}", f"{result['speed']:.3g}"
+                cells += ", ".join(f"{part:.2f}" for part in result["seconds"]), "" if kl is None else f"{kl:g}"
+                failed |= bool(kl or (gpu_gib and not shape and abs(miss) > 0.15))
             table.add_row(name, *cells)
             print(name, *cells, file=sys.stderr)
     Console(width=120).print(table)

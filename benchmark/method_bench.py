@@ -163,7 +163,7 @@ class MethodBench:
                 raise Unfit(f"{gap}, so the two do not do the same work; choose another --base_model")
         return figures
 
-    def best_for_trl(self) -> int:
+    def best_for_trl(self, whole: bool = False) -> int:
         """Double the micro-batch for as long as that is faster and fits, and then try the other options."""
         self.ours("ours, to compare with")
         steps, best, fastest = 2 if DEVICE == "cuda" else 1, 0, math.inf  # a GPU's first step is mostly start-up
@@ -177,7 +177,7 @@ class MethodBench:
                 print(error, file=sys.stderr)
                 return math.inf
 
-        size = max(self.workload.batch // 8, 1)
+        size = self.workload.batch if whole else max(self.workload.batch // 8, 1)
         while size <= self.workload.batch and (taken := seconds(size)) < 1.05 * fastest:  # a near miss may be noise
             fastest, best = min((fastest, best), (taken, size))
             size *= 2

@@ -47,7 +47,8 @@ def make_parser() -> argparse.ArgumentParser:
     names = [*WORKLOADS, *METHODS]
     parser.add_argument("--workloads", nargs="+", choices=names, default=list(WORKLOADS), help="which to time")
     parser.add_argument("--dialogues", default="", help="for GRPO and DPO: hh's helpful-base/test.jsonl.gz, or made-up")
-    parser.add_argument("--repeats", type=int, default=3, help="fresh processes a side; at least 3")
+    parser.add_argument("--repeats", type=int, default=3, help="fresh processes a side")
+    parser.add_argument("--whole_batch", action="store_true", help="give TRL that, with no search; it suits a GPU")
     parser.add_argument("--json", type=Path, help="file for the headline ratios and every run's figures")
     parser.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
     return parser
@@ -187,8 +188,10 @@ class Bench:
         command = [str(PEER), json.dumps(settings)]
         return self.run(f"TRL, micro-batch {micro_batch}", command, steps, fetch_trl(PPO_PEER).name)
 
-    def best_for_trl(self) -> int:
+    def best_for_trl(self, whole: bool = False) -> int:
         """The micro-batch size with its fastest epoch, of those that fit in memory."""
+        if whole:
+            return self.batch
         steps = 2 if DEVICE == "cuda" else 1  # a GPU's first step is mostly start-up
         seconds: dict[int, float] = {}
         for size in sorted({max(self.batch // parts, 1) for parts in (1, 2, 4, 8)}):
@@ -203,9 +206,13 @@ class Bench:
 
 
 def race(
-    bench: "Bench | method_bench.MethodBench", extras: list[str], repeats: int, with_trl: bool = True
+    bench: "Bench | method_bench.MethodBench",
+    extras: list[str],
+    repeats: int,
+    with_trl: bool = True,
+    whole: bool = False,
 ) -> dict[str, Any]:
-    size: Any = bench.best_for_trl() if with_trl else None
+    size: Any = bench.best_for_trl(whole) if with_trl else None
     runs: dict[str, list[Figures]] = {}
     peak = 0.0
     for _ in range(repeats):
@@ -276,7 +283,7 @@ def print_results(results: dict[str, dict[str, Any]]) -> None:
 
 
 def run_workloads(
-    model: str, names: list[str], repeats: int, folder: Path, dialogues: str = ""
+    model: str, names: list[str], repeats: int, folder: Path, dialogues: str = "", whole: bool = False
 ) -> dict[str, dict[str, Any]]:
     methods, has_bf16 = (
         [name for name in METHODS if name in names],
@@ -300,11 +307,11 @@ def run_workloads(
     results = {}
     for name, (workload, extras) in plans.items():
         print(f"---- {name}", file=sys.stderr)
-        results[name] = race(Bench(workload, model, facts["words"], folder), extras, repeats, name in WORKLOADS)
+        results[name] = race(Bench(workload, model, facts["words"], folder), extras, repeats, name in WORKLOADS, whole)
         results[name]["useful_flop"] = useful_flop(workload, facts["trunk"], facts["head"])
     for name, bench in benches.items():
         print(f"---- {name}", file=sys.stderr)
-        results[name] = race(bench, ["ours, bf16"] if has_bf16 and "short" not in name else [], repeats)
+        results[name] = race(bench, ["ours, bf16"] if has_bf16 and "short" not in name else [], repeats, whole=whole)
         results[name] |= bench.summary(facts["trunk"], facts["head"])
     return results
 
@@ -313,7 +320,7 @@ def main() -> None:
     parser = make_parser()
     args = parser.parse_args()
     for is_wrong, message in [
-        (args.repeats < 3, f"--repeats is {args.repeats}; give at least 3"),
+        (args.repeats < 1, f"--repeats is {args.repeats}; give at least 1"),
         (args.json and args.json.is_dir(), f"{args.json} is a folder; give --json a file"),
         (args.json and not os.access(args.json.parent, os.W_OK), f"cannot write {args.json}; choose another --json"),
         (
@@ -327,7 +334,7 @@ def main() -> None:
     model = str(Path(args.base_model).resolve()) if Path(args.base_model).exists() else args.base_model
     try:
         with tempfile.TemporaryDirectory() as folder:
-            results = run_workloads(model, args.workloads, args.repeats, Path(folder), args.dialogues)
+            results = run_workloads(model, args.workloads, args.repeats, Path(folder), args.dialogues, args.whole_batch)
     except (ModuleNotFoundError, method_bench.Unfit) as error:
         parser.exit(2, f"error: {error}\n")
     except (OSError, ValueError) as error:

@@ -21,7 +21,7 @@ import transformers
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 from safetensors.torch import load_file
-from support import ROOT, Command, command_line, read_rows, spy
+from support import DEVICE, ROOT, Command, command_line, read_rows, spy
 from watching import replace_everywhere
 
 from lm_human_preference_details.engine.learner import Learner, make_adam
@@ -63,9 +63,14 @@ def saved(folder):
     return {f"{file} {name}": rows[:300] for file, tensors in files.items() for name, rows in tensors.items()}
 
 
-def assert_same_weights(folder, expected, tolerance=0):
+def assert_same_weights(folder, expected, tolerance=0 if DEVICE == "cpu" else 1e-4):
+    """A GPU adds in no fixed order."""
     assert saved(expected)
     torch.testing.assert_close(saved(folder), saved(expected), atol=tolerance, rtol=0)
+
+
+def assert_same_rows(rows, expected):
+    assert rows == [row if DEVICE == "cpu" else pytest.approx(row, abs=1e-3) for row in expected]
 
 
 def launch_variables():

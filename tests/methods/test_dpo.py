@@ -10,7 +10,7 @@ import pytest
 import torch
 from chats import SYSTEM, save_chat_model, stock_ids, stock_logprobs, turns, write_talks
 from episodes import record_loads
-from launching import assert_same_weights
+from launching import assert_same_rows, assert_same_weights
 from support import (
     CHAT,
     EOS,
@@ -237,7 +237,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one_and_is_then_known_to_have_finishe
     (folder,) = Path("runs").iterdir()
     rows = read_rows(folder / "metrics.jsonl")
     metrics = [{name: row[name] for name in row if not name.startswith(COSTS)} for row in rows]
-    assert metrics == run(dpo, f"{flags} --save_path whole").metrics
+    assert_same_rows(metrics, run(dpo, f"{flags} --save_path whole").metrics)
     assert_same_weights("parts", "whole")
     before = snapshot()
     call(dpo, f"{flags} --resume")

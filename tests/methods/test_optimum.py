@@ -70,6 +70,13 @@ UNSCALED = "--ppo.advantage grpo --ppo.no_whiten_advantages --ppo.kl_in reward -
         pytest.param(ppo_script, PPO, id="the PPO script"),
         pytest.param(ppo, PPO, id="PPO"),
         pytest.param(ppo, "--ppo.advantage rloo", id="RLOO", marks=pytest.mark.full),
+        pytest.param(ppo, f"{PPO} --compile", id="PPO, compiled", marks=pytest.mark.full),
+        pytest.param(ppo, "--ppo.advantage rloo --compile", id="RLOO, compiled", marks=pytest.mark.full),
+        pytest.param(ppo, f"{PPO} --dtype bf16", id="PPO in bf16", marks=pytest.mark.full),
+        pytest.param(ppo, f"{PPO} --dtype bf16 --compile", id="PPO in bf16, compiled", marks=pytest.mark.full),
+        pytest.param(
+            ppo, "--ppo.advantage rloo --dtype bf16 --compile", id="RLOO in bf16, compiled", marks=pytest.mark.full
+        ),
         pytest.param(ppo, UNSCALED, id="GRPO unscaled, with the KL in the reward", marks=pytest.mark.full),
     ],
 )

@@ -14,10 +14,9 @@ import huggingface_hub
 import pytest
 import torch
 from forks import both_scripts, fork
-from launching import assert_same_weights, in_full
+from launching import assert_same_rows, assert_same_weights, in_full
 from support import (
     CHAT,
-    DEVICE,
     SCRIPTS,
     call,
     close,
@@ -129,7 +128,6 @@ def stop_in(step, script, flags):
         call(script, flags)
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU adds in no fixed order")
 @both_scripts
 def test_a_resumed_run_ends_as_an_unbroken_one(script, capsys):
     flags = f"{LONGER[script]} --checkpoint_every 1 --resume --print_sample_output_freq 1"
@@ -139,7 +137,8 @@ def test_a_resumed_run_ends_as_an_unbroken_one(script, capsys):
     call(script, f"{flags} --save_path parts")
     assert_same_weights("parts", "whole")
     (folder,) = Path("runs").glob("parts__*")
-    assert read_rows(folder / "samples.jsonl") == whole.samples and len(read_rows(folder / "metrics.jsonl")) == 4
+    assert_same_rows(read_rows(folder / "samples.jsonl"), whole.samples)
+    assert len(read_rows(folder / "metrics.jsonl")) == 4
     assert not Path("parts.checkpoints").exists()
     before = snapshot()
     call(script, f"{flags} --save_path parts")
