@@ -104,8 +104,8 @@ def test_a_snapshot_is_the_model_and_a_stopped_run_goes_on():
 
 def test_a_critic_and_so_its_reward_model_are_not_rounded():
     call(rm, "--save_path wide")
-    flags = "--rewards.trained_model wide --critic.separate --ppo.total_episodes 16 --critic.warmup_updates 1"
-    call(ppo, f"{FOUR} {flags} --critic.lora_lr 0 --save_path out")
+    flags = "--rewards.trained_model wide --critic.separate"
+    call(ppo, f"{FOUR} {flags} --lora_lr 0 --save_path out")
     name = "transformer.h.0.mlp.c_fc.weight"
     assert torch.equal(weights_of("out/critic")[name], weights_of("wide")[name])
     assert len(weights_of("out")[name][:, 0].unique()) <= 16
