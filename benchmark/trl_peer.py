@@ -78,7 +78,8 @@ def fit_policy(settings: SimpleNamespace, rows: list[dict[str, Any]]) -> None:
 
     def sample(*arguments: Any) -> Any:
         ids, logits = generate(*arguments)
-        log.tokens = int((ids != tokenizer.pad_token_id).sum())
+        prompts = arguments[1]  # a response may hold the pad's id by chance
+        log.tokens = ids.numel() - int((prompts == tokenizer.pad_token_id).sum())
         log.enter("score")
         return ids, logits
 

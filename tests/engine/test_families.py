@@ -8,6 +8,7 @@ from support import all_trainers, call, dpo, edit_json, load_lm, open_model, ppo
 from watching import replace_everywhere
 
 from benchmark.checks import families
+from lm_human_preference_details.engine.packing import hidden_states
 from lm_human_preference_details.engine.placing import make_trainable
 from lm_human_preference_details.methods.policy_models import check_policy
 from lm_human_preference_details.settings.common import Placement
@@ -43,6 +44,7 @@ def test_a_text_past_the_budget_of_sparse_attention_is_refused(refused):
 @pytest.mark.parametrize("flags", ["", "--lora_rank 2 --dtype bf16"])
 def test_a_path_that_reads_the_pads_is_caught_at_start_up(script, flags, monkeypatch, refused):
     replace_everywhere(monkeypatch, model_inputs, lambda ids, *rest: model_inputs(ids.clamp(min=0), *rest))
+    replace_everywhere(monkeypatch, hidden_states, lambda lm, ids, *rest: hidden_states(lm, ids.clamp(min=0), *rest))
     refused(script, f"{flags} {OWN_HEAD[script]}", "from what stock gives each row alone")
 
 

@@ -201,7 +201,7 @@ def test_a_missing_head_is_an_error(refused):
 def test_a_model_with_adapters_and_an_average_may_be_overwritten():
     call(ppo, f"{LORA} --ema_decay 0.5 --save_path out")
     call(ppo, "--save_path out --overwrite")
-    assert not any(path.is_dir() for path in Path("out").iterdir())
+    assert [path.name for path in Path("out").iterdir() if path.is_dir()] == ["value_head"]
 
 
 @all_trainers

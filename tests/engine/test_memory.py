@@ -139,6 +139,7 @@ def rows_at_once(monkeypatch, script, flags):
     """The sizes of the batches that are sampled, and of those that are read."""
     samples, passes = spy_everywhere(monkeypatch, sample), spy_everywhere(monkeypatch, hidden_states)
     run(script, flags)
+    passes = [call for call in passes if len(call[0]) == 3]  # the sampler's own brings its attention
     return [{len(args[1]) for args, _ in calls} for calls in (samples, passes)]
 
 

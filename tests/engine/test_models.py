@@ -80,8 +80,8 @@ def test_only_what_is_used_is_computed(monkeypatch):
     responses = sample(lm, prompts, 3, 1).ids
     Policy(lm)(prompts, responses, 1)
     RewardModel(lm)(prompts)
-    assert [logits.shape[1] for _, logits in vocabulary] == [1, 1, 1]
-    assert [output.last_hidden_state.shape[1] for _, output in trunk] == [9, 1, 1, 2 * 11, 2 * 9]
+    assert [logits.shape for _, logits in vocabulary] == [(2, 300)] * 3
+    assert [output.last_hidden_state.shape[1] for _, output in trunk] == [2 * 9, 1, 1, 2 * 11, 2 * 9]
     assert all(output.hidden_states is None for _, output in trunk)
 
 

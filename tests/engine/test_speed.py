@@ -199,7 +199,8 @@ def test_a_groups_query_is_read_once_a_pass_and_none_is_spent_on_old_logprobs(
     (rollout,) = rollouts()
     rows = unpadded(torch.cat([rollout.prompts, rollout.responses[:, :-1]], dim=1))
     starts = {tuple(ids[:n]) for ids in rows for n in range(1, 20)}
-    assert first[0] == 2 and later == [(4, 1)] * 5 + [(1, len(starts))] * readers
+    queries = {tuple(ids[:n]) for ids in unpadded(rollout.prompts) for n in range(1, 20)}
+    assert first == (1, len(queries)) and later == [(4, 1)] * 5 + [(1, len(starts))] * readers
 
 
 def test_a_group_is_sampled_as_its_rows_are_alone(model):

@@ -24,7 +24,7 @@ from support import (
 )
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from lm_human_preference_details.engine import logprobs, packing, sampling
+from lm_human_preference_details.engine import logprobs, packing
 from lm_human_preference_details.text.chat import as_chat
 from lm_human_preference_details.text.codec import Query
 
@@ -75,7 +75,7 @@ def test_the_template_is_applied_once_and_alike_in_every_stage(chat_tokenizer, m
     for path in Path("data/train").iterdir():
         write_rows(path, [row | {"query": query} for row in read_rows(path)])
     expected = stock_prompt(chat_tokenizer, "the film")["input_ids"]
-    passes = [spy(monkeypatch, module, "model_inputs") for module in (logprobs, packing, sampling)]
+    passes = [spy(monkeypatch, module, "model_inputs") for module in (logprobs, packing)]
 
     def check_what_models_read():
         starts = set()

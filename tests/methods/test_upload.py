@@ -92,9 +92,13 @@ def card_of(hub):
 @pytest.mark.parametrize(("flags", "name"), [("", NAME), ("--hf_entity lab", "lab/try__data__seed1")])
 def test_what_arrives_is_the_saved_model(hub, flags, name):
     run(ppo, f"{UPLOAD} {flags}")
-    saved = {path.name: content for path, content in snapshot("out").items() if path.name != "training.json"}
+    files = (path for path in Path("out").rglob("*.*") if path.name != "training.json")
+    saved = {str(path.relative_to("out")): path.read_bytes() for path in files}
     assert hub.repos == {name: saved | {".gitattributes": b""}}
-    Path("fetched").mkdir()
+    assert [path for path in saved if path.endswith(".safetensors") and "/" not in path] == [
+        "model.safetensors"
+    ]  # vLLM
+    Path("fetched/value_head").mkdir(parents=True)
     for path, content in hub.repos[name].items():
         Path("fetched", path).write_bytes(content)
     assert pipeline("text-generation", "fetched")("the", max_new_tokens=2)[0]["generated_text"].startswith("the")

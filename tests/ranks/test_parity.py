@@ -25,7 +25,7 @@ BATCH = {
 def fixed_responses(patch, group=1):
     """Each depends on its prompt and its place in a group, whichever rank draws it. They end at different slots."""
 
-    def fixed(lm, prompts, length, temperature, ends=()):
+    def fixed(lm, prompts, length, temperature, ends=(), compiled=None):
         sums, slots = prompts.clamp(min=0).sum(1, keepdim=True), torch.arange(length)
         sums += torch.arange(len(prompts))[:, None] % group
         ids, last = 1 + (sums * (slots + 3)) % 299, sums % length

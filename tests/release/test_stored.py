@@ -107,6 +107,7 @@ def assert_same_record(actual, expected):
 
 def assert_ends_as_it_would_have(name):
     expected, found = saved(f"../finished/{name}"), saved(name)  # which may have gained an adapter
+    found = {key.replace("value_head/", ""): tensor for key, tensor in found.items()}  # which has a folder now
     torch.testing.assert_close({key: found[key] for key in expected}, expected, atol=1e-5, rtol=0)
     (folder,) = Path("runs").glob(f"{name}__*")
     for file in LOG_FILES:

@@ -340,7 +340,9 @@ def test_the_upload_is_checked_first_and_leaves_the_record_behind(monkeypatch, r
     call(ppo_script, "--upload_model --hf_entity team")
     sent = hub.upload_folder.call_args.kwargs
     assert sent["repo_id"] == "team/train_policy_accelerate__data__seed1"
-    assert set(sent["allow_patterns"]) == {path.name for path in Path("models/policy").iterdir()} - {"training.json"}
+    written = {str(path.relative_to("models/policy")) for path in Path("models/policy").rglob("*")}
+    assert set(sent["allow_patterns"]) == written - {"training.json"}
+    assert [path.name for path in Path("models/policy").glob("*.safetensors")] == ["model.safetensors"]  # for vLLM
     Path("models/policy/.env").write_text("secret")
     call(ppo_script, "--upload_model --hf_entity team --resume")
     assert hub.upload_folder.call_args.kwargs == sent and hub.create_repo.call_args.kwargs["private"]
