@@ -52,7 +52,7 @@ policy_on_zero() { # STAGE FLAG...
 memory() { "$PYTHON" "$root/benchmark/measure_memory.py" ${tiny:+--shape "$tiny"} "$@"; }
 tests() { # PATTERN FILE...; `make test` has run them on a CPU, where it is enough to find them
     cd "$root/tests"
-    "$PYTHON" -m pytest -m '' -q -rP --tb=short -k "$@" $([ "$tiny" ] && echo --collect-only || echo -n logical) |
+    "$PYTHON" -m pytest -m '' -q -rfEP --tb=short -k "$@" $([ "$tiny" ] && echo --collect-only || echo --numprocesses logical --maxprocesses 12) |
         tee /dev/stderr | grep -E '^(FAILED|ERROR)|best gain at|^[0-9].* in [0-9.]+s'
 }
 race() { # WORKLOAD...
@@ -68,7 +68,7 @@ run_step() {
         tests) tests "not resumed_run" engine/test_{precision,memory,decoding,quantising}.py $methods ;;
         optimum) tests bf16 methods/test_optimum.py ;;
         resume) tests resumed_run $methods ;;
-        sampling) "$PYTHON" "$root/benchmark/sampling.py" --base_model "$(model facebook/opt-1.3b)" \
+        sampling) "$PYTHON" "$root/benchmark/sampling.py" --base_model "$(model Qwen/Qwen2.5-1.5B)" \
             ${tiny:+--batches 2 --length 4 --sides ours generate generate_batch} ;;
         qlora) memory 7b-qlora 7b-lora ;;
         speed) race reward $([ "$tiny" ] || echo short) summaries ;;

@@ -46,7 +46,7 @@ from lm_human_preference_details.engine.precision import DTYPES, autocast, prepa
 from lm_human_preference_details.engine.pretrained import open_pretrained
 from lm_human_preference_details.engine.sampling import sample
 from lm_human_preference_details.settings.common import Lora, Placement
-from lm_human_preference_details.settings.errors import as_command, require
+from lm_human_preference_details.settings.errors import as_command, explained, require
 from lm_human_preference_details.train_policy_accelerate import PAD, left_pad, model_inputs
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -82,8 +82,9 @@ def peer_side(name: str, args: argparse.Namespace) -> Side:
         return ids[:, inputs["input_ids"].shape[1] :].numel()
 
     def generate_batch(rows: list[list[int]]) -> int:
-        pages = max(args.batches) * (1 + (96 + args.length) // 256) + 8  # left alone, it takes most of the memory
+        pages = len(rows) * (1 + (96 + args.length) // 256) + 8  # left alone, it takes most of the memory
         room = ContinuousBatchingConfig(num_blocks=pages, max_batch_tokens=2048, allow_block_sharing=False)
+        room.auto_switch_to_flash = False  # which would run a kernel from the Hub
         results = lm.generate_batch(rows, lm.generation_config, room, persistent_manager=True)
         return sum(len(result.generated_tokens) for result in results.values())
 
@@ -91,8 +92,11 @@ def peer_side(name: str, args: argparse.Namespace) -> Side:
 
 
 def seconds(name: str, side: Side, rows: list[list[int]], length: int) -> float:
-    started, count = time.perf_counter(), side(rows)
-    require(count == len(rows) * length, f"{name} drew {count} tokens, not {len(rows) * length}; leave out that side")
+    with explained(f"run {name}", "leave that out of --sides"):
+        started, count = time.perf_counter(), side(rows)
+    require(
+        count == len(rows) * length, f"{name} drew {count} tokens, not {len(rows) * length}; leave that out of --sides"
+    )
     return time.perf_counter() - started
 
 
@@ -121,9 +125,8 @@ def main() -> None:
         open_pretrained(args.base_model, "--base_model")
         prepare_device(DTYPE, DEVICE)
         names = [name for name in args.sides if name != "eager" or DEVICE.type == "cuda"]  # a CPU has no graphs
-        sides = {name: (our_side if name in OURS else peer_side)(name, args) for name in names}
-        for batch in args.batches:
-            race(sides, batch, args)
+        for batch in args.batches:  # with fresh sides, since `generate_batch` sizes itself for its first call
+            race({name: (our_side if name in OURS else peer_side)(name, args) for name in names}, batch, args)
 
 
 if __name__ == "__main__":
