@@ -53,7 +53,7 @@ memory() { "$PYTHON" "$root/benchmark/measure_memory.py" ${tiny:+--shape "$tiny"
 tests() { # PATTERN FILE...; `make test` has run them on a CPU, where it is enough to find them
     cd "$root/tests"
     "$PYTHON" -m pytest -m '' -q -rfEP --tb=short -k "$@" $([ "$tiny" ] && echo --collect-only || echo --numprocesses logical --maxprocesses 12) |
-        tee /dev/stderr | grep -E '^(FAILED|ERROR)|best gain at|^[0-9].* in [0-9.]+s'
+        tee -a /dev/stderr | grep -E '^(FAILED|ERROR)|best gain at|^[0-9].* in [0-9.]+s'
 }
 race() { # WORKLOAD...
     "$PYTHON" "$root/benchmark/speed.py" --base_model "$(model distilbert/distilgpt2)" --repeats "${REPEATS:-3}" \

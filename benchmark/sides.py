@@ -68,7 +68,7 @@ def run_side(label: str, command: list[str], rows: list[Any], folder: Path, impo
     with tempfile.TemporaryDirectory(dir=folder) as place:
         Path(place, "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         paths = os.pathsep.join(filter(None, [imports, str(ROOT), os.environ.get("PYTHONPATH")]))
-        environment = os.environ | {"ACCELERATE_MIXED_PRECISION": "no", "PYTHONPATH": paths}
+        environment = os.environ | {"ACCELERATE_MIXED_PRECISION": "no", "USE_HUB_KERNELS": "0", "PYTHONPATH": paths}
         result = subprocess.run([sys.executable, *command], cwd=place, env=environment, capture_output=True)
         if result.returncode:
             cause = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]

@@ -166,7 +166,7 @@ def test_large_logits_keep_their_digits():
 def test_sampling_reads_logits_that_were_never_rounded(monkeypatch, dtype):
     products = spy_everywhere(monkeypatch, fp32_logits)
     run(ppo, f"--dtype {dtype}")
-    assert len(products) == 2 * 6
+    assert len(products) == 2 * (6 if DEVICE == "cpu" else 3)  # a GPU replays the other steps
     assert all(not torch.equal(logits, logits.to(DTYPES[dtype]).float()) for _, logits in products)
 
 

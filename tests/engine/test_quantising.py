@@ -77,7 +77,7 @@ def test_the_merged_model_is_the_one_that_trained_and_so_is_stocks_4_bits_with_t
     call(sft, f"{FOUR} --base_model llama --save_path out")
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     base = AutoModelForCausalLM.from_pretrained(
-        "llama", quantization_config=nf4, device_map=DEVICE, attention_dropout=0
+        "llama", quantization_config=nf4, device_map=DEVICE, attention_dropout=0, use_kernels=False
     )
     stock, ids = peft.PeftModel.from_pretrained(base, "out/adapter").train(), torch.arange(20)[None]
     merged, start = (AutoModelForCausalLM.from_pretrained(name)(ids).logits for name in ("out", "llama"))

@@ -232,7 +232,7 @@ def stopped_run(monkeypatch):
 
 @pytest.mark.parametrize("flags", ["--dropout 0.1", "--lora_rank 2 --dtype fp16"])
 def test_a_resumed_run_ends_as_an_unbroken_one_and_is_then_known_to_have_finished(stopped_run, capsys, flags):
-    flags = stopped_run(flags)
+    flags = stopped_run(f"{flags} --eps 1e-4")  # or Adam makes whole steps of a GPU's noise in the keys' bias
     call(dpo, f"{flags} --resume")
     (folder,) = Path("runs").iterdir()
     rows = read_rows(folder / "metrics.jsonl")
