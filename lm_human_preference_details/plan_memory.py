@@ -31,6 +31,7 @@ from lm_human_preference_details.engine.shapes import Shape, read_shape
 from lm_human_preference_details.settings.common import check_engine, open_lengths, with_qlora_rank
 from lm_human_preference_details.settings.errors import InputError, as_command, printable, require
 from lm_human_preference_details.settings.inheriting import inherit
+from lm_human_preference_details.settings.policy import with_method
 
 # ---- Advice
 
@@ -152,13 +153,13 @@ def read_flags(trainer: str, words: list[str], zero_stage: int) -> Flags:
     """The trainer parses them itself, so its defaults, its presets and its complaints are the plan's too."""
     args = importlib.import_module(f"lm_human_preference_details.settings.{trainer}").parse_args(words)
     with contextlib.redirect_stdout(sys.stderr):
-        args = inherit(args)
+        args = with_qlora_rank(inherit(with_method(args) if trainer == "policy" else args))
     data = next(flag for flag in ("dataset", "label_dataset", "task.query_dataset") if flag in args.values())
     is_measured = args.task.lengths_from_data or (
         args.is_open("task.lengths_from_data") and is_file(args.values()[data])
     )
     unknown = "a plan reads no data; give the --task.query_length and --task.response_length that --print_flags shows"
-    check_engine(args := with_qlora_rank(args), zero_stage)
+    check_engine(args, zero_stage)
     require(not (is_measured and open_lengths(args)), unknown)
     flags = args.values()
     for name, value in flags.items():

@@ -117,9 +117,9 @@ def passing_bytes(shape: Shape, size: int, tokens: float, length: int) -> float:
     return tokens * (12 * shape.width + size * (shape.width + min(shape.mlp_copies + 1, 3) * shape.mlp_width) + scores)
 
 
-def sampling_parts(shape: Shape, size: int, rows: int, query: int, response: int) -> Parts:
+def sampling_parts(shape: Shape, size: int, rows: int, queries: int, query: int, response: int) -> Parts:
     cache = 2 * shape.layers * shape.key_width * shape.attention_size(size) * rows * (query + response)
-    work = max(passing_bytes(shape, size, rows * query, query), 16 * rows * shape.vocabulary)
+    work = max(passing_bytes(shape, size, queries * query, query), 16 * rows * shape.vocabulary)
     return {"cache": cache, "activations": work}
 
 
@@ -182,6 +182,11 @@ class Job:
         """A rank's share of what ZeRO splits from a stage on: the optimiser (1), gradients (2) or weights (3)."""
         return 1 / self.ranks if place.stage >= stage else 1
 
+    def queries_among(self, rows: int) -> int:
+        """A pack holds a group's query once. Minibatches part the groups."""
+        is_shared = self.shapes["base"].is_packed and self.flags.get("ppo.nminibatches") == 1
+        return rows // math.gcd(rows, self.flags["ppo.group_size"]) if is_shared else rows
+
     def training_parts(self, networks: dict[str, Network], choice: Choice, size: int) -> Parts:
         """The activations of one micro-batch, in which every row is as long as it may be."""
         base, rows = self.shapes["base"], self.minibatch // choice.accumulation
@@ -193,6 +198,9 @@ class Job:
             tokens = rows * (shared + count * (length - shared))
             spread = rows * (1 if 2 * shared > length else count) * length / tokens  # see the trainers' `divide`
         else:
+            if (queries := self.queries_among(rows)) < rows and not self.flags["pretraining.dataset"]:
+                tokens = queries * self.query + rows * self.response
+                spread = (queries if 2 * self.query > length else rows) * length / tokens
             count = rows * (length if self.trainer == "sft" or self.flags["pretraining.dataset"] else self.response)
             logits = 4 * min(count * base.vocabulary, 2**24) + 16 * 2048 * count
             logits = logits if base.is_plain else 16 * count * base.vocabulary
@@ -274,7 +282,8 @@ class Job:
         rolling = held | {"half copies": sum(casts.values())}
         if self.trainer != "reward" or self.samples():
             at_once = {"policy": min(choice.rollout, self.batch), "reward": choice.rollout, "sft": self.batch}
-            work = sampling_parts(base, size, at_once[self.trainer], self.query, self.response)
+            rows = at_once[self.trainer]
+            work = sampling_parts(base, size, rows, self.queries_among(rows), self.query, self.response)
             samplers = ["policy", "reference"] if self.trainer == "reward" else ["policy"]
             is_split = any(self.placement(name, choice).stage == 3 for name in samplers)
             work["gathered model"] = size * base.total if is_split and not self.flags["stay_sharded"] else 0
