@@ -49,6 +49,7 @@ policy_on_zero() { # STAGE FLAG...
         --ppo.gradient_accumulation_steps 2 "${@:2}"
     head -1 runs/*/metrics.jsonl | grep -o '"objective/kl": 0.0,'
 }
+on_gpu() { [ "$tiny" ] || echo "$@"; } # at tiny sizes, these would repeat another's path
 memory() { "$PYTHON" "$root/benchmark/measure_memory.py" ${tiny:+--shape "$tiny"} "$@"; }
 tests() { # PATTERN FILE...; `make test` has run them on a CPU, where it is enough to find them
     cd "$root/tests"
@@ -63,20 +64,20 @@ run_step() {
     local methods="methods/test_dpo.py methods/test_groups.py scripts/test_running.py"
     case $1 in
         zero?) policy_on_zero "${1#zero}" --critic.separate ;;
-        1.3b) memory 1.3b-gpu 1.5b-fp32 ;;
+        1.3b) memory 1.3b-gpu $(on_gpu 1.5b-fp32) ;;
         6.7b) memory 6.7b-gpu ;;
         tests) tests "not resumed_run" engine/test_{precision,memory,decoding,quantising}.py $methods ;;
         optimum) tests bf16 methods/test_optimum.py ;;
         resume) tests resumed_run $methods ;;
         sampling) "$PYTHON" "$root/benchmark/sampling.py" --base_model "$(model Qwen/Qwen2.5-1.5B)" \
             ${tiny:+--batches 2 --length 4 --sides ours generate generate_batch} ;;
-        qlora) memory 7b-qlora 7b-lora ;;
-        speed) race reward $([ "$tiny" ] || echo short) summaries ;;
+        qlora) memory 7b-qlora $(on_gpu 7b-lora) ;;
+        speed) race summaries $(on_gpu short reward) ;;
         grpo) (policy_on_zero 2 --ppo.advantage grpo) && race grpo ;;
         dpo) (on_zero 2 dpo --label_dataset pairs.jsonl) && race dpo ;;
     esac
 }
-export -f model on_zero policy_on_zero memory tests race run_step
+export -f model on_gpu on_zero policy_on_zero memory tests race run_step
 
 failed=
 for step in "$@"; do

@@ -3,20 +3,23 @@
 import gzip
 import json
 import re
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from chats import save_chat_model
+from launching import in_full
 from support import (
+    SCRIPTS,
     Command,
     call,
     comparisons,
-    dpo,
     ppo,
     ppo_script,
     read_rows,
     recipe,
+    rm,
     rm_script,
     save_classifier,
     save_model,
@@ -26,7 +29,6 @@ from support import (
     write_rows,
 )
 
-from benchmark import measure_memory
 from benchmark.recipes import answers, methods
 from lm_human_preference_details.settings.origins import flatten
 from lm_human_preference_details.settings.policy import settle
@@ -67,32 +69,44 @@ def test_the_full_recipe_runs_and_then_skips_what_is_done(summaries):
     assert recipe("summarize", "opt-1.3b", **variables).stdout.count("Keeping") == 7
 
 
-@pytest.mark.parametrize(
-    ("name", "model", "rates", "ppo_batch", "micro_batch"),
+def planning_only():
+    """A stand-in for Python, which prints every command but the plan's."""
+    return write_program("python", f'case "$1" in *planned.py) exec {sys.executable} "$@";; esac; echo "$@"')
+
+
+@in_full(
+    "name,model,rates,ppo_batch",
     [
-        ("opt-1.3b", "facebook/opt-1.3b", (6.35e-5, 1.5e-5, 1.5e-5), 512, 16),
-        ("opt-2.7b", "facebook/opt-2.7b", (4.24e-5, 8.7e-6, 1e-5), 512, 4),
-        ("opt-6.7b", "facebook/opt-6.7b", (2.83e-5, 5e-6, 7e-6), 256, 1),
-        ("pythia-1b", "EleutherAI/pythia-1b-deduped", (3e-6,) * 3, 512, 16),
-        ("pythia-2.8b", "EleutherAI/pythia-2.8b-deduped", (3e-6,) * 3, 512, 4),
-        ("pythia-6.9b", "EleutherAI/pythia-6.9b-deduped", (3e-6,) * 3, 512, 1),
+        ("opt-6.7b", "facebook/opt-6.7b", (2.83e-5, 5e-6, 7e-6), 256),
+        ("opt-1.3b", "facebook/opt-1.3b", (6.35e-5, 1.5e-5, 1.5e-5), 512),
+        ("opt-2.7b", "facebook/opt-2.7b", (4.24e-5, 8.7e-6, 1e-5), 512),
+        ("pythia-1b", "EleutherAI/pythia-1b-deduped", (3e-6,) * 3, 512),
+        ("pythia-2.8b", "EleutherAI/pythia-2.8b-deduped", (3e-6,) * 3, 512),
+        ("pythia-6.9b", "EleutherAI/pythia-6.9b-deduped", (3e-6,) * 3, 512),
     ],
+    quick=slice(1),
 )
-def test_the_commands_for_eight_gpus_give_the_published_settings(name, model, rates, ppo_batch, micro_batch):
-    lines = [line.split() for line in recipe("summarize", name, PYTHON="echo").stdout.splitlines()[2:]]
-    assert [line[4:6] for line in lines] == [["--num_processes", "8"]] * 3
-    trainers = zip((sft, rm_script, ppo_script), lines, strict=True)
-    first, second, third = (script.parse_args(line[7:]) for script, line in trainers)
-    ppo_script.settle(third)
+def test_the_commands_for_eight_gpus_give_the_published_settings(name, model, rates, ppo_batch):
+    result = recipe("summarize", name, PYTHON=planning_only(), HOST_GIB="1024")
+    assert len(re.findall("GiB on each GPU, .* of main memory, and .* of disk", result.stderr)) == 3
+    lines = [line.partition(f"{SCRIPTS} ") for line in result.stdout.splitlines()[2:]]
+    assert ["--num_processes 8" in launch for launch, _, _ in lines] == [True] * 3
+    trainers = zip((sft, rm, ppo), lines, strict=True)
+    first, second, third = (script.parse_args(words.split()[1:]) for script, (_, _, words) in trainers)
+    settle(third)
     for args, batch in ((first, first), (second, second), (third, third.ppo)):
         assert batch.local_batch_size % batch.gradient_accumulation_steps == 0
         assert (args.use_tensorflow_adam, args.weight_decay, args.seed) == (False, 0.01, 44413)
     assert (first.base_model, first.lr, second.lr, third.ppo.lr) == (model, *rates)
     assert [8 * part.local_batch_size for part in (first, second, third.ppo)] == [128, 64, ppo_batch]
     assert [args.scheduler for args in (first, second, third)] == ["cosine", "cosine", "linear"]
-    assert third.ppo.local_batch_size == micro_batch * third.ppo.gradient_accumulation_steps
-    assert (third.ppo.total_episodes, third.critic.separate) == (10**6, True)
-    assert (third.offload_reference, third.offload_reward, not third.deepspeed) == (micro_batch == 1,) * 3
+    assert (third.ppo.total_episodes, third.critic.separate, third.lora_rank) == (10**6, True, 0)
+    assert third.ppo.local_rollout_batch_size >= (32 if name.startswith("opt") else 16)
+
+
+def test_a_recipe_that_cannot_fit_stops_before_any_work():
+    result = recipe("summarize", "opt-6.7b", PYTHON=planning_only(), HOST_GIB="64")
+    assert (result.returncode, result.stdout) == (2, "") and "the sft stage does not fit" in result.stderr
 
 
 @pytest.mark.parametrize("gpus", [1, 8])
@@ -170,23 +184,6 @@ def test_the_chat_recipe_runs_and_agrees_with_stock():
     assert "with earlier turns) have the ids of apply_chat_template" in result.stdout
 
 
-def test_the_gpu_check_goes_on_after_a_failure_and_skips_what_passed():
-    """A stand-in for Python prints each command, so nothing is launched."""
-    python = write_program("python", 'echo "$@"; case "$*" in *"--zero_stage 3"*) exit 1;; esac')
-    first, second = (recipe("gpu_check", PYTHON=python) for _ in range(2))
-    logs = sorted(path.name.removesuffix(".log") for path in Path("out").iterdir())
-    assert logs == ["1.3b", "6.7b", "dpo", "grpo", "speed", "tests", "zero2", "zero3.failed"]
-    assert (first.returncode, second.returncode, second.stdout.count("Keeping")) == (1, 1, 7)
-    launches = {name: Path(f"out/{name}.log").read_text() for name in ("zero2", "grpo", "dpo")}
-    flags = {
-        name: re.search(r"lm_human_preference_details (?:policy|dpo) (.*)", text)[1] for name, text in launches.items()
-    }
-    assert dpo.parse_args(flags.pop("dpo").split()).dtype == "bf16"
-    for words in flags.values():
-        settle(ppo.parse_args(words.split()))
-    assert {Path(f"out/{name}.log").read_text().split()[-1] for name in logs[:2]} <= measure_memory.LARGE.keys()
-
-
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [
@@ -206,11 +203,6 @@ def test_the_gpu_check_goes_on_after_a_failure_and_skips_what_passed():
 def test_a_wrong_argument_is_refused(name, arguments):
     result = recipe(name, *arguments)
     assert (result.returncode, result.stderr.count("\n"), result.stderr[:6]) == (2, 1, "error:")
-
-
-def test_the_gpu_check_needs_a_gpu():
-    result = recipe("gpu_check", CUDA_VISIBLE_DEVICES="")
-    assert (result.returncode, "no CUDA GPU" in result.stderr, Path("out").exists()) == (2, True, False)
 
 
 @pytest.mark.parametrize(

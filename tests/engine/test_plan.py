@@ -9,7 +9,21 @@ from pathlib import Path
 import pytest
 import torch
 from launching import in_full
-from support import SCRIPTS, call, last_learner, load_lm, open_model, ppo, recipe, rm, run, save_model, sft, spy
+from support import (
+    SCRIPTS,
+    call,
+    last_learner,
+    load_lm,
+    open_model,
+    ppo,
+    recipe,
+    rm,
+    run,
+    save_model,
+    sft,
+    spy,
+    stop_after,
+)
 from watching import own_flag, spy_everywhere
 
 from benchmark import measure_memory, random_model
@@ -159,6 +173,37 @@ def test_advice_changes_the_result_only_when_it_must(plan):
     assert advised(200, "--gradient_checkpointing --lora_rank 4") == ("fp32", 4, False)
 
 
+def test_advice_keeps_a_given_stage_and_samples_as_many_as_fit(plan):
+    flags = f"--gpus 8 {SUMMARIZE} --ppo.local_batch_size 32 --ppo.local_rollout_batch_size 2 --zero_stage"
+    advised = [plan(f"{flags} {stage}")["advice"]["settings"] for stage in (2, 3)]
+    assert [(one["zero_stage"], one["rollout"]) for one in advised] == [(2, 32), (3, 32)]
+
+
+def test_grpo_at_7b_fits_a_card_of_24_gb_and_in_4_bits_one_of_12(plan):
+    flags = "--base_model Qwen/Qwen2.5-7B --ppo.advantage grpo --rewards.function a.py:f --task.query_length 256"
+    advised = [plan(f"{flags} --task.response_length 256 --gpu_gib {gib}")["advice"] for gib in (22, 11)]
+    assert [(one["settings"]["lora_rank"], "--load_in_4bit" in one["flags"]) for one in advised] == [(16, 0), (16, 1)]
+
+
+def test_4_bits_the_samplers_copy_and_the_disk_are_what_a_run_holds(plan, monkeypatch):
+    save_model("base", hidden_size=64)
+    learner, flags = last_learner(monkeypatch), "--base_model base --rewards.trained_model= --dtype bf16"
+    run(ppo, f"{flags} --load_in_4bit")
+    lm = learner().model.lm
+    scales = [layer.scales.absmax for layer in lm.modules() if hasattr(layer, "codes")]
+    assert in_bytes(plan(f"{flags} --load_in_4bit"))["policy"] == size([*lm.parameters(), *scales])
+    assert in_bytes(plan(f"{flags} --lora_rank 2 --compile"), "sampling")["sampler's copy"] == 2 * (2 * 12 * 64**2)
+    stop_after(1, lambda: call(ppo, f"{flags} --checkpoint_every 1"))
+    checkpoint = sum(path.stat().st_size for path in Path("models").rglob("*.safetensors"))
+    assert plan(flags)["given"]["disk_gib"] * 2**30 == pytest.approx(2 * checkpoint, rel=0.02)
+
+
+def test_a_groups_query_counts_once(plan):
+    flags = "--base_model facebook/opt-125m --task.query_length 96 --task.response_length 32 --ppo.advantage rloo"
+    pairs, eights = (in_bytes(plan(f"{flags} --ppo.group_size {size}"))["activations"] for size in (2, 8))
+    assert (96 / 8 + 32) / (96 / 2 + 32) < eights / pairs < 0.7  # attention and the logits do not shrink as much
+
+
 def test_the_command_prints_tables_and_quotes_text(capsys):
     call(plan_memory, f"--gpus 1 {SUMMARIZE}", "--task.query_prefix", "a; $(b)")
     *tables, command = capsys.readouterr().out.splitlines()
@@ -174,6 +219,8 @@ def test_the_command_prints_tables_and_quotes_text(capsys):
         ("--gpus -1", "give --gpus from 0"),
         ("--gpu_gib lots", "--gpu_gib"),
         ("--offload_optimizer", "a --zero_stage"),
+        ("--zero_stage 2 --load_in_4bit", "DeepSpeed cannot hold weights of 4 bits"),
+        ("--zero_stage 3 --compile", "which stage 3 splits"),
         ("--task chat --task.query_length 9", "a plan reads no data"),
         ("--base_model base --ppo.gradient_acumulation_steps 2", "gradient_acumulation_steps"),
         ("--base_model base --ppo.local_batch_size 0", "at least 1"),

@@ -12,6 +12,7 @@ import datasets
 import pytest
 import torch
 from launching import DDP, in_full, saved
+from safetensors.torch import load_file
 from support import (
     SMALL,
     Command,
@@ -155,6 +156,14 @@ def test_a_finished_run_is_known_as_such_and_can_be_replaced(again, release, nam
     shutil.copytree(name, "replaced")
     again(name, "--save_path replaced --overwrite --seed 2")
     assert training_record(Path("replaced"))["seed"] == 2
+
+
+@in_format_2
+def test_a_finished_policy_is_extended_from_the_value_head_beside_its_weights(again):
+    head = load_file("policy/value_head.safetensors")
+    again("policy", "--resume --allow_changes --ppo.total_episodes 40 --ppo.lr 0")
+    torch.testing.assert_close(load_file("policy/value_head/value_head.safetensors"), head)
+    assert head["weight"].any() and not Path("policy/value_head.safetensors").exists()
 
 
 @pytest.mark.parametrize(("release", "name", "step"), [(FORMAT_1, "stopped_lora", 3), (FORMAT_2, "stopped_dpo", 5)])
