@@ -1,4 +1,4 @@
-"""Time our trainers against TRL's, on the GPU if there is one. docs/results.md gives the method.
+"""Time our trainers against TRL's, on the GPU if there is one. docs/speed.md gives the method.
 
     python benchmark/speed.py --workloads grpo dpo --json speed.json
 

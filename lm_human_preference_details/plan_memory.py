@@ -2,7 +2,7 @@
 
     lmhp-plan --gpus 8 --gpu_gib 80 --task summarize --base_model facebook/opt-6.7b
 
-Any flag that is not listed below is the trainer's. docs/large_models.md gives the method, and how close it comes.
+Any flag that is not listed below is the trainer's. docs/large_models.md gives the method.
 """
 
 import argparse
