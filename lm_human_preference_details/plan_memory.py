@@ -68,7 +68,8 @@ def choices(job: Job, given: Choice, dtypes: list[str], lora_rank: int, four_bit
         dtypes, accumulations, rollouts, (False, True), offloads, launches
     ):
         if lowest <= launch[0] <= highest:
-            yield Choice(dtype, lora_rank, accumulation, rollout, checkpointing, *offload, *launch, four_bit)
+            choice = Choice(dtype, lora_rank, accumulation, rollout, checkpointing, *offload, *launch)
+            yield replace(choice, four_bit=four_bit)
 
 
 def advise(job: Job, given: Choice) -> Choice | None:

@@ -1511,16 +1511,16 @@ def flush(*paths: Path) -> None:
 
 
 @contextlib.contextmanager
-def without_deepspeed() -> Iterator[None]:
-    """transformers imports it to save a model, and a faulty install would stop the save. None means not installed."""
+def without(name: str) -> Iterator[None]:
+    """As if it were not installed. transformers imports DeepSpeed to save, and a faulty install would stop that."""
     modules: Any = sys.modules
-    loaded, modules["deepspeed"] = modules.get("deepspeed"), None
+    loaded, modules[name] = modules.get(name), None
     try:
         yield
     finally:
-        del modules["deepspeed"]
+        del modules[name]
         if loaded:
-            modules["deepspeed"] = loaded
+            modules[name] = loaded
 
 
 class Run:
@@ -1709,7 +1709,7 @@ class Run:
             draft, old = (Path(f"{self.path}.{self.record['id'][:8]}.{age}") for age in ("new", "old"))
             with explained(f"save the model to {self.path}", "if the disk is full, make room, and pass --resume"):
                 shutil.rmtree(draft, ignore_errors=True)  # a killed save may have left it
-                with without_deepspeed():
+                with without("deepspeed"):
                     save_model(draft)
                 results |= {"seconds": time.time() - self.started, "peak_memory_gib": peak_memory_gib()}
                 results |= {"last_metrics": self.last, "files": listing(draft)}

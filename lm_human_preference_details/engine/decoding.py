@@ -18,6 +18,7 @@ from ..settings.errors import explained
 from ..train_policy_accelerate import PAD, model_inputs
 from .packing import Pack, has_plain_attention, hidden_states, is_plain, packed_attention, send, take
 from .process import UNDO
+from .zero import IN_STEP
 
 
 class Cache(NamedTuple):
@@ -75,7 +76,7 @@ def read_prompts(lm: PreTrainedModel, prompts: Tensor, rows: int, room: int) -> 
     ids = prompts.cpu()
     lengths = F.pad((ids != PAD).sum(1, keepdim=True), (0, 0, 0, rows - len(ids)))
     mask = torch.where(torch.arange(room) < lengths[:, None, None], 0, -math.inf)
-    cache = Cache(*send((torch.zeros_like(lengths), lengths, lengths.amax(0), mask), lm.device), [], [])
+    cache = send(Cache(torch.zeros_like(lengths), lengths, lengths.amax(0), mask, [], []), lm.device)
     hidden = hidden_states(lm.base_model, ids, torch.full((len(ids), 1), ids.shape[1] - 1), cache.fill)
     return lm.get_output_embeddings()(hidden[:, 0]).float(), cache._replace(mask=cache.mask.to(cache.keys[0].dtype))
 
@@ -164,6 +165,9 @@ def has_fixed_step(lm: PreTrainedModel) -> bool:
 class StockDecoder:
     """For any family, with its own cache."""
 
+    logits: Tensor
+    cache: Any
+
     def __init__(self, lm: PreTrainedModel, prompts: Tensor) -> None:
         self.lm, self.ids, self.cache = lm, prompts, None
         distinct, rows = prompts.cpu().unique_consecutive(dim=0, return_inverse=True)
@@ -198,8 +202,7 @@ def start_decoding(
     lm: PreTrainedModel, prompts: Tensor, length: int, compiled: tuple[int, int] | None = None
 ) -> Decoder:
     """`read` takes each row's next token [B, 1]. Before that, `keep` may name, on the host, the rows that go on."""
-    stays_sharded = any(not weight.numel() for weight in lm.parameters())  # the ranks count calls of the whole model
-    if stays_sharded or not has_plain_attention(lm):
+    if lm in IN_STEP or not has_plain_attention(lm):  # the others never call the model as a whole
         return StockDecoder(lm, prompts)
     if compiled or (lm.device.type == "cuda" and has_fixed_step(lm)):
         return FixedDecoder(lm, prompts, length, compiled)

@@ -1,6 +1,5 @@
 """Joining the other ranks, and completing the flags from the launch."""
 
-import importlib.util
 import os
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -14,6 +13,7 @@ from ..settings.errors import explained, require, warn_later
 from ..settings.origins import flatten
 from ..train_policy_accelerate import launched_dtype, make_accelerator
 from .precision import DTYPES, prepare_device
+from .quantising import import_bitsandbytes
 from .zero import launch_settings
 
 Args = TypeVar("Args", bound=RunArgs)
@@ -33,7 +33,7 @@ def start(args: Args, accumulation_steps: int) -> tuple[Args, Accelerator]:
     else:
         check_zero_flags(args, None)
     check_engine(args, args.zero_stage)
-    has_extra = not args.load_in_4bit or importlib.util.find_spec("bitsandbytes")
+    has_extra = not args.load_in_4bit or import_bitsandbytes()
     require(has_extra, "--load_in_4bit needs bitsandbytes; run `pip install bitsandbytes`")
     return args, accelerator
 

@@ -17,7 +17,7 @@ from ..settings.errors import require
 from ..settings.records import FORMAT_VERSION
 from ..train_reward_accelerate import portable
 from .files import write_json
-from .quantising import dequantise
+from .quantising import dequantise, import_bitsandbytes
 
 
 def adapter_layers(model: nn.Module) -> dict[str, Any]:
@@ -55,6 +55,7 @@ def expert_stacks(trunk: PreTrainedModel) -> list[str]:
 
 def add_adapters(model: PreTrainedModel, lora: Lora) -> None:
     """C3: an adapted layer gives W x + (alpha / rank) B A x, where W is frozen and B starts at 0."""
+    import_bitsandbytes()  # before peft does
     import peft  # slow to import, and most runs do without it
 
     trunk = model.base_model

@@ -220,7 +220,8 @@ class Job:
         frozen_sizes = (2, 2) if choice.zero_stage and self.flags.get("deepspeed") else (size, exact_size)
         for name, count in self.frozen_bytes(networks, *frozen_sizes).items():
             place = self.placement(name, choice)
-            count -= (size - FOUR_BIT) * quantisable(self.shapes["base"]) * (choice.four_bit and name == "reference")
+            if choice.four_bit and name == "reference":
+                count -= (size - FOUR_BIT) * quantisable(self.shapes["base"])
             add(name, count * self.share(place, 3), place.offloads_weights)
         for name, part in networks.items():
             place = self.placement(name, choice)
@@ -299,8 +300,9 @@ class Job:
         if not self.machine.gpus:  # adapters are merged in fp32
             unrounded = sum((size - FOUR_BIT) * part.quantised for part in networks.values())
             merging = max((part.frozen * (4 - size) + unrounded for part in saved), default=0)
-            loading = {"loading": held | {"unrounded weights": unrounded}} if unrounded else {}
-            return loading | phases | {"saving": held | {"merged model": merging}}, 0
+            if unrounded:
+                phases = {"loading": held | {"unrounded weights": unrounded}} | phases
+            return phases | {"saving": held | {"merged model": merging}}, 0
         trained_size = size if choice.zero_stage or next(iter(networks.values())).only_adapters else 4
         loading = base.total * (trained_size + size) * (1 if choice.zero_stage == 3 else self.ranks)
         # The main rank collects whole tensors in fp32: a checkpoint's weights and two moments, or the saved models.

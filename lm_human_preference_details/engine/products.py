@@ -69,6 +69,7 @@ class FastConv1D(Conv1D):
 
 def use_fast_products(model: nn.Module, device: torch.device) -> None:
     faster = {nn.Linear: FastLinear, Conv1D: FastConv1D} if PREFERS_ONEDNN and device.type == "cpu" else {}
-    for layer in (layer for layer in model.modules() if type(layer) in faster):
+    layers: list[Any] = [layer for layer in model.modules() if type(layer) in faster]
+    for layer in layers:
         if layer.weight.dtype == torch.float32 and layer.weight.numel() >= LARGE:
             layer.__class__ = faster[type(layer)]

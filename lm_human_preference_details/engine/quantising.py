@@ -1,5 +1,7 @@
 """QLoRA (Dettmers et al., 2023): the frozen matrices in 4 bits, through bitsandbytes."""
 
+import importlib.util
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,8 +9,16 @@ import torch
 from torch import Tensor, nn
 from transformers import Conv1D
 
-from ..train_policy_accelerate import ExactLinear
+from ..train_policy_accelerate import without
 from .precision import as_autocast
+from .products import FastConv1D, FastLinear
+
+
+def import_bitsandbytes() -> Any:
+    """It is an extra. As it is first imported, it would fetch a kernel from the Hub and run it, or else complain."""
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    with without("kernels"), torch.device("cpu"):
+        return importlib.util.find_spec("bitsandbytes") and importlib.import_module("bitsandbytes")
 
 
 class FourBit(nn.Module):
@@ -18,10 +28,10 @@ class FourBit(nn.Module):
     """
 
     def __init__(self, layer: Any, device: torch.device) -> None:
-        import bitsandbytes  # an extra
-
         super().__init__()
-        self.is_transposed, self.bias, self.matmul = isinstance(layer, Conv1D), layer.bias, bitsandbytes.matmul_4bit
+        bitsandbytes = import_bitsandbytes()
+        self.matmul, self.dequantize = bitsandbytes.matmul_4bit, bitsandbytes.functional.dequantize_4bit
+        self.is_transposed, self.bias = isinstance(layer, Conv1D), layer.bias
         matrix = (layer.weight.T if self.is_transposed else layer.weight).to(device).contiguous()
         codes, self.scales = bitsandbytes.functional.quantize_4bit(matrix, blocksize=64, quant_type="nf4")
         self.codes = nn.Parameter(codes, requires_grad=False)  # DDP would broadcast a buffer at every pass
@@ -33,9 +43,7 @@ class FourBit(nn.Module):
     @property
     def weight(self) -> Tensor:
         """The numbers that it multiplies by, laid out as in the layer that it replaced."""
-        import bitsandbytes
-
-        matrix = bitsandbytes.functional.dequantize_4bit(self.codes, self.scales)
+        matrix = self.dequantize(self.codes, self.scales)
         return matrix.T.contiguous() if self.is_transposed else matrix
 
     def as_plain(self) -> nn.Module:
@@ -48,10 +56,10 @@ class FourBit(nn.Module):
 
 
 def frozen_layers(trunk: nn.Module) -> Iterator[str]:
-    """Not Pythia's q and k, nor a mixture's routers and stacked experts."""
+    """Only those that are a bare product, and so not Pythia's q, k and v, nor a mixture's routers and experts."""
     for name, layer in trunk.named_modules():
-        is_plain = isinstance(layer, nn.Linear | Conv1D) and not isinstance(layer, ExactLinear)
-        if is_plain and not layer.weight.requires_grad and "Router" not in type(layer).__name__:
+        is_bare = type(layer) in (nn.Linear, Conv1D, FastLinear, FastConv1D) or type(layer).__name__ == "FalconLinear"
+        if is_bare and not trunk.get_parameter(f"{name}.weight").requires_grad:
             yield name
 
 

@@ -23,7 +23,7 @@ from ..settings.errors import explained, printable, require
 from ..settings.origins import Values
 from ..settings.records import trainer_of, training_record
 from ..text.codec import Codec
-from ..train_policy_accelerate import flush, listing, without_deepspeed
+from ..train_policy_accelerate import flush, listing, without
 from .files import drafting, require_writable
 from .lora import merged, save_adapter
 from .models import RewardModel
@@ -73,7 +73,7 @@ def saving(save_path: str, overwrite: bool, summary: dict[str, Any]) -> Iterator
     path, run_id = Path(save_path).resolve(), summary["id"]
     draft, old = (path.with_name(f"{path.name}.{run_id[:8]}.{age}") for age in ("new", "old"))
     with explained(f"save the model to {path}", "if the disk is full, make room, and pass --resume"), drafting(draft):
-        with without_deepspeed():
+        with without("deepspeed"):
             yield draft
         (draft / "training.json").write_text(json.dumps(summary | {"files": listing(draft)}, indent=2))
     with explained(f"move the model to {path}", f"it is whole in {draft}"):
@@ -129,6 +129,6 @@ def rehearse_saving(source: Pretrained, is_saved: bool, as_scorer: bool = False)
             opens = type(model.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or source.trust_remote_code
             require(opens or not is_saved, f"transformers cannot open a saved {family}; choose another model")
         if is_saved:
-            with without_deepspeed():
+            with without("deepspeed"):
                 model.save_pretrained(folder, state_dict={})
             source.codec.tokenizer.save_pretrained(folder)

@@ -20,6 +20,7 @@ STAGE_3 = {
     "stage3_prefetch_bucket_size": 3 * 10**7,
 }
 ENGINES: dict[nn.Module, Any] = {}  # the one that each module runs under
+IN_STEP: set[nn.Module] = set()  # the models whose calls the ranks are counting; see `with_idle_passes`
 
 
 def launch_settings(accelerator: Accelerator) -> dict[str, Any]:
@@ -118,7 +119,9 @@ def with_idle_passes(model: nn.Module) -> Iterator[None]:
     def announce(*_: Any) -> None:
         any_is_busy(True)
 
-    with model.register_forward_pre_hook(announce, prepend=True):
+    with model.register_forward_pre_hook(announce, prepend=True), contextlib.ExitStack() as stack:
+        IN_STEP.add(model)
+        stack.callback(IN_STEP.remove, model)
         yield
     while any_is_busy(False):
         with torch.no_grad():

@@ -2,14 +2,18 @@
 
 import copy
 import importlib.util
+import subprocess
+import sys
 
 import pytest
 import torch
-from launching import assert_same_weights
+from launching import assert_same_weights, in_full
 from support import (
     DEVICE,
     call,
     close,
+    command_line,
+    commands,
     last_learner,
     load_reward_model,
     ppo,
@@ -24,9 +28,9 @@ from support import (
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Conv1D
 from watching import with_dpo_too
 
-from lm_human_preference_details.engine.quantising import FourBit
+from lm_human_preference_details.engine.quantising import FourBit, import_bitsandbytes
 
-bitsandbytes = pytest.importorskip("bitsandbytes", reason="it is an extra")
+bitsandbytes = import_bitsandbytes() or pytest.skip("bitsandbytes is an extra", allow_module_level=True)
 FOUR = "--load_in_4bit --lora_alpha 16 --lora_lr 1e-2"
 
 
@@ -120,6 +124,16 @@ def test_the_compiled_step_reads_4_bits():
 @pytest.mark.parametrize("flags", ["--lora_rank 0", "--lora_train_rest"])
 def test_weights_that_would_train_are_refused(refused, flags):
     refused(sft, f"--load_in_4bit {flags}", "only adapters train")
+
+
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_bf16"), reason="only then does it ask for a kernel")
+@in_full("flag", ["--lora_rank=2", "--load_in_4bit"], quick=slice(1))
+def test_importing_it_runs_no_kernel_from_the_hub(flag):
+    code = f"import kernels, sys; kernels.get_kernel = lambda *_, **__: sys.exit('fetched'); import {commands.__name__} as c"
+    result = subprocess.run(
+        [sys.executable, "-c", f"{code}; c.lmhp_sft()", *command_line(sft, flag)], capture_output=True
+    )
+    assert result.returncode == 0 and b"kernel" not in result.stderr
 
 
 def test_the_missing_extra_is_named(monkeypatch, refused):
