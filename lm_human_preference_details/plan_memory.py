@@ -153,6 +153,7 @@ def is_file(names: str | tuple[str, ...]) -> bool:
 def read_flags(trainer: str, words: list[str], zero_stage: int) -> Flags:
     """The trainer parses them itself, so its defaults, its presets and its complaints are the plan's too."""
     args = importlib.import_module(f"lm_human_preference_details.settings.{trainer}").parse_args(words)
+    check_engine(args, zero_stage)
     with contextlib.redirect_stdout(sys.stderr):
         args = with_qlora_rank(inherit(with_method(args) if trainer == "policy" else args))
     data = next(flag for flag in ("dataset", "label_dataset", "task.query_dataset") if flag in args.values())
@@ -160,7 +161,6 @@ def read_flags(trainer: str, words: list[str], zero_stage: int) -> Flags:
         args.is_open("task.lengths_from_data") and is_file(args.values()[data])
     )
     unknown = "a plan reads no data; give the --task.query_length and --task.response_length that --print_flags shows"
-    check_engine(args, zero_stage)
     require(not (is_measured and open_lengths(args)), unknown)
     flags = args.values()
     for name, value in flags.items():

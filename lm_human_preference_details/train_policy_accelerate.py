@@ -1199,11 +1199,11 @@ def measure_lengths(args: Args, config: PreTrainedConfig, tokenizer: Tokenizer, 
 FAMILIES = "gpt2", "opt", "gpt_neox", "falcon", "bloom", "llama", "qwen2", "qwen3"  # whose logits are a bare product
 
 
-def check_transformers() -> None:
-    """An older one ignores the `cache` that it is given, and says nothing."""
+def transformers_is_new() -> tuple[bool, str]:
+    """For `require`. An older one ignores the `cache` that it is given, and says nothing."""
     found = transformers.__version__
     is_new = tuple(map(int, found.split(".")[:2])) >= (5, 27)
-    require(is_new, f"transformers {found} is too old; run `pip install --upgrade 'transformers>=5.27,<6'`")
+    return is_new, f"transformers {found} is too old; run `pip install --upgrade 'transformers>=5.27,<6'`"
 
 
 def open_model(name: str, flag: str, chat_template: bool) -> tuple[PreTrainedConfig, Tokenizer]:
@@ -1376,7 +1376,7 @@ def zero_stage(accelerator: Accelerator) -> int | None:
 
 def start(args: Args, accumulation_steps: int) -> tuple[Args, Accelerator]:
     """Join the other ranks, and complete the flags from the launch."""
-    check_transformers()
+    require(*transformers_is_new())
     with explained("join the other ranks", "check the launch's config"):
         accelerator = make_accelerator(args.cuda, accumulation_steps)
     torch.backends.cuda.enable_cudnn_sdp(False)  # on H100 and later, it gives NaN gradients under a mask

@@ -22,7 +22,7 @@ from ..settings.records import Conventions, training_record
 from ..text.basics import encode, is_hub_id
 from ..text.chat import closing_text
 from ..text.codec import Codec
-from ..train_policy_accelerate import bos_ids, check_transformers, fuse_gelu, with_exact_attention
+from ..train_policy_accelerate import bos_ids, fuse_gelu, transformers_is_new, with_exact_attention
 from .experts import without_router_outputs
 from .files import weight_files
 from .models import replace_weights
@@ -129,7 +129,7 @@ def open_pretrained(
     dropout: float | None = 0,
     bos: bool = True,
 ) -> Pretrained:
-    check_transformers()
+    require(*transformers_is_new())
     if not is_hub_id(name):
         require(name and Path(name).is_dir(), f"there is no model folder {name}; check {flag}")
         require(weight_files(name), f"{name} has no weights; put its .safetensors or pytorch_model.bin files there")

@@ -201,7 +201,7 @@ def test_4_bits_the_samplers_copy_and_the_disk_are_what_a_run_holds(plan, monkey
 def test_a_groups_query_counts_once(plan):
     flags = "--base_model facebook/opt-125m --task.query_length 96 --task.response_length 32 --ppo.advantage rloo"
     pairs, eights = (in_bytes(plan(f"{flags} --ppo.group_size {size}"))["activations"] for size in (2, 8))
-    assert (96 / 8 + 32) / (96 / 2 + 32) < eights / pairs < 0.7  # attention and the logits do not shrink as much
+    assert eights / pairs == pytest.approx((96 / 8 + 32) / (96 / 2 + 32), rel=0.15)  # as the tokens of a pack
 
 
 def test_the_command_prints_tables_and_quotes_text(capsys):

@@ -129,10 +129,9 @@ def test_weights_that_would_train_are_refused(refused, flags):
 @pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_bf16"), reason="only then does it ask for a kernel")
 @in_full("flag", ["--lora_rank=2", "--load_in_4bit"], quick=slice(1))
 def test_importing_it_runs_no_kernel_from_the_hub(flag):
-    code = f"import kernels, sys; kernels.get_kernel = lambda *_, **__: sys.exit('fetched'); import {commands.__name__} as c"
-    result = subprocess.run(
-        [sys.executable, "-c", f"{code}; c.lmhp_sft()", *command_line(sft, flag)], capture_output=True
-    )
+    code = "import kernels, sys; kernels.get_kernel = lambda *_, **__: sys.exit('fetched')"
+    code += f"; from {commands.__name__} import lmhp_sft; lmhp_sft()"
+    result = subprocess.run([sys.executable, "-c", code, *command_line(sft, flag)], capture_output=True)
     assert result.returncode == 0 and b"kernel" not in result.stderr
 
 
