@@ -312,6 +312,13 @@ def test_in_half_precision_the_first_kl_is_0_and_a_saved_model_keeps_fp32(ranks,
     assert weight.dtype == FP32 and (weight != weight.to(DTYPES[dtype])).float().mean() > 0.5
 
 
+@in_full("stage,flag", [(DDP, "--load_in_4bit"), (2, "--compile --lora_rank 2")], quick=slice(1))
+def test_4_bits_and_compiled_sampling_run_on_two_ranks(ranks, stage, flag):
+    main, _ = ranks.train(stage, ppo, f"{flag} --lora_alpha 16 --ppo.total_episodes 64")
+    assert [row["objective/kl"] != 0 for row in main.rows] == [False, True]
+    assert max(row["objective/sampler_gap"] for row in main.rows) < 1e-4
+
+
 @in_full("dtype", ["bf16", "fp16"], quick=[])
 @in_full("script", [sft, rm, ppo], quick=[])
 @all_modes()
