@@ -41,11 +41,8 @@ class Cache(NamedTuple):
 
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **rest: Any) -> Any:
         """One token's. The heads that share keys ask as if they were so many tokens, so no key is repeated."""
-        keys, values, (count, heads, _one, size) = (
-            self.keys[module.layer_idx],
-            self.values[module.layer_idx],
-            query.shape,
-        )
+        keys, values = self.keys[module.layer_idx], self.values[module.layer_idx]
+        count, heads, size = query[:, :, 0].shape
         keys.index_copy_(2, self.column, key.to(keys.dtype))
         values.index_copy_(2, self.column, value)
         askers = query.reshape(count, keys.shape[1], -1, size).to(keys.dtype)
@@ -56,9 +53,8 @@ class Cache(NamedTuple):
 
     def part(self, rows: int, columns: int | None) -> "Cache":
         keys, values = ([layer[:rows, :, :columns] for layer in layers] for layers in (self.keys, self.values))
-        return Cache(
-            self.tokens[:rows], self.positions[:rows], self.column, self.mask[:rows, ..., :columns], keys, values
-        )
+        mask = self.mask[:rows, ..., :columns]
+        return Cache(self.tokens[:rows], self.positions[:rows], self.column, mask, keys, values)
 
 
 def step(lm: PreTrainedModel, cache: Cache) -> Tensor:

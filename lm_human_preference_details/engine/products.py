@@ -10,7 +10,7 @@ from transformers import Conv1D
 
 PREFERS_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 LARGE = 2**17  # numbers in a matrix; a smaller one does not repay oneDNN's copies
-if PREFERS_ONEDNN:  # it keeps code for each shape, and a pack seldom has the length of an earlier one
+if PREFERS_ONEDNN:  # it keeps code for each shape, which packs seldom repeat; it reads these once, so they stay
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "16")
 
