@@ -242,7 +242,7 @@ def test_the_checker_passes_gsm8ks_solutions_and_fails_them_off_by_one(public_da
 @pytest.mark.parametrize("name", ["arithmetic", pytest.param("gsm8k", marks=pytest.mark.full)])
 def test_a_recipe_with_a_checked_answer_runs(name):
     save_chat_model()
-    write_rows("sums.jsonl", [{"question": f"{n} + 1?", "answer": f"Add.\n#### {n + 1}"} for n in range(20)])
+    write_rows("sums.jsonl", [{"question": f"{n} + 1?", "answer": f"Add.\n#### {n + 1}"} for n in range(99)])
     lengths = "--task.query_length 64 --task.response_length 6"
     flags = f"{FEW_EPISODES} {lengths} --ppo.group_size 4"
     result = recipe(name, BASE_MODEL="base", SOURCE="sums.jsonl", PPO_FLAGS=flags, REPORT_FLAGS=f"--count 4 {lengths}")

@@ -71,7 +71,8 @@ def test_each_stage_reads_the_same_ids_and_stops_at_the_same_token(model, stage,
     else:
         prompt, response, end = tokenizer.encode(LONG), tokenizer.encode(" very good"), tokenizer.eos_token_id
     samples = spy_everywhere(monkeypatch, models.sample)
-    has_read = run_stage(stage, model=model)
+    hot = ["--task.temperature=2"] if stage == "reward" else []  # or its few samples may be the same
+    has_read = run_stage(stage, *hot, model=model)
     assert len(prompt) > 64 and has_read(prompt)
     assert stage not in READING_RESPONSES or has_read(response)
     draws = [given for given, _ in samples if given[1].shape[1] == len(prompt)]
