@@ -12,6 +12,7 @@ import lm_human_preference_details.methods.dpo
 import lm_human_preference_details.methods.policy
 import lm_human_preference_details.methods.reward
 import lm_human_preference_details.methods.sft
+from lm_human_preference_details.engine import products
 from lm_human_preference_details.engine.sampling import Samples
 from lm_human_preference_details.methods import rollouts
 
@@ -50,6 +51,12 @@ def always_sample(monkeypatch, responses):
         return Samples(responses.to(prompts.device), torch.zeros(responses.shape, device=prompts.device))
 
     monkeypatch.setattr(rollouts, "sample", sample)
+
+
+def prefer_onednn(monkeypatch):
+    """For a matrix of any size, on any processor."""
+    monkeypatch.setattr(products, "PREFERS_ONEDNN", torch.backends.mkldnn.is_available())
+    monkeypatch.setattr(products, "LARGE", 1)
 
 
 def live_numbers(monkeypatch, owner, method, steps):

@@ -198,7 +198,7 @@ def start_decoding(
     lm: PreTrainedModel, prompts: Tensor, length: int, compiled: tuple[int, int] | None = None
 ) -> Decoder:
     """`read` takes each row's next token [B, 1]. Before that, `keep` may name, on the host, the rows that go on."""
-    if lm in IN_STEP or not has_plain_attention(lm):  # the others never call the model as a whole
+    if lm in IN_STEP or not has_plain_attention(lm):  # ranks count calls of `lm`, which only this one makes
         return StockDecoder(lm, prompts)
     if compiled or (lm.device.type == "cuda" and has_fixed_step(lm)):
         return FixedDecoder(lm, prompts, length, compiled)

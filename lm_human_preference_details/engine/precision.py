@@ -99,9 +99,7 @@ class Logits(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(hidden := as_autocast(hidden), weight)
-        blocks = weight.split(
-            2**16 if weight.is_cuda else 2048
-        )  # each is copied, and a CPU's copy should stay in cache
+        blocks = weight.split(2**16 if weight.is_cuda else 2048)  # a CPU's copy of one should stay in its cache
         return torch.cat([fp32_product(hidden, block.to(hidden.dtype)) for block in blocks], dim=1)
 
     @staticmethod

@@ -28,7 +28,7 @@ def multiply(left: Tensor, right: Tensor) -> Tensor:
         return left @ right
     left = left.contiguous().to_mkldnn()
     if right.T.is_contiguous():
-        return F.linear(left, right.T).to_dense()
+        return torch.ops.aten.mkldnn_linear(left, right.T).to_dense()  # not F.linear, which ZeRO 3 replaces
     shape = len(left), right.shape[1]
     return torch.ops.aten.mkldnn_linear_backward_input(shape, left, right.contiguous()).to_dense()
 

@@ -3,16 +3,11 @@
 import pytest
 import torch
 from support import close, ppo, record_gradients, run, series, spy
-from watching import with_dpo_too
+from watching import prefer_onednn, with_dpo_too
 
 from lm_human_preference_details.engine import products
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-
-
-def prefer_onednn(monkeypatch):
-    monkeypatch.setattr(products, "PREFERS_ONEDNN", True)
-    monkeypatch.setattr(products, "LARGE", 1)
 
 
 @pytest.mark.parametrize("seed", range(24))

@@ -16,6 +16,7 @@ from launching import (
     all_modes,
     all_stages,
     allow_fp16,
+    assert_same_weights,
     at_each_update,
     held,
     in_full,
@@ -25,7 +26,7 @@ from launching import (
 )
 from safetensors.torch import load_file
 from support import EOS, PAD, call, close, load_lm, load_reward_model, ppo, rm, save_classifier, save_model, sft, spy
-from watching import replace_everywhere, spy_everywhere
+from watching import prefer_onednn, replace_everywhere, spy_everywhere
 
 from lm_human_preference_details import plan_memory
 from lm_human_preference_details.engine import placing, stock, zero
@@ -310,6 +311,15 @@ def test_in_half_precision_the_first_kl_is_0_and_a_saved_model_keeps_fp32(ranks,
     assert main.rows[0]["ppo/val/first_ratio_error"] < 0.01
     weight = load_file("out/model.safetensors")["transformer.h.0.mlp.c_fc.weight"]
     assert weight.dtype == FP32 and (weight != weight.to(DTYPES[dtype])).float().mean() > 0.5
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+@all_modes(3)
+def test_onednns_products_take_the_same_steps(ranks, stage, name):
+    flags = f"--base_model {save_model(name, name, hidden_size=128)} --local_batch_size 4 --eps 1e-4 --lr 1e-3"
+    ranks.train(stage, sft, f"{flags} --save_path plain")
+    ranks.train(stage, sft, f"{flags} --save_path fast", prefer_onednn)
+    assert_same_weights("fast", "plain", 1e-5)
 
 
 @in_full("stage,flag", [(DDP, "--load_in_4bit"), (2, "--compile --lora_rank 2")], quick=slice(1))
