@@ -21,7 +21,7 @@ from typing import Any
 if not __package__:  # run as a file, perhaps from a clone that is not installed
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from lm_human_preference_details.prepare.agreement import UNDECIDED, combine
+from lm_human_preference_details.prepare.agreement import combine
 from lm_human_preference_details.prepare.columns import Ambiguous
 from lm_human_preference_details.prepare.flags import GENERAL, Args, as_command_line
 from lm_human_preference_details.prepare.layouts import RATED_TEXTS, read_table
@@ -74,15 +74,15 @@ def convert(args: Args) -> None:
 
 def require_some(store: Store, tally: Tally, args: Args, mapping: dict[str, Any]) -> None:
     """Where people tied every pair, the prompts alone are still of use."""
-    is_empty = not store.run("SELECT 1 FROM examples").fetchone()
-    if is_empty and (tally.skipped["a tie"] or tally.noted[UNDECIDED]) and isinstance(mapping.get("prompt"), list):
+    (all_tied,) = store.run("SELECT min(is_tie) FROM examples").fetchone()
+    if all_tied and isinstance(mapping.get("prompt"), list):
         judged = tuple(name for role in ("responses", "verdict") for name in mapping.get(role, []))
         kept = {flag: getattr(args, flag) for flag in (*GENERAL, "read_as", "encoding", "hub_config")}
         kept |= {"prompt_column": tuple(mapping["prompt"]), "ignore_columns": args.ignore_columns + judged}
         say("No pair has a winner. If the prompts alone are wanted:")
         say(f"  {as_command_line(Args(**kept))}")
     tally.show(args.source)
-    require(not is_empty, f"no pair in {args.source} has a majority; have more people judge them")
+    require(not all_tied, f"no pair in {args.source} has a majority; have more people judge them")
 
 
 def detect_all(args: Args, tally: Tally) -> list[tuple[Table, Layout]]:

@@ -37,10 +37,21 @@ def leader(votes: Mapping[Any, float]) -> Any:
     return leaders[0] if len(leaders) == 1 else None
 
 
+def vote_shares(votes: Mapping[Any, float], entrants: Sequence[Any]) -> list[float] | None:
+    """H1: a vote for a tie is shared by all. None if the votes all went to one, or are no counts."""
+    counts = [votes.get(entrant, 0) + votes.get(None, 0) / len(entrants) for entrant in entrants]
+    is_split = min(counts) >= 0 and sum(map(bool, counts)) > 1
+    return [round(count / sum(counts), 6) for count in counts] if is_split else None
+
+
 def as_texts(value: Any) -> list[Any] | None:
     """A list of texts, if the value is one or spells one."""
     value = opened(value)
     return value if isinstance(value, list) and value and all(isinstance(turn, str | None) for turn in value) else None
+
+
+class Sampled(str):
+    """An answer as a model wrote it, which counts even if it is blank, or like another but for spaces."""
 
 
 class Dialogue(str):
@@ -76,16 +87,38 @@ def shared_opening(texts: list[str]) -> str:
     return ""
 
 
-def report_votes(
-    columns: Columns, query: str, texts: list[str], contests: list[Contest], polls: Sequence[Poll]
-) -> None:
+def report_votes(columns: Columns, query: str, texts: list[str], polls: Sequence[Poll], votes: Sequence[Poll]) -> None:
     """A comparison stands for one vote. The others, and ties, count towards agreement and a majority across rows."""
-    winners = {tuple(entrants): winner for entrants, winner in contests}
-    for entrants, votes in polls:
-        if all(count >= 0 and count % 1 == 0 for count in votes.values()):  # unlike shares, these count people
-            for choice, count in votes.items():
-                if count := count - (choice is not None and choice == winners.get(tuple(entrants))):
+    for (entrants, verdict), (_, cast) in zip(polls, votes, strict=True):
+        if all(count >= 0 and count % 1 == 0 for count in cast.values()):  # unlike shares, these count people
+            for choice, count in cast.items():
+                if count := count - (choice is not None and choice == leader(verdict)):
                     columns.vote(query, [texts[i] for i in entrants], None if choice is None else texts[choice], count)
+
+
+def judged(
+    columns: Columns, query: str, texts: list[str], answers: list[Any], polls: Sequence[Poll], votes: Sequence[Poll]
+) -> list[Example]:
+    """One for each poll that has answers to tell apart. `votes` are those behind each verdict, or the polls again."""
+    report_votes(columns, query, texts, polls, votes)
+    examples, reason, left_out = [], "no verdict", False
+    bare = [repr(text) if isinstance(text, Sampled) else text.strip() for text in texts]
+    for (entrants, verdict), (_, cast) in zip(polls, votes, strict=True):
+        winner = leader(verdict)
+        first = max(entrants, key=verdict.__getitem__)
+        kept = [index for index in entrants if bare[first] and (index == first or bare[index] not in ("", bare[first]))]
+        shares = vote_shares(cast if leader(cast) == winner else verdict, kept) if kept else None
+        left_out |= len(kept) < len(entrants)
+        if len(kept) < 2:
+            reason = "identical answers" if all(bare[index] for index in entrants) else "an empty answer"
+        elif winner is not None or shares:
+            best, each = None if winner is None else kept.index(winner), described([answers[index] for index in kept])
+            examples.append(Example(query, [texts[index] for index in kept], best, each=each, shares=shares))
+        else:
+            columns.note("pair(s) had no verdict, and were left out", len(polls) > 1)
+    expect(examples, reason)
+    columns.note("row(s) were kept without their empty or repeated answers", left_out)
+    return examples
 
 
 class Prompts:
@@ -243,21 +276,9 @@ class Prompts:
             turns = [turn for turn in turns if turn["role"] == "system" != history[0]["role"]]
         return turns + history, [as_text(spelt_out(end)) for end in ends]
 
-    def compare(self, row: Fields, contests: list[Contest], polls: Sequence[Poll] = ()) -> list[Example]:
+    def compare(self, row: Fields, polls: Sequence[Poll], votes: Sequence[Poll] = ()) -> list[Example]:
         query, texts = self.separate(row)
-        report_votes(self.columns, query, texts, contests, polls)
         reference = self.spaced(query, "".join(readable(as_text, map(row.get, self.reference))))
         groups = known_groups(row["groups"]) if isinstance(row.get("groups"), dict) else None
-        answers, examples, reason = self.answers(row), [], "a tie"
-        for entrants, winner in contests:
-            best = texts[winner].strip()
-            kept = [index for index in entrants if index == winner or texts[index].strip() not in ("", best)]
-            if best and len(kept) > 1:
-                responses, each = [texts[index] for index in kept], described([answers[index] for index in kept])
-                examples.append(Example(query, responses, kept.index(winner), reference, groups=groups, each=each))
-            else:
-                reason = "identical answers" if all(texts[index].strip() for index in entrants) else "an empty answer"
-        expect(examples, reason)
-        left_out = sum(len(entrants) for entrants, _ in contests) - sum(len(kept.responses) for kept in examples)
-        self.columns.note("row(s) were kept without their empty or repeated answers", bool(left_out))
-        return examples
+        examples = judged(self.columns, query, texts, self.answers(row), polls, votes or polls)
+        return [example._replace(reference=reference, groups=groups) for example in examples]

@@ -126,7 +126,7 @@ def chosen_and_rejected(columns: Columns, pair: list[str]) -> Layout:
     check_prompts(columns, prompts)
     return Layout(
         f"pairs in {columns.listing(pair)}, {prompts}",
-        lambda row: prompts.compare(row, [([0, 1], 0)]),
+        lambda row: prompts.compare(row, [([0, 1], Counter([0]))]),
         f"{Prompts.FLAGS} chosen_column rejected_column combine",
     )
 
@@ -147,10 +147,10 @@ def several_answers(columns: Columns, keys: list[str]) -> Layout:
 
     def read(row: Fields) -> list[Example]:
         polls = verdicts.polls(row)
-        return prompts.compare(row, verdicts.contests(polls), verdicts.single_votes(row, polls))
+        return prompts.compare(row, polls, verdicts.single_votes(row, polls))
 
     def winner(row: Fields) -> int:
-        wins = Counter(won for _, won in verdicts.read(row))
+        wins = Counter(won for _, votes in verdicts.polls(row) if (won := leader(votes)) is not None)
         expect((best := leader(wins)) is not None, "a tie")
         return best
 
@@ -178,9 +178,7 @@ def form(columns: Columns) -> Layout:
             query, texts = prompts.separate(row)
             columns.vote(query, texts, texts[0], votes[0])
             return [Example(query, texts)]
-        return prompts.compare(
-            row, [(everyone, won) for won in [leader(votes)] if won is not None], [(everyone, votes)]
-        )
+        return prompts.compare(row, [(everyone, votes)])
 
     return Layout(
         "a form, with a question in each column and a chosen answer in each cell", read, "form transcript verbatim"

@@ -25,7 +25,7 @@ VERDICTS = {
     "winner": "winner best choice preference preferred better chosen selected verdict vote bestindex bestanswer "
     "bestresponse winnerindex betterresponseid betterabortie",
     "pairs": "preferences verdicts pairwise",
-    "votes": "votes vote winnermodel",
+    "votes": "votes vote winnermodel voteshares",
     "scores": "scores score ratings rating rewards reward overallscore pmscore",
     "ranks": "ranks rank ranking rankings",
     "order": "order",
@@ -66,4 +66,4 @@ NAMES_PROMPT = re.compile(
     r"( (text|body|content))?$"
 )
 # A name with one of these tells about a verdict, or gives a model's guess at it.
-NAMES_REMARK = re.compile(r"score|rating|reward|strength|margin|length|confidence|suggestion|prediction|\bby$")
+NAMES_REMARK = re.compile(r"score|shares|rating|reward|strength|margin|length|confidence|suggestion|prediction|\bby$")

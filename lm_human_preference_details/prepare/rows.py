@@ -43,13 +43,14 @@ class Example(NamedTuple):
 
     query: str
     responses: list[str]
-    best: int = 0
+    best: int | None = 0  # None is a tie
     reference: str = ""  # a model answer that comes with a comparison
     rating: float | None = None
     post: str = ""  # what must stay on one side, if that is more than the query
     is_news: bool = False
     groups: dict[str, str] | None = None  # for the reward model's accuracy by group
     each: dict[str, list[Any]] | None = None  # what describes the responses, with an item for each
+    shares: list[float] | None = None  # of the votes, for each response, if they were split
     messages: list[dict[str, Any]] | None = None  # the turns before the responses, if they come from a conversation
     columns: dict[str, Any] | None = None  # the row's others, which travel with it
 

@@ -5,7 +5,7 @@ import re
 from ..text.basics import HIDDEN
 from ..text.turns import as_tools
 from .columns import Columns
-from .conversations import report_votes
+from .conversations import Sampled, judged
 from .rows import Example, Fields, Layout, as_list, as_text, expect, key_of, value_of
 from .verdicts import Verdicts
 
@@ -38,15 +38,13 @@ def filled_sheet(columns: Columns) -> Layout:
     _, *keys = columns.take(["query"], "prompt") + columns.take(["responsea", "responseb"], "responses")
     turns = columns.take(columns.find("messages"))
     columns.take(columns.find("tools"))
-    verdicts = Verdicts(columns, keys, lambda row: [unmarked(row, key) for key in keys])
+    verdicts = Verdicts(columns, keys, lambda row: [Sampled(unmarked(row, key)) for key in keys])
 
     def read(row: Fields) -> list[Example]:
-        contests = verdicts.contests(polls := verdicts.polls(row))
+        polls = verdicts.polls(row)
         messages = [turn for key in turns for turn in as_list(row.get(key) or [])] or None
         query, texts, tools = unmarked(row, "query"), verdicts.answers(row), as_tools(row.get("tools"))
-        report_votes(columns, query, texts, contests, verdicts.single_votes(row, polls))
-        expect(contests, "a tie")
-        asked = Example(query, [], messages=messages, columns={"tools": tools} if tools else {})
-        return [asked._replace(responses=[texts[i] for i in pair], best=pair.index(won)) for pair, won in contests]
+        examples = judged(columns, query, texts, texts, polls, verdicts.single_votes(row, polls))
+        return [example._replace(messages=messages, columns={"tools": tools} if tools else {}) for example in examples]
 
     return Layout(f"pairs from lmhp-sample, {verdicts}", read, f"verdict_kind combine {verdicts.flags}")

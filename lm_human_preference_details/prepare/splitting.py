@@ -15,7 +15,7 @@ from ..settings.errors import require
 from .conversations import Contest
 from .flags import Args
 from .names import RESERVED
-from .rows import Example, opening
+from .rows import Example, is_filled, key_of, opening, to_number
 from .terminal import say
 from .verdicts import pair_up
 
@@ -38,7 +38,7 @@ class Store:
         self.run = self.database.execute
         self.run("PRAGMA journal_mode = OFF")  # it is thrown away, so nothing need survive a crash
         self.run("PRAGMA synchronous = OFF")
-        self.run("CREATE TABLE examples (query, answer, rating, answers, post, side, body)")
+        self.run("CREATE TABLE examples (query, answer, rating, answers, is_tie, post, side, body)")
         self.run("CREATE TABLE votes (pair, choice, count, number, place)")  # number is a comparison's, if it is one
         self.place = ""  # of the row that is being read
 
@@ -54,9 +54,11 @@ class Store:
             rank = SIDES.index("news" if example.is_news else side)
             others = renamed((example.columns or {}) | columns) | getattr(query, "tools", {})
             body = json.dumps([*example[:-2], getattr(query, "messages", example.messages), others], default=str)
-            values = self.draw(query), answer, rating, len(responses), self.draw(post), rank, body
-            number = self.run("INSERT INTO examples VALUES (?, ?, ?, ?, ?, ?, ?)", values).lastrowid
-            if len(responses) > 1:
+            values = self.draw(query), answer, rating, len(responses), example.best is None, self.draw(post), rank, body
+            number = self.run("INSERT INTO examples VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values).lastrowid
+            if example.best is None:  # its votes have been counted
+                self.vote(query, responses, None, 0, number)
+            elif len(responses) > 1:
                 self.vote(query, responses, responses[example.best], 1, number)
 
     def vote(self, query: str, texts: list[str], choice: str | None, count: float, number: int | None = None) -> None:
@@ -68,6 +70,10 @@ class Store:
     def get(self, number: int) -> Example:
         (body,) = self.run("SELECT body FROM examples WHERE rowid = ?", [number]).fetchone()
         return Example(*DECODER.decode(body))
+
+    def put(self, number: int, example: Example) -> None:
+        values = json.dumps(example), example.best is None, number
+        self.run("UPDATE examples SET body = ?, is_tie = ? WHERE rowid = ?", values)
 
     def ratings(self, query: str) -> dict[int, float]:
         """By the number of each text's first row. Repeated texts merge at their mean."""
@@ -125,6 +131,24 @@ def asking(query: str, example: Example) -> dict[str, Any]:
     return {"query": query} | ({"messages": example.messages} if example.messages else {}) | (example.columns or {})
 
 
+def with_amounts(row: dict[str, Any]) -> dict[str, Any]:
+    """A margin or a weight as the trainers read it, however it is spelt. One for each answer is neither."""
+    for name in [name for name in row if key_of(name) in ("margin", "weight")]:
+        value = row.pop(name)
+        if isinstance(value, list):
+            row[f"source_{name}"] = value
+        elif is_filled(value):
+            row[key_of(name)] = value if to_number(value) is None else to_number(value)
+    return row
+
+
+def verdict_of(example: Example, written: int) -> dict[str, Any]:
+    """Ties have a file of their own, so that every comparison has a `best`. They say where among those they stood."""
+    outcome = {"after_comparisons": written} if example.best is None else {"best": example.best}
+    extras = {"vote_shares": example.shares, "groups": example.groups}
+    return {"responses": example.responses} | outcome | {name: it for name, it in extras.items() if it is not None}
+
+
 def as_comparison(store: Store, query: str, contest: Contest) -> dict[str, Any]:
     """Of two rows. A column in which they differ holds both values."""
     pair, winner = contest
@@ -132,7 +156,7 @@ def as_comparison(store: Store, query: str, contest: Contest) -> dict[str, Any]:
     one, other = (example.columns or {} for example in examples)
     both = {name: [one.get(name), other.get(name)] for name in one | other if one.get(name) != other.get(name)}
     responses = [example.responses[0] for example in examples]
-    return asking(query, examples[0]) | both | {"responses": responses, "best": pair.index(winner)}
+    return with_amounts(asking(query, examples[0]) | both) | {"responses": responses, "best": pair.index(winner)}
 
 
 def from_examples(store: Store, args: Args) -> Lines:
@@ -140,18 +164,22 @@ def from_examples(store: Store, args: Args) -> Lines:
     store.gather_posts()
     side_for, rng = choose_sides(store, args), random.Random(args.seed)
     counts: Counter[str] = Counter()
+    written: Counter[str] = Counter()  # comparisons, by side
     # Where all ratings are alike, only their sign says whether they are good.
     lowest, highest = store.run("SELECT coalesce(min(rating), 0), coalesce(max(rating), 0) FROM examples").fetchone()
     middle = (lowest + highest) / 2 if lowest < highest or highest > 0 else math.inf
     store.run("CREATE TABLE firsts (number INTEGER PRIMARY KEY)")
-    store.run("INSERT INTO firsts SELECT min(rowid) FROM examples WHERE answers > 1 OR rating NOT NULL GROUP BY query")
+    judged = "examples WHERE answers > 1 AND NOT is_tie OR rating NOT NULL"
+    store.run(f"INSERT INTO firsts SELECT min(rowid) FROM {judged} GROUP BY query")
     for number, post, given in store.with_sides():
         example, side = store.get(number), side_for(post, given)
         query, references, asked = example.query, [], asking(example.query, example)
         if len(example.responses) > 1:
-            groups = {} if example.groups is None else {"groups": example.groups}
-            verdict = {"responses": example.responses, "best": example.best} | groups
-            yield side, "comparisons", asked | renamed(example.each or {}) | verdict
+            row = with_amounts(asked | renamed(example.each or {})) | verdict_of(example, written[side])
+            written[side] += example.best is not None
+            for name in filter(row.get, ("margin", "weight", "vote_shares")):
+                counts[f"row(s) have `{name}`, which lmhp-reward and lmhp-dpo put in the loss"] += 1
+            yield side, "ties" if example.best is None else "comparisons", row
         elif example.rating is None:
             references = example.responses or [""]
         if query and store.run("SELECT 1 FROM firsts WHERE number = ?", [number]).fetchone():
@@ -182,13 +210,13 @@ def pick_references(store: Store, query: str, best_rated: list[int]) -> tuple[li
     """A judged query's references, and where they come from."""
     given: dict[str, None] = {}
     chosen: Counter[str] = Counter()
-    unrated = "SELECT rowid FROM examples WHERE query = ? AND rating IS NULL AND answers ORDER BY 1"
+    unrated = "SELECT rowid FROM examples WHERE query = ? AND rating IS NULL AND answers AND NOT is_tie ORDER BY 1"
     for (number,) in itertools.chain(store.run(unrated, [store.draw(query)]), zip(best_rated)):
         example = store.get(number)
         if len(example.responses) == 1 and example.rating is None:
             return [], "a demonstration in a row of its own"
         given[example.reference] = None
-        chosen[example.responses[example.best]] += 1
+        chosen[example.responses[example.best or 0]] += 1
     if references := list(filter(str.strip, given)):
         return references, "a reference that the source gives"
     if references := [text for text, _ in chosen.most_common(2) if text][:1]:

@@ -164,7 +164,10 @@ class Verdicts(Kinds):
             pairs = zip(itertools.combinations(everyone, 2), verdicts, strict=True)
             sides = [(pair, self.position(verdict, [None, None], self.base)) for pair, verdict in pairs]
             return [(list(pair), Counter([None if side is None else pair[side]])) for pair, side in sides]
-        return pair_polls(self.each_persons_scores(row, answers), self.rng)
+        polls = pair_polls(self.each_persons_scores(row, answers), self.rng)
+        if self.kind == "loser" and len(answers) > 2:  # who names the worst does not say that the others are level
+            return [(pair, Counter({side: votes[side] for side in pair if votes[side]})) for pair, votes in polls]
+        return polls
 
     def each_persons_scores(self, row: Fields, answers: list[Any]) -> list[dict[int, float]]:
         everyone = range(len(answers))
@@ -174,14 +177,6 @@ class Verdicts(Kinds):
             losers = self.ballots(self.mentions(row)[0], row).elements()
             return [{index: index != loser for index in everyone} for loser in losers]
         return [self.scored(one, row, answers) for one in self.judgements(row)]
-
-    def read(self, row: Fields) -> list[Contest]:
-        return self.contests(self.polls(row))
-
-    def contests(self, polls: list[Poll]) -> list[Contest]:
-        contests = [(entrants, winner) for entrants, votes in polls if (winner := leader(votes)) is not None]
-        self.columns.note("tied pair(s) were left out", len(polls) - len(contests) if len(polls) > 1 else 0)
-        return contests
 
     def single_votes(self, row: Fields, polls: list[Poll]) -> list[Poll]:
         """Where a row gives both a verdict and the votes behind it, agreement is that of the votes."""

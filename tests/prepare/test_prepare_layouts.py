@@ -250,7 +250,7 @@ def test_the_labels_of_2019(gpt2):
 def test_every_skipped_row_is_counted_with_its_line(capsys):
     good = LETTERED | {"winner": "A"}
     faults = {
-        "a tie": {"winner": "tie (bothbad)"},
+        "no verdict": {"winner": "skip"},
         "no `winner`": {"winner": None},
         "a winner that is not one of the answers": {"winner": "C"},
         "identical answers": {"Response B": " x"},
@@ -258,11 +258,11 @@ def test_every_skipped_row_is_counted_with_its_line(capsys):
         "no prompt": {"prompt": " "},
         "something other than text where text belongs": {"Response B": [1]},
     }
-    convert([good, *(good | fault for fault in faults.values()), *[good | faults["a tie"]] * 11])
-    assert skipped() == [f"line {n}: {reason}" for n, reason in enumerate([*faults, *["a tie"] * 11], 2)]
+    convert([good, *(good | fault for fault in faults.values()), *[good | faults["no verdict"]] * 11])
+    assert skipped() == [f"line {n}: {reason}" for n, reason in enumerate([*faults, *["no verdict"] * 11], 2)]
     output = capsys.readouterr().out
     assert "Read 19 rows: 1 used, 18 skipped" in output
-    assert "12 skipped for a tie: line 2, line 9, line 10," in output
+    assert "12 skipped for no verdict: line 2, line 9, line 10," in output
 
 
 @pytest.mark.parametrize(
@@ -280,7 +280,7 @@ def test_every_skipped_row_is_counted_with_its_line(capsys):
         ([NUMBERED | {"preference": [0, 1, 1]}], "", "--count_from"),
         *(([LETTERED | {"winner": n} for n in seen], "", "--count_from") for seen in ([1], [0, 1], [0, 1, 2])),
         ([LETTERED | {"winner": n} for n in (-1, 0, 1)], "", "--verdict_values 'first<0' tie=0 'second>0'"),
-        ([LETTERED | {"winner": "tie"}], "", "no row of in.jsonl can be used (line 1: a tie)"),
+        ([LETTERED | {"winner": "tie"}], "", "no pair in in.jsonl has a majority"),
     ],
 )
 def test_what_is_unknown_or_ambiguous_is_refused(refused, rows, flags, message):
@@ -321,7 +321,7 @@ def test_data_in_a_newer_format_is_refused(refused):
     ("name", "comparisons", "skips", "longer_wins"),
     [
         ("hh_rlhf/helpful_base_test.jsonl.gz", 2354 - 15, 9 + 4 + 2, 0.599),
-        ("qa_feedback", 2616, 12, 0.512),
+        ("qa_feedback", 2616, 0, 0.512),
         ("layouts/trl_plain.jsonl", 100, 0, 0.555),
         ("layouts/trl_chat.jsonl.gz", 100, 0, 0.61),
         ("layouts/sharegpt_dpo_en_demo.json", 100, 0, 0.4),
