@@ -164,7 +164,7 @@ def read_flags(trainer: str, words: list[str], zero_stage: int) -> Flags:
     require(not (is_measured and open_lengths(args)), unknown)
     flags = args.values()
     for name, value in flags.items():
-        if re.search("_batch_size|_length|_accumulation_steps|nminibatches", name) and value is not None and value < 1:
+        if re.search("_batch_size|_length|_accumulation_steps|nminibatches", name) and type(value) is int and value < 1:
             raise InputError(f"--{name} is {value}; give a number at least 1")
     is_published = re.fullmatch(r"\w+/(offline|online)_\d+k\.json", str(flags.get("label_dataset")))
     if trainer == "reward" and not is_published and not args.is_given("labels.num_labels"):

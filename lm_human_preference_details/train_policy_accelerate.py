@@ -645,6 +645,35 @@ def sample_rows(
 COMMAND = "lmhp-policy"  # which has what this script leaves out
 MARK = "ppo"  # a flag that only this trainer's records have
 ON_BAR = "objective/scores", "objective/kl"
+REPLICATION = "Huang, Liu and von Werra's replication (GPT-2 124M, 1M episodes, ten seeds; read off a plot)"
+PUBLISHED: dict[str, "Published"] = {  # by preset; a score is its own run's reward model's, so scores differ widely
+    "sentiment": {
+        REPLICATION: {
+            "objective/scores": [1.8, 1.3, 2.3],
+            "objective/kl": [6.0],
+            "objective/kl_coef": [0.25],
+            "objective/score_total": [0.35],
+            "objective/entropy": [44],
+            "ppo/loss/value": [0.65],
+        }
+    },
+    "descriptiveness": {
+        REPLICATION: {
+            "objective/scores": [2.25, 1.6, 2.9],
+            "objective/kl": [6.0],
+            "objective/kl_coef": [0.32],
+            "objective/score_total": [0.33],
+            "objective/entropy": [51],
+            "ppo/loss/value": [0.45],
+        }
+    },
+    "tldr": {
+        "Huang, Liu and von Werra's one run of OpenAI's code, which overfitted the reward (read off a plot)": {
+            "objective/scores": [0.75],
+            "objective/kl": [15],
+        }
+    },
+}
 Scorer = Callable[[list["Query"], Tensor], Tensor]  # queries, and their cut responses [B, T] -> scores [B]
 
 
@@ -1124,7 +1153,7 @@ def record_of(model: str) -> dict[str, Any]:
     path = Path(model.removesuffix("/pytorch_model.bin"), "training.json")
     with explained(f"read {path}", "mend or remove it"):
         record = json.loads(path.read_bytes()) if model and path.is_file() else {}
-        if "epochs" in record and "task" in record:
+        if "epochs" in record and "task" in record and "labels" not in record:
             data = record.get("dataset", record.get("label_dataset"))
             record["task"] |= {"query_dataset": data, "stop_at_eos": True, "temperature": None}
         return record if "world_size" in record else {}
@@ -1523,6 +1552,19 @@ def without(name: str) -> Iterator[None]:
             modules[name] = loaded
 
 
+Published = dict[str, dict[str, list[float]]]  # by source and metric: the last value, and any range over seeds
+
+
+def beside_published(published: Published, own: dict[str, Any]) -> Iterator[str]:
+    for source, figures in published.items():
+        if shared := [metric for metric in figures if metric in own]:
+            yield f"Beside the published figures of {source}:\n"
+        for metric in shared:
+            value, *band = figures[metric]
+            seeds = " ({:g} to {:g} over seeds)".format(*band) if band else ""
+            yield f"  {metric}: {own[metric]:.3g} here, and about {value:g}{seeds} there\n"
+
+
 class Run:
     """Writes runs/<name>/ and wandb, and keeps the latest checkpoint until the model is saved. All ranks call it."""
 
@@ -1533,6 +1575,7 @@ class Run:
         self.record = {name: value for name, value in asdict(args).items() if name != "argv"}
         self.record |= {"format_version": FORMAT_VERSION, "checksums": checksums}
         self.record["preset"] = ["", *typed(args, "task")][-1]
+        self.record["published"] = PUBLISHED.get(self.record["preset"], {})
         self.record |= {"world_size": accelerator.num_processes, "zero_stage": zero_stage(accelerator)}
         self.record["versions"] = {name: version(name) for name in ("torch", "transformers", "accelerate")}
         self.state: dict[str, Any] = {"step": 0}  # the checkpoint's
@@ -1702,6 +1745,7 @@ class Run:
         if self.learner.is_zero:
             self.learner.make_whole()
         if self.is_main:
+            sys.stdout.writelines(beside_published(self.record["published"], self.last | dict(flatten(results))))
             self.board.close()
             if self.wandb:
                 self.wandb.finish()

@@ -170,12 +170,13 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 PAD = -1  # A4, B5: outside every vocabulary, so it is never EOS and no model can sample it
 
 
-class Item(NamedTuple):
+@dataclass(frozen=True, order=True)
+class Item:
     """One human judgement."""
 
     sequences: list[list[int]]  # N times: the query's ids, then a response's
     label: float  # the index of the best response or, for the scalar label types, a rating or a difference
-    longer_wins: float = 0  # the accuracy of choosing the response with the most characters; a tie shares it
+    lengths: tuple[int, ...] = ()  # of each response, in characters
     groups: tuple[str, ...] = ()  # such as "batch: batch13"
     query: str = ""  # it or its digest, to tell which items share one
 
@@ -210,8 +211,8 @@ def gain_and_bias(scores: Tensor) -> tuple[float, float]:
 
 def deal_batches(count: int, local_batch_size: int, seed: int, rank: int, ranks: int) -> list[list[int]]:
     """A12: one epoch in one order on all ranks. A rank takes every `ranks`-th item of each global batch."""
-    order = np.random.default_rng(seed).permutation(count)
-    return order.reshape(-1, local_batch_size * ranks)[:, rank::ranks].tolist()
+    order, size = np.random.default_rng(seed).permutation(count), local_batch_size * ranks
+    return np.resize(order, (math.ceil(count / size), size))[:, rank::ranks].tolist()  # its start fills the last batch
 
 
 def anneal(progress: float, scheduler: str) -> float:
@@ -329,17 +330,17 @@ def in_micro_batches(items: Sequence[Any], args: Args) -> list[Sequence[Any]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def judge(model: nn.Module, items: Sequence[Item], label_type: str | None, device: torch.device) -> dict[str, Tensor]:
-    """Score all the responses of B items in one pass, and compare the scores with the labels. -> each [B]."""
-    scores = model(left_pad([sequence for item in items for sequence in item.sequences], device))
-    return label_loss(by_item(scores, items), torch.tensor([item.label for item in items], device=device), label_type)
+def score_items(model: nn.Module, items: Sequence[Item], device: torch.device) -> Tensor:
+    """All the responses of B items in one pass. -> [B, N]."""
+    return by_item(model(left_pad([sequence for item in items for sequence in item.sequences], device)), items)
 
 
 def train_step(learner: "Learner", items: Sequence[Item], args: Args) -> dict[str, Any]:
-    results = []
+    results, device = [], learner.accelerator.device
     for micro_batch in in_micro_batches(items, args):
         with learner.forward_pass() as model:
-            results.append(judge(model, micro_batch, args.labels.type, learner.accelerator.device))
+            labels = torch.tensor([item.label for item in micro_batch], device=device)
+            results.append(label_loss(score_items(model, micro_batch, device), labels, args.labels.type))
         learner.backward(results[-1]["loss"].mean())  # the batch's last also takes the step
     return {f"train/{name}": values.mean() for name, values in gather_results(results).items()}
 
@@ -347,13 +348,13 @@ def train_step(learner: "Learner", items: Sequence[Item], args: Args) -> dict[st
 @torch.no_grad()
 def evaluate(learner: "Learner", items: Sequence[Item], args: Args) -> dict[str, Any]:
     """B15. Every held-out item counts once, however few there are."""
-    accelerator = learner.accelerator
+    accelerator, scored = learner.accelerator, []
     mine = items[accelerator.process_index :: accelerator.num_processes]
     mine = sorted(mine, key=lambda item: max(map(len, item.sequences)))  # neighbours need little padding
     with learner.autocast():
-        batches = in_micro_batches(mine, args)
-        judged = [judge(learner.model, batch, args.labels.type, accelerator.device) for batch in batches]
-    return held_out_report(mine, judged)
+        for batch in in_micro_batches(mine, args):
+            scored += with_scores(batch, score_items(learner.model, batch, accelerator.device))
+    return held_out_report(gather_object(scored), args.labels.type)
 
 
 @torch.no_grad()
@@ -474,10 +475,15 @@ def train(args: Args) -> None:
 
 
 def gather_results(results: Sequence[dict[str, Tensor]]) -> dict[str, np.ndarray]:
-    """A29: the results for the items of all ranks, which may hold different numbers of them, or none."""
-    mine = [{name: torch.cat([part[name] for part in results]).tolist() for name in results[0]}] if results else []
-    everyone = gather_object(mine)
-    return {name: np.concatenate([rank[name] for rank in everyone]) for name in (everyone[0] if everyone else [])}
+    """A29: the results for the items of all ranks."""
+    everyone = gather_object([{name: torch.cat([part[name] for part in results]).tolist() for name in results[0]}])
+    return {name: np.concatenate([rank[name] for rank in everyone]) for name in results[0]}
+
+
+def with_scores(items: Iterable[Any], scores: Tensor) -> list[tuple[Any, list[float]]]:
+    """Each item, less its ids, with the scores of its responses."""
+    rows = zip(items, scores.tolist(), strict=True)
+    return [(replace(item, sequences=[]), row[: len(item.sequences)]) for item, row in rows]
 
 
 def wilson(share: float, count: float) -> tuple[float, float]:
@@ -487,14 +493,58 @@ def wilson(share: float, count: float) -> tuple[float, float]:
     return max((middle - radius) / (1 + pull), 0.0), min((middle + radius) / (1 + pull), 1.0)
 
 
+def by_query(items: Sequence[Item], values: np.ndarray) -> np.ndarray:
+    """Sums over the items that share a query. [items, ...] -> [queries, ...]."""
+    _, queries = np.unique([hash(item.query or index) for index, item in enumerate(items)], return_inverse=True)
+    sums = np.zeros((queries.max() + 1, *values.shape[1:]))
+    np.add.at(sums, queries, values)
+    return sums
+
+
+def share_figures(name: str, hits: np.ndarray, trials: np.ndarray) -> dict[str, float]:
+    """With its interval. One query's trials tend to go alike, so they count for less than their number. [queries]."""
+    share = hits.sum() / trials.sum()
+    inflation = np.square(hits - share * trials).sum() / max(trials.sum() * share * (1 - share), 1e-9)
+    low, high = wilson(share, trials.sum() / max(inflation, 1))
+    return {name: share, f"{name}_low": low, f"{name}_high": high}
+
+
+def longer_wins(lengths: Sequence[int], best: float) -> float:
+    """The accuracy of choosing the longest response. A tie shares it."""
+    longest = [index for index, length in enumerate(lengths) if length == max(lengths)]
+    return 1 / len(longest) if best in longest else 0.0
+
+
+def wins_by_length(scores: Sequence[float], lengths: Sequence[int], best: int) -> list[int]:
+    """H4: the chosen response's wins and pairs where it is the longer of two, and then where it is the shorter."""
+    longer = [scores[best] > score for score, length in zip(scores, lengths, strict=True) if lengths[best] > length]
+    shorter = [scores[best] > score for score, length in zip(scores, lengths, strict=True) if lengths[best] < length]
+    return [sum(longer), len(longer), sum(shorter), len(shorter)]
+
+
+def length_report(counts: np.ndarray) -> dict[str, Any]:
+    """H4: on the mean of the two accuracies, choosing by length scores 50%. `wins_by_length` [queries, 4]."""
+    report, errors = dict[str, Any](), []
+    for side, wins, pairs in zip(("longer", "shorter"), counts.T[0::2], counts.T[1::2], strict=True):
+        if pairs.any():
+            report |= {f"pairs_chosen_{side}": int(pairs.sum())} | share_figures(f"accuracy_chosen_{side}", wins, pairs)
+            errors.append(wins - report[f"accuracy_chosen_{side}"] * pairs)
+    if len(errors) < 2:
+        return report
+    # Newcombe's interval for a sum, from those of its terms and their correlation.
+    correlation = errors[0] @ errors[1] / max(np.linalg.norm(errors, axis=1).prod(), 1e-9)
+    shares = np.array([report["accuracy_chosen_longer"], report["accuracy_chosen_shorter"]])
+    for end, sign in (("low", -1), ("high", 1)):
+        one, other = shares - [report[f"accuracy_chosen_longer_{end}"], report[f"accuracy_chosen_shorter_{end}"]]
+        reach = math.sqrt(max(one**2 + other**2 + 2 * correlation * one * other, 0)) / 2
+        report[f"length_balanced_accuracy_{end}"] = shares.mean() + sign * reach
+    return report | {"length_balanced_accuracy": shares.mean()}
+
+
 def accuracy_interval(items: Sequence[Item], hits: np.ndarray) -> dict[str, Any]:
-    """Items that share a query tend to go alike, so together they count for less than their number."""
-    _, clusters = np.unique([hash(item.query or index) for index, item in enumerate(items)], return_inverse=True)
-    errors = hits - hits.mean()
-    inflation = np.square(np.bincount(clusters, errors)).sum() / max(np.square(errors).sum(), 1e-9)
-    low, high = wilson(hits.mean(), len(hits) / max(inflation, 1))
-    figures = {"items": len(hits), "accuracy": hits.mean(), "accuracy_low": low, "accuracy_high": high}
-    return figures | {"longer_wins": np.mean([item.longer_wins for item in items])}
+    figures = share_figures("accuracy", by_query(items, hits), by_query(items, np.ones(len(items))))
+    longer = np.mean([longer_wins(item.lengths, item.label) for item in items])
+    return {"items": len(items), **figures, "longer_wins": longer}
 
 
 def accuracy_report(items: Sequence[Item], hits: np.ndarray, confidence: np.ndarray) -> dict[str, Any]:
@@ -513,14 +563,31 @@ def accuracy_report(items: Sequence[Item], hits: np.ndarray, confidence: np.ndar
     return accuracy_interval(items, hits) | {"calibration_error": error, "calibration": calibration, "groups": groups}
 
 
-def held_out_report(items: Sequence[Item], judged: Sequence[dict[str, Tensor]]) -> dict[str, Any]:
-    """Of all ranks, from this one's items and what `label_loss` made of each batch of them."""
-    results = gather_results(judged)
+def held_out_report(scored: Sequence[tuple[Item, list[float]]], label_type: str | None) -> dict[str, Any]:
+    if not scored:
+        return {}
+    items, rows = [item for item, _ in scored], [torch.tensor(row) for _, row in scored]
+    scores = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-math.inf)
+    judged = label_loss(scores, torch.tensor([item.label for item in items]), label_type)
+    results = {name: values.double().numpy() for name, values in judged.items()}
     report: dict[str, Any] = {name: values.mean() for name, values in results.items()}
     if "confidence" in results:
-        without_ids = gather_object([item._replace(sequences=[]) for item in items])
-        report |= accuracy_report(without_ids, results["accuracy"], results["confidence"])
+        wins = np.array([wins_by_length(row, item.lengths, int(item.label)) for item, row in scored])
+        report |= accuracy_report(items, results["accuracy"], results["confidence"])
+        report |= length_report(by_query(items, wins))
     return report
+
+
+def share_text(report: dict[str, Any], name: str) -> str:
+    if name not in report:
+        return "unknown"
+    return f"{report[name]:.1%} ({report[f'{name}_low']:.1%} to {report[f'{name}_high']:.1%})"
+
+
+def length_line(report: dict[str, Any]) -> str:
+    longer, shorter = share_text(report, "accuracy_chosen_longer"), share_text(report, "accuracy_chosen_shorter")
+    sides = f"{longer} where the chosen response is longer, and {shorter} where it is shorter"
+    return f"Length-balanced accuracy is {share_text(report, 'length_balanced_accuracy')}: the mean of {sides}."
 
 
 def show_accuracy(reports: dict[str, dict[str, Any]], accelerator: Accelerator) -> None:
@@ -529,6 +596,7 @@ def show_accuracy(reports: dict[str, dict[str, Any]], accelerator: Accelerator) 
         if "groups" in report:
             for name, figures in {title: report, **report["groups"]}.items():
                 accelerator.print(printable(f"{name}: {line.format(**figures)}"))
+            accelerator.print(length_line(report))
 
 
 # ---- Plumbing: labels, and the saved model
@@ -536,6 +604,17 @@ def show_accuracy(reports: dict[str, dict[str, Any]], accelerator: Accelerator) 
 COMMAND = "lmhp-reward"  # which has what this script leaves out
 MARK = "labels"  # a flag that only this trainer's records have
 ON_BAR = ("train/loss",)
+OPENAI = "Huang, Liu and von Werra's runs of OpenAI's code (GPT-2 124M, the last batch; read off a plot)"
+N_PLUS = "Huang et al. 2024 (Pythia {}, four seeds; read off a plot)"
+PUBLISHED: dict[str, "Published"] = {  # by preset
+    "sentiment": {OPENAI: {"train/loss": [1.23]}},
+    "descriptiveness": {OPENAI: {"train/loss": [0.93]}},
+    "summarize": {  # on posts, and on news
+        N_PLUS.format("1B"): {"test/accuracy": [0.63], "transfer.accuracy": [0.62]},
+        N_PLUS.format("2.8B"): {"test/accuracy": [0.67], "transfer.accuracy": [0.67]},
+        N_PLUS.format("6.9B"): {"test/accuracy": [0.69], "transfer.accuracy": [0.70]},
+    },
+}
 LABEL_REPOSITORY = "vwxyzjn/lm-human-preferences"
 SCALAR_LABELS = {"scalar_rating": ("score", 1), "scalar_compare": ("difference", 2)}  # field, responses an item
 GPT2_EOS, GPT2_PAD = 50256, 50259
@@ -568,13 +647,9 @@ def from_gpt2_ids(ids: list[int], tokenizer: Tokenizer) -> list[int]:
     return tokens
 
 
-def longer_wins(responses: Sequence[str], best: float) -> float:
-    lengths = [len(text.strip()) for text in responses]
-    longest = [index for index, length in enumerate(lengths) if length == max(lengths)]
-    return 1 / len(longest) if best in longest else 0.0
-
-
 def read_item(row: dict[str, Any], label_type: str | None, with_eos: bool, tokenizer: Tokenizer) -> Item:
+    if row.get("margin") or row.get("weight") not in (None, 1):
+        raise left_out("a comparison's `margin` and `weight`")
     if "chosen" in row and "responses" not in row:
         row = row | {"responses": [row["chosen"], row["rejected"]], "best": 0}
     if samples := sorted(name for name in row if re.fullmatch(r"sample\d?", name)):
@@ -590,7 +665,7 @@ def read_item(row: dict[str, Any], label_type: str | None, with_eos: bool, token
         raise ValueError("the query and a response are both empty")
     groups = tuple(f"{kind}: {name}" for kind, name in (row.get("groups") or {}).items() if name is not None)
     sequences = [as_scored(tokenizer, query, response, with_eos) for response in responses]
-    return Item(sequences, label, longer_wins(texts, label), groups, asked)
+    return Item(sequences, label, tuple(len(text.strip()) for text in texts), groups, asked)
 
 
 def read_items(name: str, tokenizer: Tokenizer, args: Args, held_out: bool = False) -> list[Item]:
@@ -612,21 +687,26 @@ def read_items(name: str, tokenizer: Tokenizer, args: Args, held_out: bool = Fal
     return items
 
 
+def nine_tenths(count: int, batch_size: int) -> int:
+    """So many of a file's items train where the rest are held out: whole batches, if there is one."""
+    most = count - math.ceil(count / 10) or count
+    return most - most % batch_size or most
+
+
 def load_labels(name: str, tokenizer: Tokenizer, batch_size: int, args: Args) -> tuple[list[Item], list[Item]]:
-    """The items to train on, and those held out. A10: the first num_train train, in whole batches."""
+    """The items to train on, and those held out. A10: the first num_train train."""
     items, count = read_items(name, tokenizer, args), args.labels.num_train
     has_own = Path(name, "train").is_dir() and find_file(name, "comparisons", held_out=True).is_file()
     has_own = has_own and find_file(name, "comparisons", held_out=True).stat().st_size > 0
     held_out = read_items(args.eval_dataset or name, tokenizer, args, True) if args.eval_dataset or has_own else []
     if count in (4992, 46000) and not typed(args, "labels.num_train") and not is_published(name):
-        available = len(items) if held_out else len(items) * 9 // 10
-        count = available - available % batch_size
-    require(count, f"{name} has too few items for a batch of {batch_size}; lower --local_batch_size")
+        count = len(items) if held_out else nine_tenths(len(items), batch_size)
     require(count <= len(items), f"--labels.num_train is {count}, but {name} has {len(items)} items; lower it")
-    require(not count % batch_size, f"the batch of {batch_size} does not divide --labels.num_train {count}; change one")
     if os.environ.get("RANK", "0") == "0":
         unused = len(items) - count if held_out else 0
         print(f"Comparisons: {count} train, {len(held_out or items[count:])} held out, {unused} unused.")
+        if Path(name).is_dir() and find_file(name, "ties").exists():
+            print(f"The published loss has no use for ties, so those of {name} are left to {COMMAND}.")
     return items[:count], held_out or items[count:]
 
 
@@ -1023,7 +1103,7 @@ def record_of(model: str) -> dict[str, Any]:
     path = Path(model.removesuffix("/pytorch_model.bin"), "training.json")
     with explained(f"read {path}", "mend or remove it"):
         record = json.loads(path.read_bytes()) if model and path.is_file() else {}
-        if "epochs" in record and "task" in record:
+        if "epochs" in record and "task" in record and "labels" not in record:
             data = record.get("dataset", record.get("label_dataset"))
             record["task"] |= {"query_dataset": data, "stop_at_eos": True, "temperature": None}
         return record if "world_size" in record else {}
@@ -1422,6 +1502,19 @@ def without(name: str) -> Iterator[None]:
             modules[name] = loaded
 
 
+Published = dict[str, dict[str, list[float]]]  # by source and metric: the last value, and any range over seeds
+
+
+def beside_published(published: Published, own: dict[str, Any]) -> Iterator[str]:
+    for source, figures in published.items():
+        if shared := [metric for metric in figures if metric in own]:
+            yield f"Beside the published figures of {source}:\n"
+        for metric in shared:
+            value, *band = figures[metric]
+            seeds = " ({:g} to {:g} over seeds)".format(*band) if band else ""
+            yield f"  {metric}: {own[metric]:.3g} here, and about {value:g}{seeds} there\n"
+
+
 class Run:
     """Writes runs/<name>/ and wandb, and keeps the latest checkpoint until the model is saved. All ranks call it."""
 
@@ -1432,6 +1525,7 @@ class Run:
         self.record = {name: value for name, value in asdict(args).items() if name != "argv"}
         self.record |= {"format_version": FORMAT_VERSION, "checksums": checksums}
         self.record["preset"] = ["", *typed(args, "task")][-1]
+        self.record["published"] = PUBLISHED.get(self.record["preset"], {})
         self.record |= {"world_size": accelerator.num_processes, "zero_stage": zero_stage(accelerator)}
         self.record["versions"] = {name: version(name) for name in ("torch", "transformers", "accelerate")}
         self.state: dict[str, Any] = {"step": 0}  # the checkpoint's
@@ -1601,6 +1695,7 @@ class Run:
         if self.learner.is_zero:
             self.learner.make_whole()
         if self.is_main:
+            sys.stdout.writelines(beside_published(self.record["published"], self.last | dict(flatten(results))))
             self.board.close()
             if self.wandb:
                 self.wandb.finish()

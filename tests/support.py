@@ -128,6 +128,17 @@ def comparisons(count):
     return rows
 
 
+def judged_comparisons(count):
+    """With weights, margins and split votes, and a tie in every four."""
+    extras = [
+        {"weight": 3},
+        {"margin": 0.5, "weight": 0.2},
+        {"vote_shares": [2, 1]},
+        {"vote_shares": [1, 1], "best": None},
+    ]
+    return [row | extras[number % 4] for number, row in enumerate(comparisons(count))]
+
+
 def summary_rows(count):
     """Comparisons in OpenAI's layout, two to a post."""
     return [

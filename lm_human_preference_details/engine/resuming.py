@@ -24,6 +24,7 @@ from .files import file_checksum, weight_files
 FREE_FLAGS = (
     r"exp_name|track|wandb_.*|cuda|trust_remote_code|print_sample_output_freq|checkpoint_every|resume|allow_changes|"
     r"overwrite|dry_run|save_path|upload_model|hf_.*|eval_dataset|transfer_dataset|local_eval_samples|"
+    r"eval_temperature|"
     r"(ppo\.)?(gradient_accumulation_steps|local_rollout_batch_size)|stay_sharded|compile|save_every|eval_rewards\..*|"
     r"(critic\.)?(gradient_checkpointing|offload_.*|\w*zero_stage)"
 )

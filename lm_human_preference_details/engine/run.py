@@ -22,8 +22,9 @@ from torch import Tensor
 
 from ..settings.common import RunArgs
 from ..settings.errors import InputError, explained, printable, require, show_warnings, tell, warn
+from ..settings.origins import flatten
 from ..settings.records import FORMAT_VERSION, load_record, trainer_of, training_record
-from ..train_policy_accelerate import peak_memory_gib
+from ..train_policy_accelerate import Published, beside_published, peak_memory_gib
 from .checkpoints import Checkpoints, read_state, write_checkpoint
 from .files import read_tensors, require_writable, weight_files, write_json
 from .learner import DIVERGED, Learner
@@ -55,6 +56,7 @@ class Run:
         self.is_finished, self.signal, self.signalled_at = False, 0, 0.0
         self.unsaved: dict[str, Any] = {}  # the loop's state after the last finished step, until that is saved
         self.conventions = run_conventions(args)
+        self.best: dict[str, Tensor] = {}  # on the main rank: the trained weights as `BestEpoch` last kept them
         if args.print_flags:  # which writes nothing
             return
         require_writable(Path("runs"), "work from another folder")
@@ -122,10 +124,13 @@ class Run:
             warn(f"{problem}; {self.status()}")
 
     def check_space(self, model_bytes: int, trained_bytes: int) -> None:
-        """A checkpoint holds what trains, and Adam's two moments. Two stand beside the model as it is saved."""
+        """A checkpoint holds what trains, Adam's two moments and any best epoch. Two stand beside the model."""
         folder, needed, fix = self.checkpoints.folder, model_bytes, "make room, or choose another --save_path"
         if self.every:
-            needed += 6 * trained_bytes - sum(path.stat().st_size for path in folder.glob("step_*/*"))
+            keeps_best = getattr(self.args, "keep_best", False) and self.args.values()["epochs"] > 1
+            needed += 2 * (3 + keeps_best) * trained_bytes - sum(
+                path.stat().st_size for path in folder.glob("step_*/*")
+            )
             fix += ", or pass --checkpoint_every 0"
         free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
         lack = f"saving to {self.path} needs {needed / 1e6:,.0f} MB, but {free / 1e6:,.0f} MB are free"
@@ -163,8 +168,8 @@ class Run:
         if self.every:
             write_json(self.checkpoints.note, self.identity)
 
-    def begin(self, learner: Learner, steps: int, setup: SetupClock) -> RunLog:
-        """Open the logs, and restore any checkpoint."""
+    def begin(self, learner: Learner, steps: int, setup: SetupClock, published: Published | None = None) -> RunLog:
+        """Open the logs, and restore any checkpoint. `published` has the figures that the run's preset has given."""
         if self.is_main:
             self.claim()
         libraries = {name: version(name) for name in ("torch", "transformers", "accelerate", "datasets", "tyro")}
@@ -172,6 +177,7 @@ class Run:
             "format_version": FORMAT_VERSION,
             **self.args.record(),
             "preset": self.args.preset,
+            "published": published or {},
             "versions": libraries,
         }
         record |= {"world_size": self.accelerator.num_processes} | self.identity
@@ -193,6 +199,9 @@ class Run:
             for name, tensor in read_tensors(path / "optimizer.safetensors"):
                 key, _, moment = name.rpartition(".")
                 self.learner.write(weights[key], tensor, moment)
+            if self.saved.get("best") and self.is_main:
+                stored = read_tensors(path / "model.safetensors", [f"best.{name}" for name in self.weights])
+                self.best = {name.removeprefix("best."): tensor for name, tensor in stored}
         if self.saved.get("scaler"):
             self.learner.scaler.load_state_dict(self.saved["scaler"])
         self.learner.skipped = self.saved.get("skipped_steps", 0)
@@ -268,11 +277,14 @@ class Run:
             self.checkpoints.prune(keep=self.last_good)  # first, so that the disk need never hold three
             state = {"format_version": FORMAT_VERSION, "run": self.identity, "log": self.log.state(), **extra}
             state |= {"scaler": learner.scaler.state_dict(), "skipped_steps": learner.skipped}
+            weights |= {f"best.{name}": tensor for name, tensor in self.best.items()}
             write_checkpoint(path, weights, moments, state)
 
     def finish(self, save_model: Callable[[Path], None], **results: Any) -> None:
         """Close the logs, and save the model. Its training.json gains the `results`."""
         summary = self.log.finish() | results
+        if self.is_main:
+            sys.stdout.writelines(beside_published(summary["published"], self.log.last | dict(flatten(results))))
         if self.args.save_path:
             self.learner.make_whole()
             if self.is_main:

@@ -7,6 +7,7 @@ Shapes: B comparisons, N responses each. G7 is among the details in docs/details
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 
+from ..engine.best import BestEpoch
 from ..engine.deciding import from_records, with_precision
 from ..engine.files import file_checksum
 from ..engine.launch import start
@@ -38,7 +40,9 @@ from ..settings.parsing import require_range
 from ..text.codec import Codec
 from ..text.comparisons import Choice, label_rows, read_choices
 from ..text.rows import Lazy, held_out_name, index_lines
+from ..text.verdicts import PLAIN, Verdict, require_weight
 from ..train_policy_accelerate import PAD, left_pad
+from .preferences import choice_loss, targets, weight_shares, weighted_mean
 
 STATISTICS = "loss", "chosen_score", "rejected_score", "chosen_logprob", "rejected_logprob", "accuracy"
 
@@ -47,15 +51,21 @@ class Comparison(NamedTuple):
     prompt: list[int]
     responses: list[list[int]]  # the chosen one first
     reference: list[float]  # the log-prob of each under the starting model
+    verdict: Verdict = PLAIN
 
 
-def dpo_loss(log_ratios: Tensor, lengths: Tensor, beta: float, loss: str = "dpo", smoothing: float = 0) -> Tensor:
+def dpo_loss(
+    log_ratios: Tensor, lengths: Tensor, beta: float, loss: str = "dpo", smoothing: float = 0, verdict: Verdict = PLAIN
+) -> Tensor:
     """G7: one comparison's loss, from log π - log ρ and the tokens of each response, the chosen first. [N] -> []."""
+    others = len(log_ratios) - 1
+    shares, margins = send(targets([0], [verdict], len(log_ratios)), log_ratios.device)  # each [1, N]
     if loss == "ipo":
         a_token = log_ratios / lengths
-        return (a_token[0] - a_token[1:] - 1 / (2 * beta)).square().mean()
-    losses = -(beta * log_ratios).log_softmax(0)  # had each been the chosen one
-    return (1 - smoothing) * losses[0] + smoothing * losses[1:].mean()
+        misses = (a_token[:, None] - a_token - 1 / (2 * beta)).square()  # [N, N], had each been chosen over each
+        return (shares * (misses.sum(1) - misses.diagonal())).sum() / others
+    shares = (1 - smoothing) * shares + smoothing * (1 - shares) / others
+    return choice_loss(beta * log_ratios[None], shares, margins)[0]
 
 
 def response_logprobs(policy: nn.Module, items: Sequence[Choice | Comparison]) -> tuple[Tensor, ...]:
@@ -69,7 +79,7 @@ def response_logprobs(policy: nn.Module, items: Sequence[Choice | Comparison]) -
 def judge(logprobs: Tensor, item: Comparison, args: Args) -> Tensor:
     """One comparison's STATISTICS. The chosen response's log-prob often falls too, so both are logged. [N] -> [6]."""
     reference, lengths = send(torch.tensor([item.reference, list(map(len, item.responses))]), logprobs.device)
-    loss = dpo_loss(logprobs - reference, lengths, args.beta, args.loss, args.label_smoothing)
+    loss = dpo_loss(logprobs - reference, lengths, args.beta, args.loss, args.label_smoothing, item.verdict)
     scores = args.beta * (logprobs - reference)
     is_right = scores[0] > scores[1:].max()  # a tie is no win
     return torch.stack([loss, scores[0], scores[1:].mean(), logprobs[0], logprobs[1:].mean(), is_right])
@@ -94,19 +104,24 @@ def measure(learner: Learner, items: Sequence[Any], order: Any, args: Args) -> l
     return [by_index[index] for index in range(len(items))]
 
 
-def train_step(learner: Learner, micro_batches: list[list[Comparison]], args: Args) -> list[list[float]]:
-    """Returns the STATISTICS of all ranks' comparisons."""
-
-    def loss_of(items: list[Comparison]) -> tuple[Tensor, Tensor]:
+def train_step(learner: Learner, micro_batches: list[list[Comparison]], args: Args) -> dict[str, float]:
+    def loss_of(items: list[Comparison], weights: Tensor) -> tuple[Tensor, Tensor]:
         pairs = zip(response_logprobs(learner.forward, items), items, strict=True)
         judged = torch.stack([judge(logprobs, item, args) for logprobs, item in pairs])
-        return judged[:, 0].mean(), judged.detach()
+        return (weights * judged[:, 0]).sum(), judged.detach()
 
-    return gather_object(torch.cat([learner.learn(loss_of, items) for items in micro_batches]).tolist())
+    verdicts = [[item.verdict for item in items] for items in micro_batches]
+    parts = zip(micro_batches, weight_shares(verdicts, learner.accelerator), strict=True)
+    rows = torch.cat([learner.learn(loss_of, *part) for part in parts]).tolist()
+    return means("train", gather_object(rows), gather_object(list(itertools.chain(*verdicts))))
 
 
-def means(side: str, rows: list[list[float]]) -> dict[str, Any]:
-    return {f"{side}/{name}": mean for name, mean in zip(STATISTICS, np.mean(rows, 0), strict=True)}
+def means(side: str, rows: list[list[float]], verdicts: Sequence[Verdict]) -> dict[str, float]:
+    """Of the STATISTICS. H1: a tie counts in the loss alone."""
+    decided = [row for row, verdict in zip(rows, verdicts, strict=True) if not verdict.is_tie]
+    found = dict(zip(STATISTICS, np.mean(decided, 0), strict=True)) if decided else {}
+    found["loss"] = weighted_mean((row[0] for row in rows), verdicts)
+    return {f"{side}/{name}": mean for name, mean in found.items()}
 
 
 def sample_table(items: Sequence[Comparison], rows: list[list[float]], codec: Codec) -> dict[str, list[Any]]:
@@ -115,7 +130,7 @@ def sample_table(items: Sequence[Comparison], rows: list[list[float]], codec: Co
     return table | {name: [row[column] for row in rows[: len(items)]] for column, name in enumerate(STATISTICS)}
 
 
-def load_choices(base: Pretrained, args: Args) -> list[Sequence[Choice]]:
+def load_choices(base: Pretrained, args: Args, with_verdicts: bool = True) -> list[Sequence[Choice]]:
     """Those to train on, and those held out: a source's of their own, or else the last tenth."""
     task, rows = args.task, label_rows(args.label_dataset, "--label_dataset")
     require_range(args, 1, base.context - 2, "task.response_length task.query_length")
@@ -125,7 +140,15 @@ def load_choices(base: Pretrained, args: Args) -> list[Sequence[Choice]]:
         count = len(rows) - len(rows) // 10
         sides = rows[:count], rows[count:]
     tell(f"Comparisons: {len(sides[0])} train, {len(sides[1])} held out.")
-    return [read_choices(side, base.codec, base.context, task) for side in sides]
+    choices = [read_choices(side, base.codec, base.context, task, with_verdicts) for side in sides]
+    require_weight((item.verdict for item in choices[0]), args.label_dataset)
+    has_margin = args.loss == "ipo" and any(item.verdict.margin for item in itertools.chain(*choices))
+    require(not has_margin, "IPO has one gap for all rows, and so no use for a `margin`; rename it, or drop --loss ipo")
+    return choices
+
+
+def as_comparison(row: dict[str, Any]) -> Comparison:
+    return Comparison(row["prompt"], row["responses"], row["reference"], Verdict(*row.get("verdict", ())))
 
 
 def with_reference(
@@ -139,7 +162,7 @@ def with_reference(
     if kept:
         with explained(f"read {path}", "start again with --overwrite alone"):
             require(file_checksum(path) == kept["checksum"], f"{path} is damaged; start again with --overwrite alone")
-        stored = Lazy(lambda pair: Comparison(**pair[1]), index_lines(path))
+        stored = Lazy(lambda pair: as_comparison(pair[1]), index_lines(path))
         return [stored[: kept["train"]], stored[kept["train"] :]], kept
 
     def measured(items: Sequence[Choice], order: Any) -> Sequence[Comparison]:
@@ -166,7 +189,7 @@ def decide(args: Args) -> tuple[Args, Run, Pretrained]:
 def train(args: Args) -> None:
     args, run, base = decide(args)
     accelerator, placement = run.accelerator, args.placement()
-    sides = load_choices(base, args)
+    sides = load_choices(base, args, run.conventions.reads_verdicts)
     sizes = [count_weights(base, placement, accelerator)]
     rehearse_saving(base, bool(args.save_path))
     check_compile(args, base, takes_samples=False)
@@ -187,24 +210,26 @@ def train(args: Args) -> None:
     rng, count = np.random.default_rng(args.seed), run.saved.get("comparisons", {}).get("train", len(sides[0]))
     orders = [rng.permutation(count) for _ in range(args.epochs)]
     batches = [batch for order in orders for batch in deal(order, args, accelerator)]
-    log = run.begin(learner, len(batches), setup)
+    log, best = run.begin(learner, len(batches), setup), BestEpoch(run, args.epochs, args.keep_best)
     (items, held_out), kept = with_reference(run, sides, [orders[0], np.arange(len(sides[1]))], args)
     log.lap("setup")
     with run.guarding():
         for step, batch in enumerate(batches[log.step :], log.step + 1):
             learner.begin(step, len(batches))
             micro_batches = [[items[index] for index in part] for part in batch]
-            metrics = means("train", train_step(learner, micro_batches, args)) | learner.metrics("train")
+            metrics = train_step(learner, micro_batches, args) | learner.metrics("train")
             log.trained([item.prompt + ids for part in micro_batches for item in part for ids in item.responses])
-            if held_out and log.wants_check(step):
+            if held_out and (log.wants_check(step) or best.is_due(step)):
                 pairs = zip(measure(learner, held_out, np.arange(len(held_out)), args), held_out, strict=True)
                 rows = [judge(torch.tensor(logprobs), item, args).tolist() for logprobs, item in pairs]
-                metrics |= means("test", rows)
+                metrics |= (report := means("test", rows, [item.verdict for item in held_out]))
+                best.consider(step, report["test/loss"], report)
                 if log.wants_samples(step):
                     log.samples(step, sample_table(held_out[: 16 if run.is_main else 0], rows, base.codec))
             log.metrics(step, metrics, on_bar={"loss": "train/loss"})
-            run.reached(step, comparisons=kept)
+            run.reached(step, comparisons=kept, best=best.kept)
 
-    run.finish(functools.partial(save_lm, lm, base.codec))
-    tell(", ".join(f"{name} {value:.3g}" for name, value in log.last.items() if name.startswith(("train/", "test/"))))
+    figures = best.restore() or log.last
+    run.finish(functools.partial(save_lm, lm, base.codec), kept_epoch=best.kept.get("epoch", args.epochs))
+    tell(", ".join(f"{name} {value:.3g}" for name, value in figures.items() if name.startswith(("train/", "test/"))))
     accelerator.end_training()

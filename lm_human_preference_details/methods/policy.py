@@ -7,6 +7,7 @@ listed in docs/details.md.
 
 import functools
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from ..engine.packing import send
 from ..engine.process import leaving_no_trace, own_randomness, seed_rank
 from ..settings.policy import Args
 from ..train_policy_accelerate import (
+    PUBLISHED,
     Rollout,
     adapt_kl_coef,
     epoch_metrics,
@@ -82,12 +84,20 @@ def run_epochs(
 
 
 def check_held_out(
-    collector: Collector, second: Scorer | None, inputs: Inputs, learner: Learner, seed: int
+    collector: Collector, second: Scorer | None, inputs: Inputs, learner: Learner, args: Args
 ) -> dict[str, Any]:
     """G10: a score that rises while a `second` source's falls is being over-optimised."""
     accelerator, queries = learner.accelerator, inputs.held_out
-    with own_randomness(seed, accelerator), learner.autocast():
-        rollout = collector.collect(queries, inputs.queries.prompts(queries))
+    with own_randomness(args.seed, accelerator), learner.autocast():
+        rollout = collector.collect(queries, prompts := inputs.queries.prompts(queries))
+        if args.eval_temperature not in (
+            None,
+            args.task.temperature,
+        ):  # B15. A KL is a mean over the policy's own samples
+            cooler = replace(collector, task=replace(args.task, temperature=args.eval_temperature), reference=None)
+            rollout = cooler.collect(queries, prompts, as_sampled=True)._replace(
+                kl=rollout.kl, logprobs=rollout.logprobs
+            )
         metrics = response_metrics("eval", rollout, accelerator) | inputs.reward.metrics("eval/rewards")
         if second:
             scores = second(queries, collector.cut(rollout.responses)[0]).to(accelerator.device)
@@ -111,7 +121,7 @@ def run_updates(run: PolicyRun, inputs: Inputs, args: Args) -> None:
     kl_coef, history = args.rewards.kl_coef if is_new else run.saved["kl_coef"], run.saved.get("history", [])
     as_sampled, ends = keeps_sampled_logprobs(args), codec.ends or [codec.tokenizer.eos_token_id]
     present = functools.partial(measured, has_values=ppo.advantage == "gae", has_reference=args.has_reference())
-    log = run.begin(learner, updates, setup)
+    log = run.begin(learner, updates, setup, PUBLISHED.get(args.preset))
     with run.guarding():
         while (update := log.step + 1) <= updates and not is_spent(log.last, args.kl_budget):
             critic_alone = update <= args.critic.warmup_updates
@@ -133,7 +143,7 @@ def run_updates(run: PolicyRun, inputs: Inputs, args: Args) -> None:
             log.steps = update if is_spent(metrics, args.kl_budget) else updates
             if inputs.held_out and (log.wants_check(update) or is_due(update, log.steps, args.save_every)):
                 with run.after_the_step():
-                    metrics |= check_held_out(collector, second, inputs, learner, args.seed)
+                    metrics |= check_held_out(collector, second, inputs, learner, args)
             if log.wants_samples(update):
                 log.samples(update, present(sample_table(queries, rollout, rewards, codec)))
             log.metrics(update, present(metrics), on_bar=present({"score": "objective/scores", "kl": "objective/kl"}))

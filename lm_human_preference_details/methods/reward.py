@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from rich.text import Text
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ..engine.best import BestEpoch
 from ..engine.learner import Learner, weight_groups
 from ..engine.logprobs import vocabulary_logprobs
 from ..engine.logs import RunLog, SetupClock, progress
@@ -31,37 +33,60 @@ from ..engine.zero_learner import make_learner
 from ..settings.errors import printable, require
 from ..settings.reward import Args
 from ..text.chat import response_texts
-from ..text.comparisons import Exchange, ItemReader
+from ..text.comparisons import Exchange, Item, ItemReader
 from ..text.cutting import Cuts
 from ..text.queries import CutQuery, QueryStream
 from ..text.rows import in_batches, shortest_first
 from ..train_policy_accelerate import left_pad, pick, unpadded
 from ..train_reward_accelerate import (
-    Item,
+    PUBLISHED,
+    SCALAR_LABELS,
     by_item,
     deal_batches,
     gain_and_bias,
     gather_results,
     held_out_report,
     label_loss,
+    length_line,
+    share_text,
+    with_scores,
 )
+from .length_control import fit_length_coef, log_lengths
+from .preferences import choice_loss, targets, weight_shares, weighted_mean
 from .reward_inputs import decide, made_from, open_inputs, sources_read
 from .reward_setup import load_models, save_reward_model
 
 
-def judge(model: nn.Module, items: Sequence[Item], label_type: str | None) -> dict[str, Tensor]:
-    """Score all the responses of B items in one pass, and compare the scores with the labels. -> each [B]."""
-    scores = by_item(model(left_pad([sequence for item in items for sequence in item.sequences], HOST)), items)
-    return label_loss(scores, send(torch.tensor([item.label for item in items]), scores.device), label_type)
+def score_items(model: nn.Module, items: Sequence[Item]) -> Tensor:
+    """All the responses of B items in one pass. -> [B, N]."""
+    return by_item(model(left_pad([sequence for item in items for sequence in item.sequences], HOST)), items)
 
 
-def train_step(learner: Learner, micro_batches: Sequence[Sequence[Item]], label_type: str | None) -> dict[str, float]:
-    def loss_of(items: Sequence[Item]) -> tuple[Tensor, dict[str, Tensor]]:
-        result = judge(learner.forward, items, label_type)
-        return result["loss"].mean(), result
+def judge(scores: Tensor, items: Sequence[Item], label_type: str | None, length_coef: float) -> dict[str, Tensor]:
+    """`label_loss`, with all that the labellers said. H4: the length term is in the loss alone. [B, N] -> each [B]."""
+    result = label_loss(scores, send(torch.tensor([item.label for item in items]), scores.device), label_type)
+    if label_type not in SCALAR_LABELS:
+        count = scores.shape[1]
+        wanted = targets([int(item.label) for item in items], [item.verdict for item in items], count)
+        (shares, margins), lengths = send((wanted, log_lengths([item.lengths for item in items], count)), scores.device)
+        result["loss"] = choice_loss(scores + length_coef * lengths, shares, margins)
+    return result
 
-    results = [learner.learn(loss_of, items) for items in micro_batches]
-    return {f"train/{name}": values.mean() for name, values in gather_results(results).items()}
+
+def train_step(
+    learner: Learner, micro_batches: Sequence[Sequence[Item]], label_type: str | None, length_coef: float
+) -> dict[str, float]:
+    def loss_of(items: Sequence[Item], weights: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        result = judge(score_items(learner.forward, items), items, label_type, length_coef)
+        return (weights * result["loss"]).sum(), result
+
+    verdicts = [[item.verdict for item in items] for items in micro_batches]
+    parts = zip(micro_batches, weight_shares(verdicts, learner.accelerator), strict=True)
+    results = gather_results([learner.learn(loss_of, *part) for part in parts])
+    everyone = gather_object(list(itertools.chain(*verdicts)))
+    is_decided = np.array([not verdict.is_tie for verdict in everyone])
+    metrics = {f"train/{name}": values[is_decided].mean() for name, values in results.items() if is_decided.any()}
+    return metrics | {"train/loss": weighted_mean(results["loss"], everyone)}
 
 
 def in_micro_batches(items: Sequence[Any], args: Args) -> list[Sequence[Any]]:
@@ -69,14 +94,19 @@ def in_micro_batches(items: Sequence[Any], args: Args) -> list[Sequence[Any]]:
 
 
 @torch.no_grad()
-def evaluate(learner: Learner, items: Sequence[Item], args: Args) -> dict[str, Any]:
-    """B15. Every held-out item counts once, however few there are."""
+def evaluate(learner: Learner, items: Sequence[Item], length_coef: float, args: Args) -> dict[str, Any]:
+    """B15. Every held-out item counts once, however few there are. H1: a tie counts in the loss alone."""
     by_length = shortest_first(items, lambda item: max(map(len, item.sequences)))
-    mine = by_length[learner.accelerator.process_index :: learner.accelerator.num_processes]
+    mine, scored, losses = by_length[learner.accelerator.process_index :: learner.accelerator.num_processes], [], []
     with learner.autocast(), independent_passes(learner.model, args.stay_sharded):
-        batches = progress(in_micro_batches(mine, args), "held-out check")
-        judged = [judge(learner.model, list(batch), args.labels.type) for batch in batches]
-    return held_out_report(mine, judged)
+        for batch in map(list, progress(in_micro_batches(mine, args), "held-out check")):
+            scores = score_items(learner.model, batch)
+            scored += with_scores(batch, scores)
+            losses += judge(scores, batch, args.labels.type, length_coef)["loss"].tolist()
+    if not (scored := gather_object(scored)):
+        return {}
+    report = held_out_report([(item, row) for item, row in scored if not item.verdict.is_tie], args.labels.type)
+    return report | {"loss": weighted_mean(gather_object(losses), [item.verdict for item, _ in scored])}
 
 
 def set_scale(learner: Learner, **values: float) -> None:
@@ -154,7 +184,7 @@ def drift(
 def train(args: Args) -> None:
     args, run, base = decide(args)
     accelerator = run.accelerator
-    inputs = open_inputs(args, base, accelerator)
+    inputs = open_inputs(args, base, accelerator, run.conventions.reads_verdicts)
     run.open(args, sources_read(inputs, args), [count_weights(base, args.placement(), accelerator)])
     if not run.has_work():
         return
@@ -183,8 +213,11 @@ def train(args: Args) -> None:
                 stack.enter_context(own_randomness(args.seed, accelerator))
             return drift(lm, reference, stream.take(count, queries=source), stream, args)
 
-    batches = deal_batches(len(inputs.items), args.local_batch_size, args.seed, rank, accelerator.num_processes)
-    log, report = run.begin(learner, len(batches), setup), run.saved.get("report", {})
+    deal = functools.partial(deal_batches, len(inputs.items), args.local_batch_size, ranks=accelerator.num_processes)
+    batches = [batch for epoch in range(args.epochs) for batch in deal(args.seed + 100003 * epoch, rank)]
+    length_coef = fit_length_coef(inputs.items) if args.control_length else 0.0
+    best = BestEpoch(run, args.epochs, args.keep_best)
+    log, report = run.begin(learner, len(batches), setup, PUBLISHED.get(args.preset)), run.saved.get("report", {})
     stream.counts.update(run.saved.get("queries", {}))
     if args.normalize_before and not run.saved:
         set_normal_scale()
@@ -193,26 +226,30 @@ def train(args: Args) -> None:
         for step, batch in enumerate(batches[log.step :], log.step + 1):
             items = [inputs.items[index] for index in batch]
             learner.begin(step, len(batches))
-            metrics = train_step(learner, in_micro_batches(items, args), args.labels.type) | learner.metrics("train")
+            metrics = train_step(learner, in_micro_batches(items, args), args.labels.type, length_coef)
+            metrics |= learner.metrics("train")
             log.trained([sequence for item in items for sequence in item.sequences])
-            if log.wants_check(step):
-                report = evaluate(learner, inputs.held_out, args)
+            if log.wants_check(step) or best.is_due(step):
+                report = evaluate(learner, inputs.held_out, length_coef, args)
+                best.consider(step, report.get("loss"), report)
                 metrics |= {f"test/{name}": value for name, value in report.items() if isinstance(value, float)}
             if log.wants_samples(step) and not inputs.has_head:
                 table = check_drift()
                 metrics["train/kl"] = float(np.mean(gather_object(table["kl"])))
                 log.samples(step, table)
             log.metrics(step, metrics, on_bar={"loss": "train/loss"})
-            run.reached(step, report=report, queries=stream.counts)
+            run.reached(step, report=report, queries=stream.counts, best=best.kept)
+    report = best.restore() or report
     learnt_gain = learner.read(model.gain).item()  # at which the scores are the logits of the labels
     if args.normalize_after:
         set_normal_scale()
 
-    reports = {"held_out": report, "transfer": evaluate(learner, inputs.transfer, args) if inputs.transfer else {}}
+    reports = {"held_out": report, "transfer": evaluate(learner, inputs.transfer, length_coef, args)}
     warn_of_length(report, log)
     if inputs.takes_samples:
         log.write(stream.report())
-    results = reports | {"learnt_gain": learnt_gain, "made_from": made_from(base)}
+    results = reports | {"learnt_gain": learnt_gain, "made_from": made_from(base), "length_coef": length_coef}
+    results["kept_epoch"] = best.kept.get("epoch", args.epochs)
     run.finish(functools.partial(save_reward_model, model, base, args), **results)
     if run.is_main:
         show_accuracy(reports)
@@ -220,10 +257,16 @@ def train(args: Args) -> None:
 
 
 def warn_of_length(report: dict[str, Any], log: RunLog) -> None:
-    if "longer_wins" in report and report["accuracy"] <= report["longer_wins"]:
-        figures = "{accuracy:.1%} of held-out items right, and choosing the longer response {longer_wins:.1%}"
-        fix = "try more data (--labels.num_train), another --lr or a larger --base_model"
-        log.warn("longer wins", f"the model gets {figures.format(**report)}, so PPO may learn only length; {fix}")
+    """H4. A model may lose to "the longer wins" and yet know more, so that counts only where nothing else tells."""
+    if "length_balanced_accuracy" in report:
+        is_poor = report["length_balanced_accuracy_low"] <= 0.5
+        figures = f"its length-balanced accuracy is {share_text(report, 'length_balanced_accuracy')}"
+    else:
+        is_poor = "longer_wins" in report and report["accuracy"] <= report["longer_wins"]
+        figures = "it does no better than choosing the longer response"
+    if is_poor:
+        fix = "try more data, --control_length, another --lr or a larger --base_model"
+        log.warn("longer wins", f"PPO may learn only length from this model, since {figures}; {fix}")
 
 
 def show_accuracy(reports: dict[str, dict[str, Any]]) -> None:
@@ -240,3 +283,4 @@ def show_accuracy(reports: dict[str, dict[str, Any]]) -> None:
             for row in report["calibration"]:
                 calibration.add_row(f"{row['confidence']:.1%}", str(row["items"]), f"{row['accuracy']:.1%}")
             Console().print(groups, calibration)
+            print(length_line(report))

@@ -17,13 +17,14 @@ from ..engine.saving import rehearse_saving
 from ..settings.common import Task
 from ..settings.errors import require, tell, warn_later
 from ..settings.inheriting import lacks_its_folder, record_of
-from ..settings.origins import DATA
+from ..settings.origins import DATA, GIVEN, RUN
 from ..settings.reward import Args, Labels, settle
-from ..text.comparisons import ItemReader, label_rows
+from ..text.comparisons import Item, ItemReader, label_rows
 from ..text.cutting import SHORTEN
 from ..text.queries import QueryStream, longest_episode, published_name
 from ..text.rows import find_file, held_out_name, joined
-from ..train_reward_accelerate import Item, is_published, reads_eos
+from ..text.verdicts import require_weight
+from ..train_reward_accelerate import is_published, nine_tenths, reads_eos
 
 
 @dataclass
@@ -69,17 +70,15 @@ def label_sides(args: Args, read: Callable[[str, str], Sequence[Any]]) -> tuple[
 def with_own_count(args: Args, batch_size: int) -> Args:
     """The published number of items to train on gives way to what the user's own comparisons hold."""
     name = " with ".join(label_names(args))
-    if args.is_given("labels.num_train") or is_published(name):
+    if args.origin("labels.num_train") in (*GIVEN, RUN) or is_published(name):
         return args
     parts, tests = label_sides(args, label_rows)
-    available = sum(map(len, parts)) if tests else sum(map(len, parts)) * 9 // 10
-    return args.decide({"labels.num_train": available - available % batch_size}, DATA)
+    count = sum(map(len, parts))
+    return args.decide({"labels.num_train": count if tests else nine_tenths(count, batch_size)}, DATA)
 
 
-def load_labels(
-    reader: ItemReader, batch_size: int, args: Args
-) -> tuple[Sequence[Item], Sequence[Item], Sequence[Item]]:
-    """The items to train on, to hold out and to transfer to. A10: the first num_train train, in whole batches."""
+def load_labels(reader: ItemReader, args: Args) -> tuple[Sequence[Item], Sequence[Item], Sequence[Item]]:
+    """The items to train on, to hold out and to transfer to. A10: the first num_train train."""
 
     def read(name: str, flag: str) -> Sequence[Item]:
         # A run's record holds the published number even where its items had others.
@@ -89,9 +88,9 @@ def load_labels(
 
     parts, tests = label_sides(args, read)
     items, name, count = joined(parts), " with ".join(label_names(args)), args.labels.num_train
-    require(count, f"{name} has too few items to train on, under a batch of {batch_size}; lower --local_batch_size")
+    require(count, f"{name} has too few items to train on; add some")
     require(count <= len(items), f"--labels.num_train is {count}, but {name} has {len(items)} items; lower it")
-    require(not count % batch_size, f"the batch of {batch_size} does not divide --labels.num_train {count}; change one")
+    require_weight((item.verdict for item in items[:count]), name)
     held_out, unused = (joined(tests), len(items) - count) if tests else (items[count:], 0)
     transfer = read(args.transfer_dataset, "--transfer_dataset") if args.transfer_dataset else []
     shares = f"{count} train, {len(held_out)} held out, {unused} unused"
@@ -146,13 +145,13 @@ def open_reference(base: Pretrained, has_head: bool, takes_samples: bool, args: 
     return reference
 
 
-def open_inputs(args: Args, base: Pretrained, accelerator: Accelerator) -> Inputs:
+def open_inputs(args: Args, base: Pretrained, accelerator: Accelerator, with_verdicts: bool) -> Inputs:
     has_classifier = type(base.config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     unfit = f"transformers has no sequence classifier to save a {base.config.model_type} model as"
     require(has_classifier or args.trust_remote_code, f"{unfit}; choose another --base_model")
     rehearse_saving(base, bool(args.save_path), as_scorer=True)
-    reader = ItemReader(base.codec, args.task.stop_at_eos, base.length_limit(args.max_length))
-    items, held_out, transfer = load_labels(reader, args.local_batch_size * accelerator.num_processes, args)
+    reader = ItemReader(base.codec, args.task.stop_at_eos, base.length_limit(args.max_length), with_verdicts)
+    items, held_out, transfer = load_labels(reader, args)
     task = args.task
     references = reader.references(task.query_dataset) if args.normalize_to == "references" else []
     normalises = args.normalize_before or args.normalize_after

@@ -44,6 +44,10 @@ from ..text.codec import Codec
 from ..text.demonstrations import Demonstration, DemonstrationReader
 from ..text.rows import held_out_name, in_batches, shortest_first
 from ..train_policy_accelerate import PAD, left_pad, model_inputs, pick, unpadded
+from ..train_reward_accelerate import N_PLUS
+
+ROUGE_L = {"1B": 0.247, "2.8B": 0.258, "6.9B": 0.263}
+PUBLISHED = {"summarize": {N_PLUS.format(size): {"test/rougeL": [value]} for size, value in ROUGE_L.items()}}
 
 FILLER = Demonstration([0], [], [0])  # a lone token has no loss
 
@@ -178,7 +182,7 @@ def train(args: Args) -> None:
     seed_rank(args.seed, rank)
 
     batches = shuffled_batches(len(demonstrations), args.local_batch_size * ranks, args.epochs, args.seed)
-    log = run.begin(learner, len(batches), setup)
+    log = run.begin(learner, len(batches), setup, PUBLISHED.get(args.preset))
     with run.guarding():
         for step, indices in enumerate(batches[log.step :], log.step + 1):
             learner.begin(step, len(batches))

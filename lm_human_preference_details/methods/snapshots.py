@@ -70,7 +70,12 @@ def take_snapshots(run: Run, base: Pretrained, args: Args) -> None:
     is_numbered = is_due(log.step, log.steps, args.save_every)
     if not folder or (score is None and not is_numbered):
         return
-    yardstick = [args.eval_dataset, args.local_eval_samples, asdict(args.eval_rewards)]
+    yardstick = [
+        args.eval_dataset,
+        args.local_eval_samples,
+        asdict(args.eval_rewards),
+        *filter(None, [args.eval_temperature]),
+    ]
 
     def choose_names() -> list[str]:
         remove_earlier_snapshots(run, args)

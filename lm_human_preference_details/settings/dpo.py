@@ -34,6 +34,7 @@ class Args(RunArgs):
     lr: float = 5e-6  # Adam's starting rate
     eps: float = 1e-8  # Adam's epsilon
     epochs: int = 1  # passes over the comparisons
+    keep_best: bool = True  # save the model of the epoch with the lowest held-out loss; otherwise the last
     local_batch_size: int = 8  # comparisons a rank a step
     gradient_accumulation_steps: int = 1  # micro-batches that a batch is split into; must divide it
     print_sample_output_freq: int = 500  # updates between held-out checks; 0 checks only at the end

@@ -9,7 +9,10 @@ from .origins import DATA, RUN, Settings, Values, flatten
 from .records import BEFORE_THE_FLAG, trainer_of, training_record
 
 Args = TypeVar("Args", bound=Settings)
-DECIDED = r"task\.(?!query_dataset).*|learn_from|lora_(lr|experts)|router_loss|ppo\.kl_(in|estimator)"  # by the rule
+DECIDED = (  # by the rule
+    r"task\.(?!query_dataset).*|learn_from|lora_(lr|experts)|router_loss|ppo\.kl_(in|estimator)|keep_best|"
+    r"labels\.num_train"
+)
 TRUNCATION = "task.truncate_token", "task.truncate_text", "task.truncate_after"
 MAY_BE_OFF = "task.truncate_token", "task.penalty_reward_value"  # in a record, None is a value of these
 TEMPLATE = r"task\.(chat_template.*|trust_special_tokens|added_tokens)"

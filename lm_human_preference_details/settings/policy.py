@@ -122,6 +122,7 @@ class Args(RunArgs):
     deepspeed: bool = False  # run the frozen models under DeepSpeed in bf16, or a run's fp16; needs its launch
     eval_dataset: str | None = None  # held-out queries; None is those of a prepared folder, and empty is none
     local_eval_samples: int = 64  # held-out queries a rank in each check
+    eval_temperature: float | None = None  # of the held-out responses that are scored; None is task.temperature
     task: PolicyTask = field(default_factory=PolicyTask)
     rewards: Rewards = field(default_factory=Rewards)
     critic: Critic = field(default_factory=Critic)
@@ -158,7 +159,12 @@ def fixed_kl(kl_coef: float) -> Values:
 
 # Sizes are for each of eight ranks.
 SUMMARIES_2019 = {"task.truncate_token": 198, "task.truncate_after": 55, "ppo.local_batch_size": 4, "ppo.lr": 2e-6}
-SUMMARIES_2020 = {"critic.separate": True, "ppo.gradient_accumulation_steps": 4, "ppo.lr": 3e-6}
+SUMMARIES_2020 = {
+    "critic.separate": True,
+    "ppo.gradient_accumulation_steps": 4,
+    "ppo.lr": 3e-6,
+    "eval_temperature": 0.01,
+}
 CHAT = {
     "ppo.total_episodes": 10240,
     "ppo.local_batch_size": 16,
@@ -253,7 +259,7 @@ def check_ranges(args: Args) -> None:
     require_range(args, 1, math.inf, "local_eval_samples")
     require_range(args, 1 if args.ppo.advantage == "gae" else 2, math.inf, "ppo.group_size")
     require_range(args, 0, math.inf, "ppo.lr ppo.cliprange ppo.cliprange_value ppo.vf_coef rewards.kl_coef")
-    require_range(args, 0, math.inf, "ppo.eps rewards.clip", open_below=True)
+    require_range(args, 0, math.inf, "ppo.eps rewards.clip eval_temperature", open_below=True)
     require_range(args, 0, math.inf, "critic.lr critic.warmup_updates critic.weight_decay save_every kl_budget")
     require_range(args, 0, math.inf, "task.truncate_after pretraining.coef ppo.cliprange_high ppo.ent_coef")
     require_range(args, 0, 1, "ppo.gamma ppo.lam")

@@ -20,11 +20,12 @@ class Conventions(NamedTuple):
     inherits: bool = True  # settings come from the earlier stage's record, and passes shrink to fit the data
     parts_transcripts: bool = True  # a chat template gets a transcript's turns, and `messages` must be sound
     reads_tools: bool = True  # a chat template gets a row's `tools`, and a response's calls as calls
+    reads_verdicts: bool = True  # a comparison's `margin`, `weight` and `vote_shares` count
 
 
 # What a stored run had, where its record has no word of it.
-BEFORE_THE_CONVENTION = {"inherits": False, "parts_transcripts": False, "reads_tools": False}
-BEFORE_THE_FLAG = {"lora_experts": False, "router_loss": False, "task.added_tokens": False}
+BEFORE_THE_CONVENTION = {"inherits": False, "parts_transcripts": False, "reads_tools": False, "reads_verdicts": False}
+BEFORE_THE_FLAG = {"lora_experts": False, "router_loss": False, "task.added_tokens": False, "keep_best": False}
 
 
 def check_version(record: dict[str, Any], place: Path | str, known: int = FORMAT_VERSION) -> None:

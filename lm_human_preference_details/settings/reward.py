@@ -31,6 +31,9 @@ class Args(RunArgs):
     eval_dataset: str = ""  # held-out comparisons; without them, a part of label_dataset is held out
     transfer_dataset: str = ""  # comparisons from another domain, such as news, to check once at the end
     max_length: int | None = None  # a query with a response is cut to so many tokens; None is the model's limit
+    epochs: int = 1  # passes over the comparisons
+    keep_best: bool = True  # save the model of the epoch with the lowest held-out loss; otherwise the last
+    control_length: bool = False  # keep the labellers' taste for length out of the score
     local_batch_size: int = 4  # items a rank a step
     gradient_accumulation_steps: int = 1  # micro-batches that a batch is split into; must divide it
     lr: float = 5e-5  # Adam's starting rate
@@ -84,13 +87,15 @@ def settle(args: Args) -> Args:
     check_task(args)
     check_steps(args)
     check_run(args)
-    require_range(args, 1, math.inf, "max_length labels.num_train labels.num_labels")
+    require_range(args, 1, math.inf, "epochs max_length labels.num_train labels.num_labels")
     require_range(args, 1, math.inf, "local_rollout_batch_size local_normalize_samples")
     require_range(args, 0, math.inf, "debug_normalize")
     require(
         args.normalize_to == "samples" or not args.debug_normalize,
         "--debug_normalize checks a scale that was set on samples; drop it, or pass --normalize_to samples",
     )
+    is_scalar = str(args.labels.type).startswith("scalar")
+    require(not (args.control_length and is_scalar), "--control_length is for choices; drop it, or --labels.type")
     require(
         args.labels.type is None or re.fullmatch(r"best_of_[0-9]{1,4}|scalar_(rating|compare)", args.labels.type),
         f"--labels.type {args.labels.type} is unknown; give one like best_of_4, scalar_rating or scalar_compare",

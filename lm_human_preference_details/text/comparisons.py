@@ -7,16 +7,18 @@ import json
 import re
 import urllib.request
 from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import huggingface_hub
 
+from .. import train_reward_accelerate as script
 from ..settings.dpo import Task as ChoiceTask
 from ..settings.errors import explained, require
 from ..train_reward_accelerate import (
     LABEL_REPOSITORY,
     SCALAR_LABELS,
-    Item,
     from_gpt2_ids,
     is_published,
     longer_wins,
@@ -26,7 +28,19 @@ from .chat import Prompter, as_chat, as_turn, render_chat, thought_of
 from .codec import Codec, Query, unescape
 from .cutting import Cuts, fit_ids, fit_prompt, fit_turns, note_lost_reasoning
 from .fields import read_query, read_response, reference_of
-from .rows import CONVERT, MAX_FILE_BYTES, Rows, checked, parse_rows, read_rows
+from .rows import CONVERT, MAX_FILE_BYTES, Lazy, Rows, checked, find_file, joined, parse_rows, read_rows
+from .verdicts import PLAIN, Verdict, as_amount, read_verdict
+
+
+@dataclass(frozen=True, order=True)
+class Item(script.Item):
+    verdict: Verdict = PLAIN
+
+    def __repr__(self) -> str:
+        """Checkpoints keep its checksum."""
+        label = f"label={self.label!r}, longer_wins={longer_wins(self.lengths, self.label)!r}"
+        text = f"Item(sequences={self.sequences!r}, {label}, groups={self.groups!r}, query={self.query!r})"
+        return text + self.verdict.mark()
 
 
 class Exchange(NamedTuple):
@@ -51,7 +65,17 @@ def label_rows(name: str, flag: str) -> Rows:
                 data = response.read(MAX_FILE_BYTES + 1)
             require(len(data) <= MAX_FILE_BYTES, f"{name} is over the limit of 1 GiB; use a part of it")
             return parse_rows(data, name, "comparisons", flag)
-    return read_rows(name, "comparisons", flag, held_out=flag in ("--eval_dataset", "--transfer_dataset"))
+    held_out = flag in ("--eval_dataset", "--transfer_dataset")
+    rows = read_rows(name, "comparisons", flag, held_out)
+    if Path(name).is_dir() and find_file(name, "ties", held_out).is_file():
+        return with_ties(rows, read_rows(name, "ties", flag, held_out))
+    return rows
+
+
+def with_ties(rows: Rows, ties: Rows) -> Rows:
+    """Each where the source had it, so that holding out the last rows holds out their queries' ties too."""
+    places = [*range(len(rows)), *((as_amount(row.get("after_comparisons")) or 0) - 0.5 for _, row in ties)]
+    return Lazy(joined([rows, ties]).__getitem__, sorted(range(len(places)), key=places.__getitem__))
 
 
 def with_responses(row: dict[str, Any]) -> dict[str, Any]:
@@ -90,9 +114,12 @@ def read_ids(ids: Any, place: str, codec: Codec) -> list[int]:
 
 
 def read_comparison(
-    row: dict[str, Any], place: str, codec: Codec, cuts: Cuts, label_field: str = "best"
-) -> tuple[Exchange, float]:
-    row = with_responses(row) if label_field == "best" else row
+    row: dict[str, Any], place: str, codec: Codec, cuts: Cuts, label_field: str = "best", with_verdict: bool = True
+) -> tuple[Exchange, float, Verdict]:
+    """A tie's label is 0."""
+    given = row = with_responses(row) if label_field == "best" else row
+    if row.get("vote_shares") is not None and row.get("best") is None:
+        row = row | {"best": 0}
     numbered = (f"sample{number}" for number in itertools.count())
     samples = ["sample"] if "sample" in row else list(itertools.takewhile(row.__contains__, numbered))
     require(
@@ -108,7 +135,10 @@ def read_comparison(
         noted = Cuts() if "labelled_by" in row else cuts  # a sample may rightly go on with its query's last word
         texts = [read_response(value, query, place, codec, noted) for value in row["responses"]]
         exchange = Exchange.of_text(codec, query, texts)
-    return exchange, read_label(row, label_field, len(exchange.texts), place)
+    verdict = read_verdict(given, len(exchange.texts), place) if with_verdict else PLAIN
+    is_idle = label_field != "best" and (verdict.margin or verdict.shares)
+    require(not is_idle, f"{place} has a `margin` or `vote_shares`, which need a choice; drop them, or --labels.type")
+    return exchange, read_label(row, label_field, len(exchange.texts), place), verdict
 
 
 def note_cuts(cuts: Cuts, place: str, before: Sequence[Any], after: Sequence[Any], flag: str) -> None:
@@ -123,8 +153,8 @@ def note_cuts(cuts: Cuts, place: str, before: Sequence[Any], after: Sequence[Any
 class ItemReader:
     """Makes what the reward model reads: no prefix or suffix (A3), and a closing EOS (B4) or a template's ending."""
 
-    def __init__(self, codec: Codec, with_eos: bool, limit: int) -> None:
-        self.codec, self.limit, self.prompter = codec, limit, Prompter(codec)
+    def __init__(self, codec: Codec, with_eos: bool, limit: int, with_verdicts: bool = True) -> None:
+        self.codec, self.limit, self.prompter, self.with_verdicts = codec, limit, Prompter(codec), with_verdicts
         self.closing = [codec.eos] if with_eos and not codec.in_turns else []
 
     def sequences(self, exchange: Exchange, cuts: Cuts, place: str = "") -> list[list[int]]:
@@ -148,7 +178,7 @@ class ItemReader:
 
     def item(self, row: dict[str, Any], place: str, label_type: str | None, cuts: Cuts) -> Item:
         label_field = SCALAR_LABELS[label_type][0] if label_type in SCALAR_LABELS else "best"
-        exchange, label = read_comparison(row, place, self.codec, cuts, label_field)
+        exchange, label, verdict = read_comparison(row, place, self.codec, cuts, label_field, self.with_verdicts)
         has_text = exchange.query_ids or all(exchange.responses)
         require(has_text, f"{place} has an empty query and an empty response; fill in one, or remove it")
         groups, asked = row.get("groups") or {}, exchange.query.text
@@ -157,9 +187,10 @@ class ItemReader:
         return Item(
             self.sequences(exchange, cuts, place),
             float(label),
-            longer_wins(exchange.texts, label),
+            tuple(len(text.strip()) for text in exchange.texts),
             tuple(f"{kind}: {name}" for kind, name in known_groups(groups).items()),
             asked and hashlib.sha256(asked.encode()).hexdigest()[:16],
+            verdict,
         )
 
     def items(self, name: str, flag: str, label_type: str | None, num_labels: int | None) -> Sequence[Item]:
@@ -207,15 +238,22 @@ class Choice(NamedTuple):
 
     prompt: list[int]
     responses: list[list[int]]  # the chosen one first; each closes with one end token, unless it was cut
+    verdict: Verdict = PLAIN
+
+    def __repr__(self) -> str:
+        """Checkpoints keep its checksum."""
+        return f"Choice(prompt={self.prompt!r}, responses={self.responses!r}){self.verdict.mark()}"
 
 
-def read_choices(rows: Rows, codec: Codec, limit: int, task: ChoiceTask) -> Sequence[Choice]:
+def read_choices(
+    rows: Rows, codec: Codec, limit: int, task: ChoiceTask, with_verdicts: bool = True
+) -> Sequence[Choice]:
     """A response may take half of the model's `limit`, and its query the rest, unless the lengths say otherwise."""
     prompter, cuts = Prompter(codec, task.query_prefix, task.query_suffix), Cuts()
     length = task.response_length or limit // 2
 
     def read(place: str, row: dict[str, Any]) -> Choice:
-        exchange, best = read_comparison(row, place, codec, cuts)
+        exchange, best, verdict = read_comparison(row, place, codec, cuts, with_verdict=with_verdicts)
         if codec.in_turns:
             whole = [as_turn(codec, text) for text in exchange.texts]
             note_lost_reasoning(cuts, place, codec, exchange.texts)
@@ -224,7 +262,9 @@ def read_choices(rows: Rows, codec: Codec, limit: int, task: ChoiceTask) -> Sequ
             whole = [[*codec.encode_response(text, asked), codec.eos] for text in exchange.texts]
         else:
             whole = [[*ids, codec.eos] for ids in exchange.responses]
-        whole.insert(0, whole.pop(int(best)))
+        order = sorted(range(len(whole)), key=lambda index: index != best)
+        whole = [whole[index] for index in order]
+        verdict = verdict._replace(shares=tuple(verdict.shares[index] for index in order if verdict.shares))
         responses = [ids if len(ids) <= length + 1 else ids[:length] for ids in whole]
         room = min(limit - max(map(len, responses)), prompter.overhead + (task.query_length or limit))
         prompt = uncut = prompter(exchange.query, exchange.query_ids)
@@ -234,7 +274,7 @@ def read_choices(rows: Rows, codec: Codec, limit: int, task: ChoiceTask) -> Sequ
             prompt = prompter.from_ids(exchange.query_ids[len(prompt) - room :])
         cuts.note(place, "row(s) were cut", (prompt, responses) != (uncut, whole))
         note_cuts(cuts, place, whole, responses, "--task.response_length")
-        return Choice(prompt or [codec.eos], responses)  # an empty query is the start of a document
+        return Choice(prompt or [codec.eos], responses, verdict)  # an empty query is the start of a document
 
     choices = checked(read, rows)
     cuts.report()

@@ -216,7 +216,7 @@ def test_dpos_pass_equals_the_plain_one_and_reads_a_query_once(model, monkeypatc
     items = [Choice([4, 5, 6, 7], [[8, 9], [8], [3, 2, 1]]), Choice([4], [[5, 6, 7], [9]])]
     reads, scales = spy(monkeypatch, ours.get_input_embeddings(), "forward"), torch.randn(5) / 5
     found = torch.cat(response_logprobs(BarePolicy(ours), items))
-    expected = torch.stack([plain_logprobs(plain, prompt, it, 1).sum() for prompt, each in items for it in each])
+    expected = torch.stack([plain_logprobs(plain, prompt, it, 1).sum() for prompt, each, _ in items for it in each])
     assert_same_gradient((ours, found @ scales), (plain, expected @ scales))
     # The first row, and then only what departs from the row above: 3 and 2, and 9.
     assert reads[0][1].shape[:2] == ((1, 6 + 2 + 1) if has_plain_attention(plain) else (5, 6))

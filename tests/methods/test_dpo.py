@@ -102,7 +102,7 @@ def test_the_loss_of_three_responses_is_the_reward_models_with_smoothing():
 
 def test_one_model_trains_on_every_comparison_and_the_reference_is_measured_once(monkeypatch):
     loaded, passes = record_loads(monkeypatch), spy(monkeypatch, method, "response_logprobs")
-    run(dpo, "--epochs 2 --local_batch_size 8 --print_sample_output_freq 0")
+    run(dpo, "--epochs 2 --local_batch_size 8 --print_sample_output_freq 0 --no_keep_best")
     assert loaded() == ["base"]
     assert [rows[0].requires_grad for _, rows in passes] == [False] * 4 + [True] * 6 + [False]  # the last check
     assert len({repr(item) for (_, items), _ in passes[4:7] for item in items}) == 20

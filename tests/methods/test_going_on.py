@@ -183,11 +183,11 @@ def test_each_of_several_label_files_has_a_part_held_out(held_out):
     def counts(flags):
         """Of all the items and of the fresh ones, in training and held out."""
         args = with_own_count(rm.parse_args(f"--label_dataset data new {flags}".split()), 4)
-        sides = load_labels(reader, 4, args)[:2]
+        sides = load_labels(reader, args)[:2]
         return [(len(side), sum(item.query == fresh for item in side)) for side in sides]
 
     assert counts("") == [(40, 18), (13, 2)]
-    assert counts("--eval_dataset more") == [(40, 18), (40, 0)]
+    assert counts("--eval_dataset more") == [(42, 20), (40, 0)]
     call(rm, "--label_dataset data new --save_path both")
     assert (record("both")["labels"]["num_train"], record("both")["held_out"]["items"]) == (40, 13)
     assert json.loads(Path("both/config.json").read_text())["reward_model"]["label_dataset"] == "data, new"

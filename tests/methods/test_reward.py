@@ -1,5 +1,6 @@
 """Whole runs of the reward trainer."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -23,13 +24,19 @@ from support import (
 from lm_human_preference_details.methods import reward as method
 from lm_human_preference_details.settings.records import load_record, training_record
 from lm_human_preference_details.text.comparisons import ItemReader
-from lm_human_preference_details.train_reward_accelerate import Item, accuracy_interval, accuracy_report, wilson
+from lm_human_preference_details.train_reward_accelerate import (
+    Item,
+    accuracy_interval,
+    accuracy_report,
+    length_report,
+    wilson,
+)
 
 
 @pytest.fixture
 def trained_items(monkeypatch):
     steps = spy(monkeypatch, method, "train_step")
-    return lambda: [item for (_, micro_batches, _), _ in steps for batch in micro_batches for item in batch]
+    return lambda: [item for (_, micro_batches, *_), _ in steps for batch in micro_batches for item in batch]
 
 
 def test_it_learns_a_toy_preference():
@@ -142,3 +149,23 @@ def test_calibration_example():
 def test_items_that_go_alike_on_one_query_count_as_one(queries, worth):
     report = accuracy_interval([Item([], 0, query=str(query)) for query in queries], np.arange(100) // 50)
     close([report["accuracy_low"], report["accuracy_high"]], wilson(0.5, worth))
+
+
+def test_length_balanced_example():
+    """Two sides of 100 independent pairs."""
+    counts = np.array([[n < 80, 1, 0, 0] for n in range(100)] + [[0, 0, n < 30, 1] for n in range(100)])
+    report = length_report(counts)
+    close([report[name] for name in ("accuracy_chosen_longer", "accuracy_chosen_shorter")], [0.8, 0.3])
+    # Wilson's intervals are 0.7112 to 0.8666, and 0.2189 to 0.3959.
+    ends = [0.55 - math.hypot(0.0888, 0.0811) / 2, 0.55, 0.55 + math.hypot(0.0666, 0.0959) / 2]
+    close([report[f"length_balanced_accuracy{end}"] for end in ("_low", "", "_high")], ends)
+    assert "length_balanced_accuracy" not in length_report(counts[:100])
+
+
+def test_the_length_balanced_interval_covers_the_truth_where_a_querys_pairs_go_alike():
+    rng, covered = np.random.default_rng(0), 0
+    for _ in range(400):
+        skill, pairs = rng.uniform(-0.25, 0.25, (60, 1)), rng.integers(1, 20, (60, 2))
+        report = length_report(np.stack([rng.binomial(pairs, [0.7, 0.4] + skill), pairs], 2).reshape(60, 4))
+        covered += report["length_balanced_accuracy_low"] < 0.55 < report["length_balanced_accuracy_high"]
+    assert 0.92 < covered / 400 < 0.98

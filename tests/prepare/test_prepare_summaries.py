@@ -6,7 +6,18 @@ import random
 from statistics import fmean
 
 import pytest
-from support import call, convert, open_model, queries_of, read_rows, sentence, skipped, summary_rows, write_rows
+from support import (
+    call,
+    convert,
+    open_model,
+    queries_of,
+    read_rows,
+    rm_script,
+    sentence,
+    skipped,
+    summary_rows,
+    write_rows,
+)
 
 from lm_human_preference_details import prepare_data
 from lm_human_preference_details.prepare.published import shorten
@@ -178,4 +189,6 @@ def test_the_real_comparisons(public_data, gpt2, name, count, longer_wins):
     assert max(len(gpt2.encode(row["query"])) for row in rows) <= (400 if name == "batch13.jsonl.gz" else 1919)
     reader = ItemReader(Codec(gpt2), with_eos=False, limit=4096)
     items = [reader.item(row, "", None, Cuts()) for row in rows]
-    assert fmean(item.longer_wins for item in items) == pytest.approx(longer_wins, abs=5e-4)
+    assert fmean(rm_script.longer_wins(item.lengths, item.label) for item in items) == pytest.approx(
+        longer_wins, abs=5e-4
+    )

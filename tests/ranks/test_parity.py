@@ -5,7 +5,21 @@ import functools
 import pytest
 import torch
 from launching import DDP, STAGES, all_modes, all_stages, assert_same_weights, in_full, plain_sgd, saved
-from support import PAD, close, comparisons, dpo, ppo, rm, run, save_model, sft, write_data, write_function
+from support import (
+    PAD,
+    close,
+    comparisons,
+    dpo,
+    judged_comparisons,
+    ppo,
+    rm,
+    run,
+    save_model,
+    sft,
+    write_data,
+    write_function,
+    write_rows,
+)
 from watching import replace_everywhere, with_dpo_too
 
 from lm_human_preference_details.engine.logprobs import read_responses
@@ -171,3 +185,14 @@ def test_a_family_without_the_fast_path_splits(compare, kind):
     """Phi's output layer has a bias, and Gemma scales its embedding."""
     save_model(kind, kind, intermediate_size=64, num_key_value_heads=2, head_dim=16)
     compare(3, ppo, f"--base_model {kind} --rewards.trained_model= {THREE_STEPS} --max_grad_norm 1", 2)
+
+
+@all_modes(DDP, 3)
+@in_full("script", [rm, dpo], [rm])
+def test_weights_are_summed_over_the_ranks_and_the_best_epoch_comes_back(compare, stage, script):
+    write_rows("judged.jsonl", judged_comparisons(16))
+    write_rows("opposite.jsonl", [row | {"best": 1 - row["best"]} for row in comparisons(15)])
+    flags = "--label_dataset judged.jsonl --eval_dataset opposite.jsonl --epochs 2 --lr 0.01"
+    alone, two = compare(stage, script, flags + " --no_normalize_before --no_normalize_after" * (script is rm), 2)
+    assert alone[0]["test/loss"] < alone[1]["test/loss"]
+    close(*([[row["train/loss"], row["test/loss"]] for row in rows] for rows in (alone, two)))

@@ -276,7 +276,6 @@ def test_a_chat_model_is_taken_without_its_template_on_request():
         (ppo_script, "--rewards.function none.py:score", "cannot load"),
         (ppo_script, "--deepspeed", "needs a launch"),
         (rm_script, "--labels.num_train 100", "has 22 items"),
-        (rm_script, "--labels.num_train 6", "does not divide"),
         (rm_script, "--labels.num_labels 4", "change --labels.num_labels"),
         (rm_script, "--labels.type best_of_4", "has no --labels.type"),
         (rm_script, "--label_dataset data/train/queries.jsonl", "row 1 of"),

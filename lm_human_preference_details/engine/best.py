@@ -1,0 +1,38 @@
+"""Keeping the epoch that does best on held-out data, since a second pass over comparisons often overfits."""
+
+import functools
+from typing import Any
+
+from .run import Run
+
+
+class BestEpoch:
+    """The main rank holds its weights on the CPU, and checkpoints hold them too. Every rank makes the same calls."""
+
+    def __init__(self, run: Run, epochs: int, is_wanted: bool) -> None:
+        self.run, self.epochs, self.is_wanted = run, epochs, is_wanted and epochs > 1
+        self.kept: dict[str, Any] = run.saved.get("best", {})  # its epoch, loss and report; the loop checkpoints this
+
+    def is_due(self, step: int) -> bool:
+        return self.is_wanted and step % (self.run.log.steps // self.epochs) == 0
+
+    def consider(self, step: int, loss: float | None, report: dict[str, Any]) -> None:
+        """The held-out check after this step, which has no loss if nothing is held out."""
+        if self.is_due(step) and loss is not None and (not self.kept or loss < self.kept["loss"]):
+            self.kept = {"epoch": step * self.epochs // self.run.log.steps, "loss": loss, "report": report}
+            self.run.best = {
+                name: weight.clone() for name, weight in self.run.learner.collect(self.run.weights).items()
+            }
+
+    def restore(self) -> dict[str, Any]:
+        """Put its weights back, and return its report. Nothing, if no epoch was kept."""
+        if not self.kept:
+            return {}
+        for name, (weight, _) in self.run.weights.items():
+            self.run.learner.write(
+                weight, self.run.from_main(functools.partial(self.run.best.pop, name)).to(weight.device)
+            )
+        self.run.log.write(
+            "Keeping epoch {epoch}, whose held-out loss of {loss:.4f} is the lowest.".format(**self.kept)
+        )
+        return self.kept["report"]
