@@ -3,6 +3,7 @@
     python benchmark/experiments/plot.py full_method fixed_beta --output runs/curves.png
 
 Runs of one --exp_name make one curve. Of those with the same seed that logged a plotted metric, the latest counts.
+A run of a published preset is drawn and printed beside the published figures.
 """
 
 import argparse
@@ -33,6 +34,7 @@ class LoggedRun(NamedTuple):
     folder: Path
     flags: dict[str, Any]
     metrics: dict[str, Series]
+    published: dict[str, dict[str, list[float]]] = {}  # by source and metric: the last value, and any range over seeds
 
 
 # ---- The curves
@@ -51,6 +53,20 @@ def band(runs: list[LoggedRun], metric: str, window: int) -> dict[int, tuple[flo
         for step, value in smooth(run.metrics.get(metric, {}), window).items():
             by_step[step].append(value)
     return {step: (min(values), fmean(values), max(values)) for step, values in sorted(by_step.items())}
+
+
+def draw_published(groups: dict[str, list[LoggedRun]], panels: dict[str, Any], window: int) -> list[str]:
+    """A dashed line in its curve's colour, and a bar for any range. Returns the sources."""
+    sources = []
+    for number, (name, runs) in enumerate(groups.items()):
+        for source, figures in runs[0].published.items():
+            for metric in (metric for metric in figures if metric in panels and metric in runs[0].metrics):
+                (value, *seeds), (step, (_, own, _)) = figures[metric], band(runs, metric, window).popitem()
+                panels[metric].axhline(value, color=f"C{number % 10}", linestyle="--", linewidth=0.9)
+                panels[metric].plot([step] * len(seeds), seeds, "_-", color="black")
+                print(printable(f"{name} ends with {metric} at {own:.3g}; about {value:g} in {source}"))
+                sources.append(printable(source))
+    return list(dict.fromkeys(sources))
 
 
 def draw(groups: dict[str, list[LoggedRun]], args: argparse.Namespace) -> None:
@@ -87,6 +103,8 @@ def draw(groups: dict[str, list[LoggedRun]], args: argparse.Namespace) -> None:
                 ends = (list(smooth(run.metrics.get(name, {}), args.smooth).values())[-1:] for name in (KL, SCORE))
                 panels[-1].plot(*ends, "o", color=color, markeredgecolor="white", zorder=3)
     labels = [f"{printable(name)} ({len(runs)} seed{'s' if len(runs) > 1 else ''})" for name, runs in groups.items()]
+    if sources := draw_published(groups, dict(zip(args.metrics, panels, strict=False)), args.smooth):
+        figure.suptitle("\n".join(f"Dashed: {source}" for source in sources), fontsize="small")
     figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
     args.output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=args.output.parent) as drafts:
@@ -120,12 +138,17 @@ def read_runs(folder: Path, names: list[str]) -> list[LoggedRun]:
     runs = []
     for path in sorted(folder.glob("*/args.json"), key=lambda path: path.parent.name.rpartition("__")[2]):
         try:
-            flags = dict(flatten(json.loads(path.read_bytes()) | {"origins": {}}))  # which are no settings
+            record = json.loads(path.read_bytes())
+            flags = dict(flatten(record | {"origins": {}, "published": {}}))  # which are no settings
             if flags.get("format_version", 1) > 2:
                 refuse(f"{path} is in a newer format; upgrade the script")
             flags["seed"], flags["exp_name"] = int(flags["seed"]), str(flags["exp_name"])
             if not names or flags["exp_name"] in names:
-                runs.append(LoggedRun(path.parent, flags, read_metrics(path.with_name("metrics.jsonl"))))
+                runs.append(
+                    LoggedRun(
+                        path.parent, flags, read_metrics(path.with_name("metrics.jsonl")), record.get("published", {})
+                    )
+                )
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             refuse(f"cannot read the run {path.parent} ({error!r:.200}); mend it, or move it out of {folder}")
     return runs

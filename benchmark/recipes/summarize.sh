@@ -45,7 +45,7 @@ train() { # STAGE PLAN FLAG...
     todo "$OUT/$1" || return 0
     { read -r launch && read -r sizes; } <<<"$2"
     "$PYTHON" ${launch:+-m accelerate.commands.launch $launch} "$scripts" "$1" --task summarize --seed "$SEED" \
-        --save_path "$OUT/$1" --resume $sizes "${@:3}"
+        --exp_name "${name}_$1" --save_path "$OUT/$1" --resume $sizes "${@:3}"
 }
 
 prepare "$POSTS" posts

@@ -27,7 +27,8 @@ from ..settings.parsing import require_range
 from ..settings.records import FORMAT_VERSION
 from ..text.codec import Query
 from ..text.rows import held_out_name
-from .judges import check_judge, judge_pairs, open_judge, say_refusals
+from .histories import histories
+from .judges import check_judge, is_a_model, judge_pairs, open_judge, say_refusals
 from .measures import REFERENCES, add_measures, best_of_n, summarise, win_rates
 from .models import Model, load_queries, respond, with_task_decided
 from .pages import check_outputs
@@ -106,6 +107,8 @@ def make_report(args: Args) -> dict[str, Any]:
         "refused": say_refusals(judge),
         "best_of": [best_of_n(groups, n) for n in sizes],
         "judge": judge and (f"{judge.name} {ITS_OWN_JUDGE}" if judge is reward else judge.name),
+        "model_labelled": judge is not None and is_a_model(judge),
+        **histories(args.models, args.preset),
         "models": {name: summarise(rows, responses[args.models[0]]) for name, rows in responses.items()},
         "matches": matches,
         "samples": [

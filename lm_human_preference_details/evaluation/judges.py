@@ -163,6 +163,11 @@ def check_judge(args: Args) -> None:
             require(given or unset, f"--judge.{flag} does nothing alone; give --judge.{needed}, or drop it")
 
 
+def is_a_model(judge: Reward | Replies) -> bool:
+    """Whether its verdicts are model-labelled, as a function's are not."""
+    return isinstance(judge, Replies) or bool(judge.models)
+
+
 def say_refusals(judge: Reward | Replies | None) -> int:
     """Returns their number."""
     refusals = judge.refusals if isinstance(judge, Replies) else []

@@ -21,6 +21,24 @@ REFERENCES = "references"  # their name among the models
 Response = dict[str, Any]  # its `text`, and a number for each measure
 Responses = dict[int, Response]  # of one model, by the query's index; only references may have gaps
 LENGTH_EDGES = (-0.5, -0.15, 0.15, 0.5)  # B16: bins of log(characters / the opponent's characters)
+MEASURES = {  # the label, and how to print a value
+    "score": ("score", ".2f"),
+    "gain": ("gain in score, in deviations", "+.2f"),
+    "judge_score": ("the judge's score", ".2f"),
+    "kl": ("KL from the base, nats", ".2f"),
+    "tokens": ("tokens", ".1f"),
+    "characters": ("characters", ".0f"),
+    "ended": ("ended with EOS", ".1%"),
+    "distinct_word_pairs": ("distinct word pairs", ".3f"),
+    "rouge1": ("ROUGE-1", ".3f"),
+    "rouge2": ("ROUGE-2", ".3f"),
+    "rougeL": ("ROUGE-L", ".3f"),
+}
+
+
+def length_labels() -> list[str]:
+    ratios = [f"{math.exp(edge):.2f}" for edge in LENGTH_EDGES]
+    return [f"under {ratios[0]}", *map(" to ".join, itertools.pairwise(ratios)), f"over {ratios[-1]}"]
 
 
 def mean_interval(values: Sequence[float], least: float = -math.inf, most: float = math.inf) -> dict[str, float | None]:

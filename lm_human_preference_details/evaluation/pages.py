@@ -33,16 +33,23 @@ HEAD = """<!doctype html>
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 80rem; margin: 2rem auto; padding: 0 1rem; }
 table { border-collapse: collapse; width: 100%; margin-bottom: 1.5rem; min-width: 36rem; }
 th, td { border-bottom: 1px solid #ccc; padding: .4rem .6rem; text-align: left; vertical-align: top; }
-th, td, p { overflow-wrap: anywhere; }
+p, .text, small { overflow-wrap: anywhere; }
+h1 { font-size: 1rem; color: #555; margin-bottom: 0; }
+.verdict { font-size: 1.3rem; margin: .3rem 0 1rem; max-width: 60rem; }
 thead th, .query { background: #f2f4f7; }
 .text { white-space: pre-wrap; unicode-bidi: plaintext; }
 th, td { min-width: 7rem; }
 td:has(.text) { min-width: 14rem; width: 20rem; }
 section { overflow-x: auto; }
 small { color: #555; }
-img { width: 38rem; max-width: 100%; }
+.plots { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(24rem, 100%), 1fr)); gap: 1rem; }
+img { width: 100%; }
 </style>
 <h1>{{ title }}</h1>
+<p class="verdict">{{ verdict }}</p>
+<div class="plots">
+{% for title, svg in plots.items() %}<img alt="{{ title }}" src="data:image/svg+xml;base64,{{ svg }}">{% endfor %}
+</div>
 <p>{{ notes | join(" ") }}</p>
 {% for title, rows in tables.items() %}
 <h2>{{ title }}</h2>
@@ -52,8 +59,6 @@ img { width: 38rem; max-width: 100%; }
 {% endfor %}
 </table></section>
 {% endfor %}
-{% if plots %}<h2>Plots</h2>{% endif %}
-{% for title, svg in plots.items() %}<img alt="{{ title }}" src="data:image/svg+xml;base64,{{ svg }}">{% endfor %}
 """
 
 
@@ -73,21 +78,21 @@ class Plots(dict[str, str]):
         from matplotlib.figure import Figure
 
         with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "fixed"}):
-            figure, svg = Figure((6.4, 4.2), layout="constrained"), io.BytesIO()
+            figure, svg = Figure((4.8, 3.4), layout="constrained"), io.BytesIO()
             axes = figure.add_subplot(title=title, xlabel=x, ylabel=y)
             yield axes
             count = len(axes.get_legend_handles_labels()[0])
-            figure.set_figheight(3.8 + 0.2 * count)
-            figure.legend(loc="outside lower center", frameon=False)
+            figure.set_figheight(3.1 + 0.2 * count)
+            figure.legend(loc="outside lower center", frameon=False, fontsize="small")
             figure.savefig(svg, format="svg", metadata={"Date": None})
         self[title] = base64.b64encode(svg.getvalue()).decode()
 
 
-def with_bars(axes: Any, x: Sequence[float], figures: Sequence[dict[str, Any]], label: str) -> None:
+def with_bars(axes: Any, x: Sequence[float], figures: Sequence[dict[str, Any]], **style: Any) -> None:
     mean, low, high = (
         np.array([figure[key] for figure in figures], float) for key in ("mean", "low", "high")
     )  # None is NaN
-    axes.errorbar(x, mean, [abs(mean - low), abs(high - mean)], fmt="o-", capsize=3, label=label)
+    axes.errorbar(x, mean, [abs(mean - low), abs(high - mean)], capsize=3, **{"marker": "o"} | style)
 
 
 def visible(value: Any) -> Any:
@@ -127,7 +132,7 @@ def write_page(
     title: str, notes: list[str], tables: Tables, plots: dict[str, str], rest: str, report: dict[str, Any], folder: Path
 ) -> None:
     """Print the notes and tables, and write report.json and report.html. `rest` is the template of the page's end."""
-    print(*map(printable, notes), sep="\n")
+    print(*map(printable, [report["verdict"], *notes]), sep="\n")
     for name, rows in tables.items():
         for start in range(1, len(rows[0]), 4):  # more columns would not fit a terminal
             header, *body = ([Text(printable(cell)) for cell in (row[0], *row[start : start + 4])] for row in rows)
@@ -136,7 +141,9 @@ def write_page(
                 table.add_row(*cells)
             Console().print(table)
     template = jinja2.Environment(autoescape=True, finalize=visible).from_string(f"{HEAD}{rest}</html>")
-    page = template.render(title=title, notes=notes, tables=tables, plots=plots, report=report)
+    page = template.render(
+        title=title, verdict=report["verdict"], notes=notes, tables=tables, plots=plots, report=report
+    )
     for name, text in {"report.json": json.dumps(report, indent=2), "report.html": page}.items():
         with explained(f"write to {folder}", "choose another --output_dir"), whole_file(folder / name) as file:
             file.write(text)

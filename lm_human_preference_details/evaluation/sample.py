@@ -36,7 +36,7 @@ from ..text.codec import Codec, Query
 from ..text.queries import CutQuery, QueryStream, Row, is_own_data
 from ..text.rows import Lazy, held_out_name, read_rows
 from . import models, running
-from .judges import Replies, check_judge, judge_pairs, open_judge, say_refusals
+from .judges import Replies, check_judge, is_a_model, judge_pairs, open_judge, say_refusals
 from .keeping import EACH, Sampled
 from .scores import Answered, score_items
 from .store import Store
@@ -123,7 +123,7 @@ def label(rows: list[Sampled], sources: list[Row], labeller: Reward | Replies, a
         scores: Sequence[list[float] | None] = score_items(labeller, items)
     else:
         scores = count_wins(rows, labeller, args)
-    mark = f"model-labelled, by {labeller.name}"
+    mark = f"{'model-labelled,' if is_a_model(labeller) else 'scored'} by {labeller.name}"
     return [row | {"scores": found, "labelled_by": mark} for row, found in zip(rows, scores, strict=True)]
 
 

@@ -1,7 +1,8 @@
 """Score the responses in a file with any reward source and, where they have labels, see how far it agrees.
 
 1. Check every row. Then score them a few at a time, and write each to scores.jsonl with its `scores`.
-2. For comparisons, report accuracy beside "longer wins", calibration and the most confident mistakes.
+2. For comparisons, report accuracy beside "longer wins", length-balanced accuracy, calibration
+   and the most confident mistakes.
 
   lmhp-score data/quickstart --rewards.trained_model models/quickstart/reward --output_dir runs/scores
 """
@@ -14,6 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
 from ..methods.rewards import Reward, named_in
@@ -26,6 +28,7 @@ from ..settings.records import FORMAT_VERSION, training_record
 from ..text.basics import known_groups
 from ..text.cutting import Cuts
 from ..text.rows import Rows, find_file, query_column, read_rows
+from ..train_reward_accelerate import length_line
 from .agreement import ALL, Agreement
 from .pages import Plots, Tables, check_outputs, whole_file, write_page
 from .running import load_scorers, open_reward, running, say_shortened
@@ -130,14 +133,30 @@ PAGE = """{% if report.mistakes %}<h2>The most confident mistakes</h2>{% endif %
 """
 
 
+def verdict(report: dict[str, Any]) -> str:
+    if "accuracy" not in report:
+        return "No row has a label, so there is no accuracy; the scores have mean {mean:.2f}.".format(**report)
+    name = "length_balanced_accuracy" if "length_balanced_accuracy" in report else "accuracy"
+    figure = "{:.1%} (95% interval {:.1%} to {:.1%})".format(*(report[name + end] for end in ("", "_low", "_high")))
+    if name == "accuracy":
+        return f"The reward's accuracy is {figure}, but these rows cannot tell that from a taste for length."
+    outcome = "knows" if report[f"{name}_low"] > 0.5 else "is not shown to know"
+    return f"The reward {outcome} more than length: its length-balanced accuracy is {figure}, where length gets 50%."
+
+
 def publish(report: dict[str, Any], folder: Path) -> None:
     notes = ["Data: {data}, with {rows} rows and {responses} responses. Reward: {reward}.".format(**report)]
     correlation = "none" if (value := report["length_correlation"]) is None else f"{value:.2f}"
     notes += ["Scores have mean {mean:.2f} and deviation {deviation:.2f}.".format(**report)]
     notes += [f"Their correlation with length is {correlation}."]
-    tables, plots = Tables(), Plots()
+    tables, plots, report["verdict"] = Tables(), Plots(), verdict(report)
+    with plots.add("Score against length", "characters", "score") as axes:
+        lengths, means, deviations = np.array([list(row.values()) for row in report["score_by_length"]]).T
+        axes.plot(lengths, means, "o-", label="the mean of each tenth of the responses")
+        axes.fill_between(lengths, means - deviations, means + deviations, alpha=0.2, label="one deviation")
     if "accuracy" in report:
         notes += ["{items} rows have a label. The calibration error is {calibration_error:.1%}.".format(**report)]
+        notes += [length_line(report)]
         notes += [f"Their `labelled_by` says: {mark}." for mark in report["labelled_by"]]
         cells = "{items}|{accuracy:.1%}|{accuracy_low:.1%} to {accuracy_high:.1%}|{longer_wins:.1%}"
         groups = ([name, *cells.format(**row).split("|")] for name, row in ({ALL: report} | report["groups"]).items())

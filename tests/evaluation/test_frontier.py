@@ -14,7 +14,7 @@ from support import call, close, evaluate, ppo, report, sampler, scorer, spy, st
 
 from lm_human_preference_details.engine.pretrained import Pretrained
 from lm_human_preference_details.evaluation import measures
-from lm_human_preference_details.evaluation.report import frontiers
+from lm_human_preference_details.evaluation.plots import frontiers
 from lm_human_preference_details.methods.reward_models import ScoringModel
 
 

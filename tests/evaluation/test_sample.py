@@ -117,8 +117,9 @@ def test_a_filled_sheet_comes_back_exactly_and_no_cell_is_a_formula_or_a_number(
     sample("--n 8 --keep pairs")
     sheet = fill_in(lambda n, _: ["A", "b", "tie", ""][n] if n < 4 else "AB"[n % 2], **saved_as)
     assert all(cell[:1] in ("l", "“", "") for row in sheet for cell in row)
-    rows = convert("drawn/pairs.csv")["train/comparisons"]
-    assert [line.split(": ")[1] for line in skipped()] == ["a tie", "no verdict"]
+    files = convert("drawn/pairs.csv")
+    rows, (tie,) = files["train/comparisons"], files["train/ties"]
+    assert ([line.split(": ")[1] for line in skipped()], tie["pair"]) == (["no verdict"], sheet[2][0])
     for row, cells in zip(rows, sheet[:2] + sheet[4:], strict=True):
         _, line, _, a, _, b = cells[0].replace(",", "").split()
         assert row["query"] == read_rows("drawn/samples.jsonl")[int(line) - 1]["query"]
@@ -151,7 +152,7 @@ def test_a_round_of_sampling_labelling_refitting_and_ppo_on_conversations(chat):
     assert [(row["messages"], row["tools"]) for row in rows] == [(turns, [TOOL])] * 8
     call(rm, f"{task} --label_dataset data out --save_path refitted")
     call(ppo, f"{task} --rewards.trained_model refitted --reference_model base --save_path second")
-    assert json.loads(Path("refitted/training.json").read_text())["labels"]["num_train"] == 24
+    assert json.loads(Path("refitted/training.json").read_text())["labels"]["num_train"] == 19 + 7
 
 
 def test_a_stopped_run_goes_on_to_the_same_files(monkeypatch, capsys):

@@ -31,7 +31,7 @@ from lm_human_preference_details.evaluation import score as scoring
 from lm_human_preference_details.evaluation.agreement import Agreement
 from lm_human_preference_details.evaluation.scores import read_answered
 from lm_human_preference_details.settings.evaluation import parse_score_args
-from lm_human_preference_details.train_reward_accelerate import Item, accuracy_report, label_loss, longer_wins
+from lm_human_preference_details.train_reward_accelerate import Item, held_out_report
 
 BY_LENGTH = "return list(map(len, responses))"
 
@@ -89,13 +89,15 @@ def test_the_figures_are_the_trainers(seed):
         texts, group = ["a" * rng.randint(1, 4) for _ in range(2)], f"kind: {rng.randrange(3)}"
         scores.append([n // 4 % 3 + rng.random() + len(texts[0]), rng.random() + 3.0])
         agreement.add(read_answered(str(n), {"query": str(n // 4), "responses": texts, "best": 0}), scores[-1], [group])
-        items.append(Item(texts, 0, longer_wins(texts, 0), (group,), str(n // 4)))
-    result = label_loss(torch.tensor(scores, dtype=torch.float64), torch.zeros(200), None)
-    expected = accuracy_report(items, *(result[name].double().numpy() for name in ("accuracy", "confidence")))
-    found = agreement.report()
+        items.append(Item(texts, 0, tuple(map(len, texts)), (group,), str(n // 4)))
+    expected, found = held_out_report(list(zip(items, scores, strict=True)), None), agreement.report()
+    assert expected.pop("loss") and expected.pop("confidence") and "length_balanced_accuracy_low" in expected
     torch.testing.assert_close({name: found[name] for name in expected}, json.loads(json.dumps(expected)))
     lengths = [len(text) for item in items for text in item.sequences]
     close(found["length_correlation"], np.corrcoef(np.ravel(scores), lengths)[0, 1])
+    tenths = found["score_by_length"]
+    close([row["characters"] for row in tenths], np.sort(lengths).reshape(10, -1).mean(1))
+    close(np.mean([row["mean"] for row in tenths]), np.mean(scores))
     assert [row["scores"] for row in found["mistakes"]] == sorted(scores, key=lambda pair: pair[0] - pair[1])[:5]
 
 
@@ -104,7 +106,7 @@ def test_normalising_does_not_spoil_the_calibration(held_out):
     call(scorer, "data --rewards.trained_model fitted")
     found, trained = (json.loads(Path(name).read_text()) for name in ("scored/report.json", "fitted/training.json"))
     assert found["items"] == len(held_out)
-    for name in ("accuracy", "longer_wins", "calibration_error"):
+    for name in ("accuracy", "longer_wins", "calibration_error", "length_balanced_accuracy_low"):
         close(found[name], trained["held_out"][name])
 
 
@@ -179,3 +181,12 @@ def test_a_run_that_was_stopped_as_it_wrote_its_report_runs_again(monkeypatch):
         score(comparisons(4))
     call(scorer, "in.jsonl")
     assert len(read_rows("scored/scores.jsonl")) == 4
+
+
+def test_choosing_the_longer_scores_a_half_when_length_is_balanced():
+    rows = [{"query": str(n), "responses": [" longest", " long", " no"], "best": int(n < 5)} for n in range(40)]
+    _, report = score(rows, write_function(BY_LENGTH))
+    assert (report["accuracy"], report["length_balanced_accuracy"]) == (35 / 40, 0.5)
+    assert (report["pairs_chosen_longer"], report["pairs_chosen_shorter"]) == (75, 5)
+    page = Path("scored/report.html").read_text()
+    assert page.index("is not shown to know more") < page.index('alt="Score against length"') < page.index("<table")
