@@ -28,7 +28,7 @@ from ..settings.records import FORMAT_VERSION
 from ..text.codec import Query
 from ..text.rows import held_out_name
 from .histories import histories
-from .judges import check_judge, is_a_model, judge_pairs, open_judge, say_refusals
+from .judges import by_scores, check_judge, is_a_model, judge_pairs, open_judge, say_refusals
 from .measures import REFERENCES, add_measures, best_of_n, summarise, win_rates
 from .models import Model, load_queries, respond, with_task_decided
 from .pages import check_outputs
@@ -94,7 +94,11 @@ def make_report(args: Args) -> dict[str, Any]:
     for name, opponent in itertools.product(args.models, opponents):
         if judge and name != opponent:
             pairs = [(queries[i], responses[name][i]["text"], row["text"]) for i, row in responses[opponent].items()]
-            verdicts = judge_pairs(judge, pairs, args, [whole[i] for i in responses[opponent]])
+            if isinstance(judge, Reward):
+                measure = "judge_score" if second else "score"
+                verdicts = [by_scores(responses[name][i], row, measure) for i, row in responses[opponent].items()]
+            else:
+                verdicts = judge_pairs(judge, pairs, args)
             matches.append({"model": name, "against": opponent, **win_rates(verdicts, pairs)})
     say_shortened(scorers)
     return {

@@ -7,7 +7,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import Lock
@@ -25,7 +25,6 @@ from ..settings.evaluation import Args, Judge
 from ..settings.parsing import require_range
 from ..text.chat import Prompter, response_texts
 from ..text.codec import Query
-from ..text.queries import Row
 from ..train_policy_accelerate import left_pad
 from .models import Model
 
@@ -199,19 +198,15 @@ def open_judge(args: Args) -> Reward | Replies | None:
     return Replies(judge.model, f"{judge.model} {weights}", functools.partial(ask_model, model), Path(judge.cache))
 
 
+def by_scores(own: dict[str, Any], other: dict[str, Any], measure: str) -> list[float | None]:
+    """A reward's verdict on two measured responses. Rounding must not part two equal texts."""
+    is_tie = own["text"] == other["text"] or own[measure] == other[measure]
+    return [0.5 if is_tie else float(own[measure] > other[measure])]
+
+
 def judge_pairs(
-    judge: Reward | Replies,
-    pairs: list[tuple[Query, str, str]],
-    args: Args,
-    rows: Sequence[Row] = (),
-    quiet: bool = False,
+    judge: Replies, pairs: list[tuple[Query, str, str]], args: Args, quiet: bool = False
 ) -> list[list[float | None]]:
-    if isinstance(judge, Reward):
-        queries, *sides = map(list, zip(*pairs, strict=True))
-        own, other = (judge.score_texts(queries, texts, rows) for texts in sides)
-        ties = (first == second for _, first, second in pairs)  # rounding must not part two equal texts
-        gaps = zip((own - other).sign().tolist(), ties, strict=True)
-        return [[0.5 if tie else (1 + sign) / 2] for sign, tie in gaps]
     with ThreadPoolExecutor(args.judge.workers if args.judge.url else 1) as pool:
         verdicts = pool.map(lambda pair: ask_both_ways(judge.ask, args.judge.criteria, pair[0].text, *pair[1:]), pairs)
         return list(tqdm(verdicts, desc="judging", total=len(pairs), unit="pair", disable=quiet))
