@@ -24,6 +24,12 @@ def within_groups(rewards: Tensor, ppo: PPO) -> Tensor:
     return (rloo(returns) if ppo.advantage == "rloo" else grpo(returns, ppo.whiten_advantages)).flatten()
 
 
+def above_their_group(scores: Tensor, ppo: PPO) -> Tensor:
+    """G6: in PPO, a group tells how its query scores, which a critic would take long to learn. [B] -> [B]."""
+    has_baseline = ppo.advantage == "gae" and ppo.group_size > 1
+    return rloo(scores.view(-1, ppo.group_size)).flatten() if has_baseline else scores
+
+
 def by_values(
     rewards: Tensor, values: Tensor, has_action: Tensor, has_value: Tensor, ppo: PPO
 ) -> tuple[Tensor, Tensor]:

@@ -29,7 +29,7 @@ from ..train_policy_accelerate import (
     shape_rewards,
     unpadded,
 )
-from .advantages import by_values, within_groups
+from .advantages import above_their_group, by_values, within_groups
 from .health import watch
 from .losses import Objective, estimate_kl, ppo_loss, pretraining_loss
 from .policy_defaults import decide
@@ -130,7 +130,8 @@ def run_updates(run: PolicyRun, inputs: Inputs, args: Args) -> None:
             with learner.autocast():
                 rollout = collector.collect(queries, inputs.queries.prompts(queries), log.lap, as_sampled)
             kl, (_, has_value) = estimate_kl(rollout.kl, ppo.kl_estimator), masks(rollout.responses)
-            rewards = shape_rewards(rollout.scores, kl, kl_coef if ppo.kl_in == "reward" else 0, has_value)
+            scores = above_their_group(rollout.scores, ppo) if run.conventions.group_baseline else rollout.scores
+            rewards = shape_rewards(scores, kl, kl_coef if ppo.kl_in == "reward" else 0, has_value)
             blocks = torch.tensor(inputs.text.take(ppo.local_batch_size, rank, ranks)) if inputs.text else None
             objective = Objective(ppo, args.task.temperature, kl_coef, as_sampled)
             stats = run_epochs(learner, rollout, rewards, objective, blocks, args.pretraining.coef)

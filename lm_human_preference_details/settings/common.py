@@ -191,6 +191,17 @@ TASKS = {
     "chat": task_values(query_dataset="data/chat", stop_at_eos=True, lengths_from_data=True),
 }
 CHAT_MODEL = {"base_model": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+# What --task chat gives PPO alone. Tuned on that model for a short run: see docs/chat.md.
+CHAT_PPO: Values = {
+    "use_tensorflow_adam": False,
+    "print_sample_output_freq": 16,
+    "ppo.total_episodes": 1024,
+    "ppo.local_batch_size": 32,
+    "ppo.group_size": 4,
+    "ppo.lr": 4e-5,
+    "ppo.lam": 1.0,
+    "ppo.token_weights": "response",
+}
 AFTER_SFT = {"base_model": "models/sft", "use_tensorflow_adam": False, "weight_decay": 0.01, "decay_all": True}
 
 

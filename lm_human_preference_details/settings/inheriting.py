@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any, TypeVar
 
+from .common import CHAT_PPO
 from .errors import explained
 from .origins import DATA, RUN, Settings, Values, flatten
 from .records import BEFORE_THE_FLAG, trainer_of, training_record
@@ -21,6 +22,10 @@ TEMPLATE = r"task\.(chat_template.*|trust_special_tokens|added_tokens)"
 def as_begun(args: Args, settings: Values) -> Args:
     """A run goes on with what it began with, whatever the rule would decide today."""
     begun = args.values() | BEFORE_THE_FLAG | settings
+    if args.preset == "chat" and "ppo.lr" in settings:  # it may have begun with another release's
+        args = args.with_values(
+            {flag: settings[flag] for flag in CHAT_PPO.keys() & settings if not args.is_given(flag)}, RUN
+        )
     return args.offer({flag: begun[flag] for flag in begun if re.fullmatch(DECIDED, flag)}, RUN)
 
 

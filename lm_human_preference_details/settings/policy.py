@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 from .common import (
     AFTER_SFT,
     CHAT_MODEL,
+    CHAT_PPO,
     TASKS,
     RewardSource,
     RunArgs,
@@ -195,11 +196,19 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     return parse(Args, argv, "Tune a language model against a reward, with PPO, RLOO or GRPO.", PRESETS)
 
 
+def with_chat_tuning(args: Args) -> Args:
+    """Groups shrink to fit a batch that was asked for."""
+    tuned = {flag: value for flag, value in CHAT_PPO.items() if args.origin(flag) in ("default", "preset")}
+    if "ppo.group_size" in tuned:
+        tuned["ppo.group_size"] = math.gcd(tuned["ppo.group_size"], (args.values() | tuned)["ppo.local_batch_size"])
+    return args.with_values(tuned, "preset")
+
+
 def with_method(args: Args) -> Args:
     """The defaults of the method's paper, where no flag or preset says otherwise."""
     method, usual = args.ppo.advantage, Args().values()
     if method not in METHODS:
-        return args
+        return with_chat_tuning(args) if args.preset == "chat" else args
     values = args.values()
     for flag, value in values.items():
         is_idle = re.match(r"critic\.|ppo\.(cliprange_value|vf_coef|gamma|lam)", flag) and value != usual[flag]

@@ -21,10 +21,13 @@ class Conventions(NamedTuple):
     parts_transcripts: bool = True  # a chat template gets a transcript's turns, and `messages` must be sound
     reads_tools: bool = True  # a chat template gets a row's `tools`, and a response's calls as calls
     reads_verdicts: bool = True  # a comparison's `margin`, `weight` and `vote_shares` count
+    group_baseline: bool = True  # in PPO, a response's score is less the mean of the others in its group
 
 
 # What a stored run had, where its record has no word of it.
-BEFORE_THE_CONVENTION = {"inherits": False, "parts_transcripts": False, "reads_tools": False, "reads_verdicts": False}
+BEFORE_THE_CONVENTION = dict.fromkeys(
+    ("inherits", "parts_transcripts", "reads_tools", "reads_verdicts", "group_baseline"), False
+)
 BEFORE_THE_FLAG = {"lora_experts": False, "router_loss": False, "task.added_tokens": False, "keep_best": False}
 
 

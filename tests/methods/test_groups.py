@@ -30,7 +30,9 @@ from lm_human_preference_details.methods.advantages import grpo, rloo
 from lm_human_preference_details.methods.dpo import dpo_loss
 from lm_human_preference_details.methods.losses import Objective, estimate_kl
 from lm_human_preference_details.methods.policy import run_epochs
-from lm_human_preference_details.settings.policy import with_method
+from lm_human_preference_details.settings.common import CHAT_PPO
+from lm_human_preference_details.settings.inheriting import as_begun
+from lm_human_preference_details.settings.policy import settle, with_method
 from lm_human_preference_details.train_policy_accelerate import Rollout, masks, shape_rewards
 
 TRL = json.loads(Path(__file__).with_name("trl.json").read_text())["cases"]  # see record_trl.py
@@ -221,3 +223,24 @@ def test_a_resumed_run_ends_as_an_unbroken_one(flags):
 )
 def test_a_setting_that_cannot_work_is_refused(refused, flags, message):
     refused(ppo, f"--ppo.advantage {flags}", message)
+
+
+def test_in_ppo_a_group_takes_away_what_its_query_scores(monkeypatch):
+    steps = record_gradients(monkeypatch)
+    for by_query in (0, 5):
+        reward = write_function(f"return [n % 3 + {by_query} * (n // 4) for n in range(16)]")
+        run(ppo, f"--ppo.group_size 4 --ppo.total_episodes 16 --ppo.noptepochs 1 {reward}")
+    close(*steps)
+    assert steps[0].any()
+
+
+def test_the_chat_preset_is_tuned_for_ppo_alone_and_a_run_keeps_what_it_began_with():
+    def final(flags, begun=None):
+        args = ppo.parse_args(f"--task chat {flags}".split())
+        found = settle(as_begun(args, begun) if begun else args).ppo
+        return found.group_size, found.lam, found.total_episodes
+
+    assert final("") == (4, 1, CHAT_PPO["ppo.total_episodes"])
+    assert final("--ppo.local_batch_size 6 --ppo.gradient_accumulation_steps 1 --ppo.total_episodes 9") == (2, 1, 9)
+    assert final("--ppo.advantage grpo") == (8, 0.95, 10240)
+    assert final("", ppo.parse_args(["--task", "chat"]).values()) == (1, 0.95, 10240)

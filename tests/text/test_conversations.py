@@ -218,7 +218,7 @@ def test_each_stage_cuts_a_conversation_by_turns(tokenizer, script, rollouts, ca
     flags, message = {
         sft: (f"--max_length {limit}", "lost the start"),
         rm: (f"--max_length {limit} --no_normalize_after --print_sample_output_freq 0", "8 row(s) were cut"),
-        ppo: (f"--task.query_length {room + 5}", "16 shortened"),
+        ppo: (f"--task.query_length {room + 5}", "4 shortened"),
     }[script]
     run(script, f"{FLAGS[script]} {flags}")
     assert message in capsys.readouterr().out
