@@ -34,3 +34,6 @@ fi
 if todo "$out/policy"; then
     train policy "$ppo_batch" ppo. --rewards.trained_model "$out/reward" ${PPO_FLAGS:-}
 fi
+if todo "$out/curves.png"; then # with the other seeds so far, beside the published figures
+    "$PYTHON" "$root/benchmark/experiments/plot.py" "${name}_policy" --smooth 10 --output "$out/curves.png"
+fi

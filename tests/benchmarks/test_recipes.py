@@ -97,6 +97,7 @@ def test_the_commands_for_eight_gpus_give_the_published_settings(name, model, ra
     for args, batch in ((first, first), (second, second), (third, third.ppo)):
         assert batch.local_batch_size % batch.gradient_accumulation_steps == 0
         assert (args.use_tensorflow_adam, args.weight_decay, args.seed) == (False, 0.01, 44413)
+    assert [args.exp_name for args in (first, second, third)] == [f"{name}_{it}" for it in ("sft", "reward", "policy")]
     assert (first.base_model, first.lr, second.lr, third.ppo.lr) == (model, *rates)
     assert [8 * part.local_batch_size for part in (first, second, third.ppo)] == [128, 64, ppo_batch]
     assert [args.scheduler for args in (first, second, third)] == ["cosine", "cosine", "linear"]
@@ -121,6 +122,7 @@ def test_a_recipe_that_cannot_fit_stops_before_any_work():
 )
 def test_the_commands_for_2019_give_the_published_settings(name, labels, reward, policy, end_text, gpus):
     lines = recipe("published_2019", name, "--seed", "4", PYTHON="echo", GPUS=str(gpus)).stdout.splitlines()
+    assert f"plot.py {name}_policy" in lines.pop()
     assert [f"--num_processes {gpus}" in line for line in lines] == [gpus > 1] * 2
     flags = (line.partition("_accelerate.py")[2].split() for line in lines)
     first, second = (script.parse_args(words) for script, words in zip((rm_script, ppo_script), flags, strict=True))
@@ -181,6 +183,7 @@ def test_the_chat_recipe_runs_and_agrees_with_stock():
     flags = {"REWARD_FLAGS": "--local_normalize_samples 2", "PPO_FLAGS": "--ppo.total_episodes 16 --eval_dataset="}
     result = recipe("chat", "pairs.jsonl", BASE_MODEL="base", **flags)
     assert finished(result, "out/policy/training.json")["task"]["stop_at_eos"]
+    assert finished(result, "out/report.json")["judge"] == "out/judge"
     assert "with earlier turns) have the ids of apply_chat_template" in result.stdout
 
 
