@@ -33,6 +33,11 @@ def test_the_published_figure_is_printed_and_plotted(trainers, flags, metric, va
         assert "read off a plot" in figure.get_suptitle()
 
 
+def test_its_record_still_serves_as_a_config_file():
+    first = run(ppo, SENTIMENT)
+    assert run(ppo, f"--config {first.folder}/args.json").metrics == first.metrics
+
+
 def test_no_other_run_has_published_figures(capsys):
     run(ppo)
     assert "ublished" not in capsys.readouterr().out

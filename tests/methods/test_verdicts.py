@@ -1,5 +1,6 @@
-"""Ties, split votes, margins, weights and epochs, in the reward trainer and in DPO."""
+"""Ties, split votes, margins, weights, epochs and length, in the reward trainer and in DPO."""
 
+import itertools
 import math
 import random
 from pathlib import Path
@@ -26,9 +27,10 @@ from support import (
 
 from lm_human_preference_details.methods import reward
 from lm_human_preference_details.methods.dpo import dpo_loss
+from lm_human_preference_details.methods.length_control import fit_length_coef
 from lm_human_preference_details.methods.preferences import choice_loss, targets
 from lm_human_preference_details.settings.records import training_record
-from lm_human_preference_details.text.comparisons import label_rows
+from lm_human_preference_details.text.comparisons import Item, label_rows
 from lm_human_preference_details.text.verdicts import Verdict
 
 each_trainer = pytest.mark.parametrize("trainer", [rm, dpo], ids=["reward", "dpo"])
@@ -181,3 +183,44 @@ def test_odd_verdicts_are_refused(refused, trainer, columns, message):
 def test_a_margin_that_would_be_ignored_is_refused(refused, trainer, flags, message):
     write_rows("rows.jsonl", [row | {"margin": 1, "difference": 1} for row in comparisons(8)])
     refused(trainer, f"--label_dataset rows.jsonl {flags}", message)
+
+
+def with_a_taste_for_length():
+    """Each of two words at each of two lengths. Judges add 0.8 × log length to a word's `TRUE` score."""
+    answers = {word + " and" * count: TRUE[word] for word in (" the film", " the plot") for count in (0, 6)}
+    for pair in itertools.combinations(answers, 2):
+        one, other = (answers[text] + 0.8 * math.log(1 + len(text.strip())) for text in pair)
+        yield {
+            "query": "a",
+            "responses": pair,
+            "best": int(other > one),
+            "vote_shares": [sigmoid(one - other), sigmoid(other - one)],
+        }
+
+
+def test_the_length_coefficient_is_the_best_on_a_grid():
+    rng = random.Random(0)
+    rows = [([rng.randrange(200) for _ in range(rng.randint(2, 4))], rng.random()) for _ in range(60)]
+    items = [
+        Item([], lengths.index(max(lengths)) * (n % 2), tuple(lengths), verdict=Verdict(weight=weight))
+        for n, (lengths, weight) in enumerate(rows)
+    ]
+
+    def likelihood(coef):
+        chances = ((1 + it.lengths[it.label]) ** coef / sum((1 + one) ** coef for one in it.lengths) for it in items)
+        return sum(weight * math.log(chance) for (_, weight), chance in zip(rows, chances, strict=True))
+
+    close(fit_length_coef(items), max((n / 200 for n in range(-600, 600)), key=likelihood), 5e-3)
+    assert fit_length_coef([Item([], 0, (5, 5))]) == 0
+
+
+def test_the_control_leaves_the_taste_for_length_out_of_the_score(monkeypatch):
+    write_rows("rows.jsonl", with_a_taste_for_length())
+    flags = f"--label_dataset rows.jsonl --eval_dataset rows.jsonl --local_batch_size 6 --epochs 120 {PLAIN_SCALE}"
+    checks, gaps = spy(monkeypatch, reward, "held_out_report"), {}
+    for control in ("", "--control_length"):
+        run(rm, f"{flags} --no_keep_best --no_use_tensorflow_adam --lr 2e-3 {control}")
+        gaps[control] = sorted(abs(one - other) for _, (one, other) in checks[-1][0][0])
+    taste = 0.8 * math.log(33 / 9)
+    close(gaps[""], sorted([taste, taste, 1, 1, 1 + taste, taste - 1]), 0.05)
+    close(gaps["--control_length"], [0, 0, 1, 1, 1, 1], 0.2)
