@@ -216,7 +216,7 @@ def train(args: Args) -> None:
     deal = functools.partial(deal_batches, len(inputs.items), args.local_batch_size, ranks=accelerator.num_processes)
     batches = [batch for epoch in range(args.epochs) for batch in deal(args.seed + 100003 * epoch, rank)]
     length_coef = fit_length_coef(inputs.items) if args.control_length else 0.0
-    best = BestEpoch(run, args.epochs, args.keep_best)
+    best = BestEpoch(run, args.epochs, args.keep_best, getattr(inputs.held_out, "checksum", 0))
     log, report = run.begin(learner, len(batches), setup, PUBLISHED.get(args.preset)), run.saved.get("report", {})
     stream.counts.update(run.saved.get("queries", {}))
     if args.normalize_before and not run.saved:

@@ -15,7 +15,7 @@ from ..settings.errors import require
 from .conversations import Contest
 from .flags import Args
 from .names import RESERVED
-from .rows import Example, is_filled, key_of, opening, to_number
+from .rows import Example, is_filled, key_of, opening, readings
 from .terminal import say
 from .verdicts import pair_up
 
@@ -138,7 +138,8 @@ def with_amounts(row: dict[str, Any]) -> dict[str, Any]:
         if isinstance(value, list):
             row[f"source_{name}"] = value
         elif is_filled(value):
-            row[key_of(name)] = value if to_number(value) is None else to_number(value)
+            numbers = set(readings(value)) - {None}  # with two, such as 1,200, it stays text for the trainer to refuse
+            row[key_of(name)] = numbers.pop() if len(numbers) == 1 else value
     return row
 
 

@@ -156,6 +156,13 @@ def test_the_best_epoch_is_saved_even_across_a_stop(trainer):
     assert three["last_metrics"]["test/loss"] == last["last_metrics"]["test/loss"] > one["last_metrics"]["test/loss"]
 
 
+def test_an_epoch_that_was_best_on_other_data_is_forgotten(held_out):
+    write_rows("weightless.jsonl", [row | {"weight": 0} for row in held_out])  # whose loss of 0 none could beat
+    stop_after(7, lambda: call(rm, "--epochs 2 --eval_dataset weightless.jsonl --save_path out"))
+    call(rm, "--epochs 2 --save_path out --resume")
+    assert training_record(Path("out"))["kept_epoch"] == 2
+
+
 @each_trainer
 @pytest.mark.parametrize(
     ("columns", "message"),

@@ -55,9 +55,11 @@ def test_prepared_files_can_be_prepared_again():
 
 
 def test_a_tables_margins_and_weights_become_numbers(capsys):
-    rows = convert(b"prompt;chosen;rejected;Weight;MARGIN\nWhy?;x;y;0,5;\nHow?;x;y;2;1\n")["train/comparisons"]
-    assert [(row["weight"], row.get("margin")) for row in rows] == [(0.5, None), (2, 1)]
-    assert "2 row(s) have `weight`" in capsys.readouterr().out
+    rows = convert(b"prompt;chosen;rejected;Weight;MARGIN\nWhy?;x;y;0,5;\nHow?;x;y;2;1\nWho?;x;y;1,200;\n")[
+        "train/comparisons"
+    ]
+    assert [(row["weight"], row.get("margin")) for row in rows] == [(0.5, None), (2, 1), ("1,200", None)]
+    assert "3 row(s) have `weight`" in capsys.readouterr().out
 
 
 def test_the_public_ties_are_all_kept(public_data):
