@@ -23,19 +23,16 @@ class BestEpoch:
         if self.is_due(step) and loss is not None and (not self.kept or loss < self.kept["loss"]):
             epoch = step * self.epochs // self.run.log.steps
             self.kept = {"epoch": epoch, "loss": loss, "report": report, "held_out": self.held_out}
-            self.run.best = {
-                name: weight.clone() for name, weight in self.run.learner.collect(self.run.weights).items()
-            }
+            weights = self.run.learner.collect(self.run.weights)  # on a CPU, these are the weights themselves
+            self.run.best = {name: weight.clone() for name, weight in weights.items()}
 
     def restore(self) -> dict[str, Any]:
         """Put its weights back, and return its report. Nothing, if no epoch was kept."""
         if not self.kept:
             return {}
-        for name, (weight, _) in self.run.weights.items():
-            self.run.learner.write(
-                weight, self.run.from_main(functools.partial(self.run.best.pop, name)).to(weight.device)
-            )
-        self.run.log.write(
-            "Keeping epoch {epoch}, whose held-out loss of {loss:.4f} is the lowest.".format(**self.kept)
-        )
+        run = self.run
+        for name, (weight, _) in run.weights.items():
+            value = run.from_main(functools.partial(run.best.pop, name))
+            run.learner.write(weight, value.to(weight.device))
+        run.log.write("Keeping epoch {epoch}, whose held-out loss of {loss:.4f} is the lowest.".format(**self.kept))
         return self.kept["report"]

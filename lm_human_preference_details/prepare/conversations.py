@@ -25,8 +25,7 @@ from .messages import (
 from .records import opened
 from .rows import MAX_ANSWERS, Example, Fields, as_list, as_text, described, expect, plain, readable
 
-Contest = tuple[list[int], int]  # the answers that were compared, and the one of them that won
-Poll = tuple[list[int], Counter[Any]]  # those answers, and the votes for each; None stands for a tie
+Poll = tuple[list[int], Counter[Any]]  # the answers compared, and the votes for each; None stands for a tie
 NEMO_TURN = re.compile(r"\n?<extra_id_1>(User|Assistant)\n")  # in HelpSteer2's prompts
 
 

@@ -12,12 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from ..settings.errors import require
-from .conversations import Contest
 from .flags import Args
 from .names import RESERVED
 from .rows import Example, is_filled, key_of, opening, readings
 from .terminal import say
-from .verdicts import pair_up
+from .verdicts import Contest, pair_up
 
 TEST_FRACTION = 0.1
 SIDES = ("", "train", "valid", "test", "news")  # a post that the source has on two sides goes to the later one

@@ -12,7 +12,7 @@ from typing import Any
 
 from .codes import label_of
 from .columns import Answers, Columns
-from .conversations import Contest, Poll, leader
+from .conversations import Poll, leader
 from .kinds import TICKS, Kinds, is_whole_verdict
 from .records import opened, scalars
 from .rows import (
@@ -32,6 +32,7 @@ from .rows import (
 )
 from .winners import NO_VERDICT, PLACES
 
+Contest = tuple[list[int], int]  # the answers that were compared, and the one of them that won
 ALL_PAIRS_UP_TO = 16  # answers to one prompt; beyond that, pairs would far outnumber the judgements behind them
 NAMING_KINDS = ("winner", "loser", "ballots", "pairs")  # their values each name an answer
 TIE_COUNT = re.compile(
