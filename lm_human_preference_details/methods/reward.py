@@ -10,31 +10,24 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate.utils import gather_object
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..engine.best import BestEpoch
 from ..engine.learner import Learner, weight_groups
 from ..engine.logprobs import vocabulary_logprobs
-from ..engine.logs import RunLog, SetupClock, progress
+from ..engine.logs import SetupClock, progress
 from ..engine.packing import HOST, send
 from ..engine.placing import (
     count_weights,
     in_use,
 )
-from ..engine.pretrained import context_length
 from ..engine.process import leaving_no_trace, own_randomness, seed_rank
 from ..engine.sampling import sample
 from ..engine.zero import independent_passes
 from ..engine.zero_learner import make_learner
-from ..settings.errors import printable, require
 from ..settings.reward import Args
-from ..text.chat import response_texts
-from ..text.comparisons import Exchange, Item, ItemReader
-from ..text.cutting import Cuts
+from ..text.comparisons import Item
 from ..text.queries import CutQuery, QueryStream
 from ..text.rows import in_batches, shortest_first
 from ..train_policy_accelerate import left_pad, pick, unpadded
@@ -43,17 +36,16 @@ from ..train_reward_accelerate import (
     SCALAR_LABELS,
     by_item,
     deal_batches,
-    gain_and_bias,
     gather_results,
     held_out_report,
     label_loss,
-    length_line,
-    share_text,
     with_scores,
 )
 from .length_control import fit_length_coef, log_lengths
+from .normalizing import center, normalize
 from .preferences import choice_loss, targets, weight_shares, weighted_mean
 from .reward_inputs import decide, made_from, open_inputs, sources_read
+from .reward_report import show_accuracy, warn_of_length
 from .reward_setup import load_models, save_reward_model
 
 
@@ -89,17 +81,13 @@ def train_step(
     return metrics | {"train/loss": weighted_mean(results["loss"], everyone)}
 
 
-def in_micro_batches(items: Sequence[Any], args: Args) -> list[Sequence[Any]]:
-    return in_batches(items, args.local_batch_size // args.gradient_accumulation_steps)
-
-
 @torch.no_grad()
 def evaluate(learner: Learner, items: Sequence[Item], length_coef: float, args: Args) -> dict[str, Any]:
     """B15. Every held-out item counts once, however few there are. H1: a tie counts in the loss alone."""
     by_length = shortest_first(items, lambda item: max(map(len, item.sequences)))
     mine, scored, losses = by_length[learner.accelerator.process_index :: learner.accelerator.num_processes], [], []
     with learner.autocast(), independent_passes(learner.model, args.stay_sharded):
-        for batch in map(list, progress(in_micro_batches(mine, args), "held-out check")):
+        for batch in map(list, progress(in_batches(mine, args.micro_batch_size), "held-out check")):
             scores = score_items(learner.model, batch)
             scored += with_scores(batch, scores)
             losses += judge(scores, batch, args.labels.type, length_coef)["loss"].tolist()
@@ -107,59 +95,6 @@ def evaluate(learner: Learner, items: Sequence[Item], length_coef: float, args: 
         return {}
     report = held_out_report([(item, row) for item, row in scored if not item.verdict.is_tie], args.labels.type)
     return report | {"loss": weighted_mean(gather_object(losses), [item.verdict for item, _ in scored])}
-
-
-def set_scale(learner: Learner, **values: float) -> None:
-    for name, value in values.items():
-        learner.write(getattr(learner.model, name), torch.tensor([float(value)]))
-
-
-@torch.no_grad()
-def center(learner: Learner, references: Sequence[list[int]], args: Args) -> str:
-    """B9: the reference responses get mean 0, and the scale is left alone. Returns a line that says so."""
-    set_scale(learner, bias=0)
-    mine = shortest_first(references, len)[learner.accelerator.process_index :: learner.accelerator.num_processes]
-    scores = []
-    with learner.autocast(), independent_passes(learner.model, args.stay_sharded):
-        for batch in progress(in_micro_batches(mine, args), "normalising"):
-            scores += learner.model(left_pad(batch, HOST)).tolist()
-    bias = -float(np.mean(gather_object(scores)))
-    set_scale(learner, bias=bias)
-    return f"Normalised to {len(references)} references: bias {bias:.4f}"
-
-
-@torch.no_grad()
-def normalize(learner: Learner, reference: PreTrainedModel, stream: QueryStream, args: Args) -> str:
-    """A13: the reference's samples, scored whole, get mean 0 and deviation 1 over all ranks. Returns a line, too."""
-    task, codec, accelerator = args.task, stream.codec, learner.accelerator
-    reader = ItemReader(codec, task.stop_at_eos, context_length(reference.config))
-    compiled = (args.local_rollout_batch_size, stream.width) if args.compile else None
-
-    def sample_rows() -> Tensor:
-        queries, rows = stream.take(args.local_rollout_batch_size), []
-        prompts = left_pad(stream.prompts(queries), accelerator.device)
-        responses = sample(reference, prompts, task.response_length, task.temperature, codec.ends, compiled).ids
-        for cut, text, ids in zip(queries, response_texts(codec, responses), unpadded(responses), strict=True):
-            bare = [token for token in ids if token not in codec.ends]
-            rows += reader.sequences(Exchange(cut.query, [text], cut.ids, [bare]), Cuts())
-        return left_pad(rows, HOST)
-
-    def sample_scores(count: int) -> Tensor:
-        starts = range(0, count, args.local_rollout_batch_size)
-        with learner.autocast():
-            with in_use(reference, accelerator.device), independent_passes(reference, args.stay_sharded):
-                chunks = [sample_rows() for _ in progress(starts, "sampling to normalise")]
-            return torch.cat([learner.model(rows) for rows in progress(chunks, "normalising")])
-
-    set_scale(learner, gain=1, bias=0)
-    gain, bias = gain_and_bias(accelerator.gather(sample_scores(args.local_normalize_samples)))
-    require(gain < 1e6, "the samples all score alike; raise --local_normalize_samples or --task.temperature")
-    set_scale(learner, gain=gain, bias=bias)
-    message = f"Normalised: gain {gain:.4f}, bias {bias:.4f}"
-    if args.debug_normalize:
-        fresh = accelerator.gather(sample_scores(args.debug_normalize)[: args.debug_normalize])
-        message += f". On {len(fresh)} fresh samples: mean {fresh.mean():.4f}, deviation {fresh.std(correction=0):.4f}"
-    return message
 
 
 @torch.no_grad()
@@ -226,7 +161,7 @@ def train(args: Args) -> None:
         for step, batch in enumerate(batches[log.step :], log.step + 1):
             items = [inputs.items[index] for index in batch]
             learner.begin(step, len(batches))
-            metrics = train_step(learner, in_micro_batches(items, args), args.labels.type, length_coef)
+            metrics = train_step(learner, in_batches(items, args.micro_batch_size), args.labels.type, length_coef)
             metrics |= learner.metrics("train")
             log.trained([sequence for item in items for sequence in item.sequences])
             if log.wants_check(step) or best.is_due(step):
@@ -254,33 +189,3 @@ def train(args: Args) -> None:
     if run.is_main:
         show_accuracy(reports)
     accelerator.end_training()
-
-
-def warn_of_length(report: dict[str, Any], log: RunLog) -> None:
-    """H4. A model may lose to "the longer wins" and yet know more, so that counts only where nothing else tells."""
-    if "length_balanced_accuracy" in report:
-        is_poor = report["length_balanced_accuracy_low"] <= 0.5
-        figures = f"its length-balanced accuracy is {share_text(report, 'length_balanced_accuracy')}"
-    else:
-        is_poor = "longer_wins" in report and report["accuracy"] <= report["longer_wins"]
-        figures = "it does no better than choosing the longer response"
-    if is_poor:
-        fix = "try more data, --control_length, another --lr or a larger --base_model"
-        log.warn("longer wins", f"PPO may learn only length from this model, since {figures}; {fix}")
-
-
-def show_accuracy(reports: dict[str, dict[str, Any]]) -> None:
-    for name, report in reports.items():
-        title = name.replace("_", "-").capitalize()
-        if "accuracy" in report:
-            print(f"{title} accuracy: {report['accuracy']:.1%}")
-        if "groups" in report:
-            groups = Table("group", "items", "accuracy", "95% interval", "longer wins")
-            for group, row in {"all": report, **report["groups"]}.items():
-                shares = "{accuracy:.1%}|{accuracy_low:.1%} to {accuracy_high:.1%}|{longer_wins:.1%}".format(**row)
-                groups.add_row(Text(printable(group)), str(row["items"]), *shares.split("|"))
-            calibration = Table("model's confidence", "items", "accuracy")
-            for row in report["calibration"]:
-                calibration.add_row(f"{row['confidence']:.1%}", str(row["items"]), f"{row['accuracy']:.1%}")
-            Console().print(groups, calibration)
-            print(length_line(report))

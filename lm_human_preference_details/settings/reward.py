@@ -52,6 +52,10 @@ class Args(RunArgs):
     # gives the samples to normalise on; empty is base_model or, if that is a reward model, what it was made from
     reference_model: str = ""
 
+    @property
+    def micro_batch_size(self) -> int:
+        return self.local_batch_size // self.gradient_accumulation_steps
+
 
 # Sizes are for each of eight ranks.
 SUMMARIES_2019 = {"local_batch_size": 2, "lr": 2.5e-5, "local_rollout_batch_size": 128, "labels.num_train": 46000}

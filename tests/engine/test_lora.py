@@ -30,7 +30,7 @@ from lm_human_preference_details.engine.lora import adapter_layers
 from lm_human_preference_details.engine.models import Policy
 from lm_human_preference_details.engine.pretrained import Pretrained
 from lm_human_preference_details.engine.sampling import sample
-from lm_human_preference_details.methods import reward
+from lm_human_preference_details.methods import normalizing, reward
 from lm_human_preference_details.methods.reward_setup import save_reward_model
 from lm_human_preference_details.train_policy_accelerate import Rollout, pick
 
@@ -138,7 +138,7 @@ def test_the_reward_model_is_normalised_on_the_references_samples(monkeypatch):
         seen.append(lm(PROBE).logits)
         return sample(lm, *rest)
 
-    monkeypatch.setattr(reward, "sample", probe_and_sample)
+    monkeypatch.setattr(normalizing, "sample", probe_and_sample)
     run(rm, f"{LORA} --print_sample_output_freq 0")
     close(torch.stack(seen), load_lm()(PROBE).logits.expand(2, -1, -1, -1))
 

@@ -34,7 +34,7 @@ from support import (
 from transformers import AutoModelForCausalLM
 
 from lm_human_preference_details.engine.logprobs import vocabulary_logprobs
-from lm_human_preference_details.methods import reward as method
+from lm_human_preference_details.methods import normalizing
 from lm_human_preference_details.methods.reward_inputs import load_labels, with_own_count
 from lm_human_preference_details.text.comparisons import ItemReader
 from lm_human_preference_details.train_policy_accelerate import pick
@@ -159,7 +159,7 @@ def test_a_reward_model_as_the_base_keeps_its_head(family, flags):
 
 
 def test_a_reward_model_goes_on_learning_and_is_normalised_on_its_first_base(monkeypatch):
-    samples = spy(monkeypatch, method, "sample")
+    samples = spy(monkeypatch, normalizing, "sample")
     call(rm, "--base_model reward --save_path second --lr 1e-2")
     assert not torch.equal(*(weights_of(name)["transformer.h.0.mlp.c_fc.weight"] for name in ("second", "reward")))
     call(rm, "--base_model second --save_path=")

@@ -21,6 +21,7 @@ from support import (
     write_rows,
 )
 
+from lm_human_preference_details.methods import normalizing
 from lm_human_preference_details.methods import reward as method
 from lm_human_preference_details.settings.records import load_record, training_record
 from lm_human_preference_details.text.comparisons import ItemReader
@@ -79,7 +80,7 @@ def test_accumulation_leaves_the_gradient_unchanged(monkeypatch):
 
 
 def test_scores_are_normalised_before_and_after(monkeypatch):
-    samples = spy(monkeypatch, method, "sample")
+    samples = spy(monkeypatch, normalizing, "sample")
     run(rm, "--local_normalize_samples 9 --print_sample_output_freq 0 --lr 1e-2 --save_path saved")
     assert [len(drawn.ids) for _, drawn in samples] == [8] * 4  # twice, each rounded up to two batches
     assert not any(weight.requires_grad for args, _ in samples for weight in args[0].parameters())  # the reference

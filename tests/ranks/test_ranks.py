@@ -26,7 +26,7 @@ from watching import with_dpo_too
 
 from benchmark.checks import families
 from lm_human_preference_details.engine.process import seed_rank
-from lm_human_preference_details.methods import policy, reward
+from lm_human_preference_details.methods import normalizing, policy, reward
 from lm_human_preference_details.methods.reward_models import ScoringModel
 from lm_human_preference_details.settings.common import Task
 from lm_human_preference_details.text.codec import Query
@@ -125,8 +125,8 @@ def always_shortened(patch):
 
 
 def raw_scores(patch):
-    original, seen = reward.gain_and_bias, []
-    patch.setattr(reward, "gain_and_bias", lambda scores: seen.append(scores) or original(scores))
+    original, seen = normalizing.gain_and_bias, []
+    patch.setattr(normalizing, "gain_and_bias", lambda scores: seen.append(scores) or original(scores))
     return seen
 
 

@@ -27,7 +27,7 @@ from support import (
 )
 from transformers import AutoTokenizer
 
-from lm_human_preference_details.methods import advantages, losses, reward, rollouts
+from lm_human_preference_details.methods import advantages, losses, normalizing, reward, rollouts
 from lm_human_preference_details.settings.origins import flatten
 
 COMMANDS = {ppo_script: ppo, rm_script: rm}
@@ -128,7 +128,7 @@ def test_a_detail_that_is_taken_out_of_a_script_shows(script, year, old, new, en
         (ppo_script, 2019, rollouts, "truncate", lambda ids, *_: ppo_script.truncate(ids, None, 0)),
         (ppo_script, 2020, losses, "value_loss", lambda *given: ppo_script.value_loss(*given[:3], 1e9)),
         (ppo_script, 2020, losses, "masks", lambda ids: (ids != ppo_script.PAD,) * 2),
-        (rm_script, 2019, reward, "gain_and_bias", lambda scores: (1, -scores.mean().item())),
+        (rm_script, 2019, normalizing, "gain_and_bias", lambda scores: (1, -scores.mean().item())),
         (rm_script, 2020, reward, "center", lambda *_: ""),
     ],
     ids=lambda case: case if isinstance(case, str | int) else "",
