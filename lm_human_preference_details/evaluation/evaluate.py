@@ -31,7 +31,7 @@ from .histories import histories
 from .judges import by_scores, check_judge, is_a_model, judge_pairs, open_judge, say_refusals
 from .measures import REFERENCES, add_measures, best_of_n, summarise, win_rates
 from .models import Model, load_queries, respond, with_task_decided
-from .pages import check_outputs
+from .pages import check_outputs, show
 from .report import publish
 from .running import load_scorers, open_reward, running, say_shortened
 
@@ -50,7 +50,7 @@ def compare(args: Args) -> dict[str, Any]:
     with running(args):
         check_outputs(Path(args.output_dir), REPORT_MARKS, args.overwrite, args.judge.cache, "--judge.cache")
         report = make_report(decide(args))
-        publish(report, Path(args.output_dir))
+        show(publish(report, Path(args.output_dir)))
     return report
 
 

@@ -23,6 +23,7 @@ from ..settings.errors import explained, printable, require
 from ..text.basics import HIDDEN
 
 Tables = dict[str, list[list[str]]]  # by title; the first row of each is its header
+Shown = list[str | Table]  # what a report prints
 HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -130,16 +131,8 @@ def whole_file(path: Path, encoding: str = "utf-8") -> Iterator[IO[str]]:
 
 def write_page(
     title: str, notes: list[str], tables: Tables, plots: dict[str, str], rest: str, report: dict[str, Any], folder: Path
-) -> None:
-    """Print the notes and tables, and write report.json and report.html. `rest` is the template of the page's end."""
-    print(*map(printable, [report["verdict"], *notes]), sep="\n")
-    for name, rows in tables.items():
-        for start in range(1, len(rows[0]), 4):  # more columns would not fit a terminal
-            header, *body = ([Text(printable(cell)) for cell in (row[0], *row[start : start + 4])] for row in rows)
-            table = Table(*(Column(cell, overflow="fold") for cell in header), title=name)
-            for cells in body:
-                table.add_row(*cells)
-            Console().print(table)
+) -> Shown:
+    """Write report.json and report.html, and return what to `show`. `rest` is the template of the page's end."""
     template = jinja2.Environment(autoescape=True, finalize=visible).from_string(f"{HEAD}{rest}</html>")
     page = template.render(
         title=title, verdict=report["verdict"], notes=notes, tables=tables, plots=plots, report=report
@@ -147,4 +140,20 @@ def write_page(
     for name, text in {"report.json": json.dumps(report, indent=2), "report.html": page}.items():
         with explained(f"write to {folder}", "choose another --output_dir"), whole_file(folder / name) as file:
             file.write(text)
-    print(f"Saved {printable(str(folder / 'report.html'))} and report.json beside it")
+    shown: Shown = [report["verdict"], *notes]
+    for name, rows in tables.items():
+        for start in range(1, len(rows[0]), 4):  # more columns would not fit a terminal
+            header, *body = ([Text(printable(cell)) for cell in (row[0], *row[start : start + 4])] for row in rows)
+            shown.append(table := Table(*(Column(cell, overflow="fold") for cell in header), title=name))
+            for cells in body:
+                table.add_row(*cells)
+    return [*shown, f"Saved {folder / 'report.html'} and report.json beside it"]
+
+
+def show(parts: Shown) -> None:
+    """Call it when all is saved, since a closed pipe ends the command."""
+    for part in parts:
+        if isinstance(part, str):
+            print(printable(part))
+        else:
+            Console().print(part)

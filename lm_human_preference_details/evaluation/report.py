@@ -6,7 +6,7 @@ from typing import Any
 
 from .histories import OF_WIN_RATES
 from .measures import MEASURES, REFERENCES, length_labels
-from .pages import with_interval, write_page
+from .pages import Shown, with_interval, write_page
 from .plots import labels, make_plots
 
 PAGE = """<h2>Samples</h2>
@@ -74,7 +74,7 @@ def verdict(report: dict[str, Any]) -> str:
     return f"{names[sides[0]]} {outcome} {names[sides[1]]}: {wins}, as judged by {report['judge']}."
 
 
-def publish(report: dict[str, Any], folder: Path) -> None:
+def publish(report: dict[str, Any], folder: Path) -> Shown:
     notes = [f"{len(report['samples'])} queries. Brackets and error bars give 95% intervals."]
     if "data" in report:
         notes += [f"Data: {report['data']}. Reward: {report['reward'] or 'none'}."]
@@ -86,4 +86,4 @@ def publish(report: dict[str, Any], folder: Path) -> None:
     notes += [f"The judge refused {report['refused']} request(s)."] if report.get("refused") else []
     notes += [OF_WIN_RATES] if report.get("published") else []
     report["verdict"] = verdict(report)
-    write_page("Held-out comparison", notes, make_tables(report), make_plots(report), PAGE, report, folder)
+    return write_page("Held-out comparison", notes, make_tables(report), make_plots(report), PAGE, report, folder)

@@ -20,7 +20,7 @@ from tqdm import tqdm
 
 from ..methods.rewards import Reward, named_in
 from ..settings.common import Task
-from ..settings.errors import InputError, printable, require, show_warnings
+from ..settings.errors import InputError, require, show_warnings
 from ..settings.evaluation import ScoreArgs
 from ..settings.origins import flatten
 from ..settings.parsing import require_range
@@ -30,7 +30,7 @@ from ..text.cutting import Cuts
 from ..text.rows import Rows, find_file, query_column, read_rows
 from ..train_reward_accelerate import length_line
 from .agreement import ALL, Agreement
-from .pages import Plots, Tables, check_outputs, whole_file, write_page
+from .pages import Plots, Shown, Tables, check_outputs, show, whole_file, write_page
 from .running import load_scorers, open_reward, running, say_shortened
 from .scores import Answered, as_read, read_answered, score_items
 
@@ -67,7 +67,8 @@ def score(args: ScoreArgs) -> dict[str, Any]:
             report = {"format_version": FORMAT_VERSION, "args": args.record(), "data": name}
             report |= {"reward": reward.name} | agreement.report()
             say_shortened([reward])
-            publish(report, folder)  # before scores.jsonl appears, which only its report shows to be ours
+            shown = publish(report, folder)  # before scores.jsonl appears, which only its report shows to be ours
+        show(shown)
     return report
 
 
@@ -144,7 +145,7 @@ def verdict(report: dict[str, Any]) -> str:
     return f"The reward {outcome} more than length: its length-balanced accuracy is {figure}, where length gets 50%."
 
 
-def publish(report: dict[str, Any], folder: Path) -> None:
+def publish(report: dict[str, Any], folder: Path) -> Shown:
     notes = ["Data: {data}, with {rows} rows and {responses} responses. Reward: {reward}.".format(**report)]
     correlation = "none" if (value := report["length_correlation"]) is None else f"{value:.2f}"
     notes += ["Scores have mean {mean:.2f} and deviation {deviation:.2f}.".format(**report)]
@@ -167,8 +168,9 @@ def publish(report: dict[str, Any], folder: Path) -> None:
             axes.plot([0, 1], [0, 1], ":", color="grey", label="calibrated")
             points = ((row["confidence"], row["accuracy"]) for row in report["calibration"])
             axes.plot(*zip(*points, strict=True), "o-", label="the reward")
-    write_page("Scores", notes, tables, plots, PAGE, report, folder)
+    shown = write_page("Scores", notes, tables, plots, PAGE, report, folder)
     for row in report.get("mistakes", [])[:3]:
-        print(printable(f"A confident mistake, at {row['place']}: {row['query'][-200:]}"))
+        shown.append(f"A confident mistake, at {row['place']}: {row['query'][-200:]}")
         for label, index in (("labelled best", row["best"]), ("scored best", row["scores"].index(max(row["scores"])))):
-            print(printable(f"  {label:13} {row['scores'][index]:6.2f}  {row['responses'][index][:200]}"))
+            shown.append(f"  {label:13} {row['scores'][index]:6.2f}  {row['responses'][index][:200]}")
+    return shown

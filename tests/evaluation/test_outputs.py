@@ -5,8 +5,10 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from unittest import mock
 
 import pytest
+from rich.console import Console
 from support import (
     all_trainers,
     call,
@@ -19,6 +21,7 @@ from support import (
     report,
     rm,
     run,
+    scorer,
     sft,
     snapshot,
     stopped,
@@ -190,3 +193,13 @@ def test_an_interrupted_report_ends_in_one_line(monkeypatch, capsys):
     with pytest.raises((SystemExit, KeyboardInterrupt)) as stop:
         evaluate()
     assert (stop.value.code, capsys.readouterr().err.split()[0]) == (130, "Interrupted;")
+
+
+@pytest.mark.parametrize(
+    ("command", "flags", "result"), [(scorer, "data", "scored/scores.jsonl"), (report, "", "out/report.html")]
+)
+def test_results_are_saved_before_a_closed_pipe_ends_the_command(monkeypatch, command, flags, result):
+    monkeypatch.setattr(Console, "print", mock.Mock(side_effect=BrokenPipeError))
+    with pytest.raises(BrokenPipeError):
+        call(command, flags)
+    assert Path(result).exists()

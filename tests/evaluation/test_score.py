@@ -126,6 +126,7 @@ def test_memory_holds_only_the_index_of_the_rows(monkeypatch):
     def measure(*_):  # while all that the run keeps is still there, less its garbage
         gc.collect()
         held.append(tracemalloc.get_traced_memory()[0])
+        return []
 
     monkeypatch.setattr(scoring, "publish", measure)
     monkeypatch.setattr(scoring, "ROWS_AT_ONCE", 16)
