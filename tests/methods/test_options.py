@@ -99,7 +99,7 @@ def blocks_of(source, count=3, rank=0, ranks=1, config=""):
     ("name", "data"),
     [
         ("windows.TXT", TEXT.replace("\n", "\r\n").encode("utf-8-sig")),
-        ("packed.md.gz", gzip.compress(TEXT.encode())),
+        ("packed.md.gz", gzip.compress(TEXT.encode(), mtime=0)),
         ("folder/a.txt", TEXT.encode()),
         ("rows.jsonl", b'{"text": " "}\n' + json.dumps({"query": "no", "text": TEXT.strip()}).encode()),
     ],
