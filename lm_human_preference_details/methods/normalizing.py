@@ -11,9 +11,7 @@ from transformers import PreTrainedModel
 from ..engine.learner import Learner
 from ..engine.logs import progress
 from ..engine.packing import HOST
-from ..engine.placing import (
-    in_use,
-)
+from ..engine.placing import in_use
 from ..engine.pretrained import context_length
 from ..engine.sampling import sample
 from ..engine.zero import independent_passes
@@ -25,9 +23,7 @@ from ..text.cutting import Cuts
 from ..text.queries import QueryStream
 from ..text.rows import in_batches, shortest_first
 from ..train_policy_accelerate import left_pad, unpadded
-from ..train_reward_accelerate import (
-    gain_and_bias,
-)
+from ..train_reward_accelerate import gain_and_bias
 
 
 def set_scale(learner: Learner, **values: float) -> None:

@@ -18,10 +18,7 @@ from ..engine.learner import Learner, weight_groups
 from ..engine.logprobs import vocabulary_logprobs
 from ..engine.logs import SetupClock, progress
 from ..engine.packing import HOST, send
-from ..engine.placing import (
-    count_weights,
-    in_use,
-)
+from ..engine.placing import count_weights, in_use
 from ..engine.process import leaving_no_trace, own_randomness, seed_rank
 from ..engine.sampling import sample
 from ..engine.zero import independent_passes

@@ -8,10 +8,7 @@ from rich.text import Text
 
 from ..engine.logs import RunLog
 from ..settings.errors import printable
-from ..train_reward_accelerate import (
-    length_line,
-    share_text,
-)
+from ..train_reward_accelerate import length_line, share_text
 
 
 def warn_of_length(report: dict[str, Any], log: RunLog) -> None:
