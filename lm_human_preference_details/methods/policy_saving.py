@@ -140,8 +140,8 @@ class PolicyRun(Run):
 
     def on_signal(self, number: int, frame: Any) -> None:
         """A reward function may never return. So the signal is repeated, and after a while it interrupts one."""
-        if not self.signal:
-            threading.Thread(target=self.repeat_signal, daemon=True).start()
+        if not self.signal:  # not a daemon: one that frees the run's tensors while Python shuts down aborts the process
+            threading.Thread(target=self.repeat_signal).start()
         elif CALLING.is_set() and time.monotonic() > self.signalled_at + PATIENCE:
             raise NoAnswer(f"no answer {PATIENCE} s after the signal")
         super().on_signal(number, frame)

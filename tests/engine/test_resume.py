@@ -11,6 +11,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import zlib
 from pathlib import Path
 
@@ -243,6 +244,21 @@ def test_a_signal_saves_and_exits(after, capsys, script, number):
     assert (status, steps_stored(), signal.getsignal(number)) == (128 + number, [2, 3], usual)
     assert line.endswith("step_000000003; pass --resume to go on.")
     assert_ends_like_an_unbroken_run(script)
+
+
+def test_python_waits_for_the_thread_that_a_signal_starts(after, capsys):
+    started = []
+
+    def send(_):
+        earlier = set(threading.enumerate())
+        signal.raise_signal(signal.SIGTERM)
+        started.extend(set(threading.enumerate()) - earlier)
+
+    after(2, send)
+    assert stopped(ppo, flags(ppo), capsys)[0] == 143
+    (thread,) = started
+    thread.join(10)
+    assert not thread.daemon and not thread.is_alive()
 
 
 def test_only_the_last_two_are_kept_and_nothing_is_pickled(after):
